@@ -1,0 +1,26 @@
+"""What some tests need from outside the repository."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def missing(reason):
+    """Skip the running test, or fail it in CI, where nothing may be missing."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def shared_file(name):
+    if not (SHARED / name).exists():
+        missing(f"needs ../shared/{name} beside the checkout")
+    return SHARED / name
+
+
+def program(name, package):
+    return shutil.which(name) or missing(f"needs {name}, from Debian's {package}")
