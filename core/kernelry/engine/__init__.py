@@ -1,0 +1,1 @@
+"""Storage, backends, the registry and dispatch. Knows no op, no graph and no gradient."""

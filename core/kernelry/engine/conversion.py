@@ -1,0 +1,58 @@
+"""From arrays, lists and numbers to tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.backends import get_backend
+from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.errors import ArgumentError, DTypeError, KernelryError, ShapeError
+from kernelry.engine.spec import Spec
+from kernelry.engine.storage import Storage
+from kernelry.engine.tensor import Tensor
+
+PYTHON_NUMBERS = frozenset({bool, int, float, complex})
+_PYTHON_DEFAULTS = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+
+
+def as_tensor(op: str, data: Any, dtype: DType | None = None) -> Tensor:
+    """`data` itself if it is a Tensor, else a copy of it with `dtype`. Errors name `op`."""
+    if isinstance(data, Tensor):
+        return data
+    try:
+        array = np.array(data, order="C")
+        if dtype is None:
+            dtype = dtypes.as_dtype(op, array.dtype)
+            if _only_python_numbers(data):
+                dtype = _PYTHON_DEFAULTS.get(dtype, dtype)
+        elif array.dtype.kind not in "biufc" and not _only_python_numbers(data):
+            dtypes.as_dtype(op, array.dtype)
+        if array.dtype is not dtype:
+            with np.errstate(all="ignore"):
+                # From `data` again, so that a Python int out of range is refused, not wrapped.
+                array = np.array(data, dtype, order="C")
+    except KernelryError:
+        raise
+    except OverflowError as error:
+        raise ArgumentError(f"{op}: {error}. Use a wider dtype.") from None
+    except TypeError as error:
+        raise DTypeError(f"{op}: cannot convert to {dtype}: {error}.") from None
+    except ValueError as error:
+        raise ShapeError(f"{op}: the data is not a rectangular array of numbers: {error}") from None
+    return borrow(op, array)
+
+
+def borrow(op: str, array: Array) -> Tensor:
+    """A tensor over `array`, copied only if its layout requires it. Nobody may write to it."""
+    dtype = dtypes.as_dtype(op, array.dtype)
+    host = np.asarray(array, dtype, order="C")
+    host = host.view() if host.flags.aligned else host.copy()
+    host.setflags(write=False)
+    return Tensor(Storage(Spec(host.shape, dtype), host), get_backend())
+
+
+def _only_python_numbers(data: Any) -> bool:
+    if isinstance(data, list | tuple | range):
+        return set(map(type, data)) <= PYTHON_NUMBERS or all(map(_only_python_numbers, data))
+    return type(data) in PYTHON_NUMBERS

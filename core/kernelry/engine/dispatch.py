@@ -1,0 +1,191 @@
+"""Running a kernel call: through the interceptors, then along its cached route."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kernelry.engine.array_kernel import QUIET, ArrayKernel
+from kernelry.engine.backends import current_device
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.errors import KernelNotFoundError, ShapeError
+from kernelry.engine.flags import flags
+from kernelry.engine.kernel_registry import Call, Kernel
+from kernelry.engine.op_registry import Decomposition, op_named
+from kernelry.engine.profile import Record, Stopwatch, report
+from kernelry.engine.results import adopt_results, check_numerics
+from kernelry.engine.routing import Request, Route, main_route, small_route
+from kernelry.engine.scope import changed, current_scope, revision
+from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
+from kernelry.engine.storage import Operand, Storage
+from kernelry.engine.tensor import Tensor
+
+Runner: TypeAlias = Callable[[Inputs, Attrs], Tensor]
+_MAX_ROUTES = 4096
+
+
+def run_kernel(name: str, inputs: Inputs, attrs: Attrs | None = None) -> Any:
+    """Run kernel `name` on the current backend. Returns a Tensor, or a tuple of several."""
+    op = op_named(name)
+    tensors = op.bind_inputs(inputs, partial(as_tensor, name))
+    return dispatch(name, tensors, op.bind_attrs(attrs or {}))
+
+
+def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
+    """`run_kernel` for ops, which pass tensors in the declared order and every attribute.
+
+    The annotation is the usual case: several outputs come as a tuple (see `as_tuple`).
+    """
+    scope = current_scope()
+    if scope.interceptors:
+        with changed(interceptors=scope.interceptors[:-1]):
+            result: Tensor = scope.interceptors[-1](name, inputs, attrs)
+        return result
+    key: tuple[Any, ...] = (name, scope.key)
+    for input_name, given in inputs.items():
+        if type(given) is tuple:
+            key += (input_name, tuple([tensor._storage.spec for tensor in given]))
+        else:
+            key += (input_name, given._storage.spec)
+    if attrs:
+        key += tuple(attrs.items())
+    routes = revision.routes
+    runner: Runner | None = routes.get(key)
+    if runner is None:
+        if len(routes) >= _MAX_ROUTES:
+            routes.clear()
+        runner = routes[key] = _resolve(Request.of_tensors(name, inputs, attrs))
+    return runner(inputs, attrs)
+
+
+def _resolve(request: Request) -> Runner:
+    scope, device = current_scope(), current_device()
+    route = main_route(request, device, scope.decomposing)
+    main = _runner(request, route, device.name)
+    leaves = route.hop == "forwarded" and not (device.host_memory and route.device.host_memory)
+    if leaves and scope.first_hop is None and flags.fallback != "allow":
+        main = partial(_complain, request, route, main)
+    small = small_route(request, device, scope.decomposing)
+    if small is None:
+        return main
+    shortcut = _runner(request, small, device.name)
+    # With the same kernel at the end of both routes, a second try would only fail again.
+    retry = None if flags.strict or small.action is route.action else main
+    if retry is None and device.host_memory:
+        return shortcut
+    return _ShortcutRunner(request, shortcut, main, retry)
+
+
+class _ShortcutRunner:
+    """Takes the small route if the inputs are on the host."""
+
+    def __init__(self, request: Request, shortcut: Runner, main: Runner, retry: Runner | None):
+        self._request, self._shortcut, self._main, self._retry = request, shortcut, main, retry
+        self._broken = False
+
+    def __call__(self, inputs: Inputs, attrs: Attrs) -> Any:
+        if self._broken or any(t._storage.only_on_device for t in each_input(inputs)):
+            return self._main(inputs, attrs)
+        try:
+            return self._shortcut(inputs, attrs)
+        except Exception as error:
+            if self._retry is None:
+                raise
+            failure = f"{type(error).__name__}: {error}"
+        result = self._retry(inputs, attrs)
+        self._broken = True
+        message = f"{self._request} failed on the small route ({failure}), so it ran natively."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return result
+
+
+def _complain(request: Request, route: Route, run: Runner, inputs: Inputs, attrs: Attrs) -> Any:
+    message = f"{request} is forwarded to {route.device.name!r}, because {route.reason}."
+    if flags.fallback == "error":
+        raise KernelNotFoundError(f"{message} Register a kernel for it, or set fallback='allow'.")
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return run(inputs, attrs)
+
+
+def _runner(request: Request, route: Route, owner: str) -> Runner:
+    """What carries out `route`. Results belong to backend `owner`, wherever they were made."""
+    if isinstance(route.action, Decomposition):
+        return partial(_run_decomposition, request, route, route.action, owner)
+    run = partial(_run_native, request, route, route.action, owner)
+    if current_scope().recorders or flags.check_numerics:
+        return partial(_run_observed, request, route, run)
+    function, device = route.action.function, route.device
+    simple = len(request.outputs) == 1 and not request.attrs and device.host_memory
+    if isinstance(function, ArrayKernel) and simple and not (function.by_name or device.serial):
+        return _array_runner(request, route, function, owner)
+    return run
+
+
+def _run_native(
+    request: Request, route: Route, kernel: Kernel, owner: str, inputs: Inputs, attrs: Attrs
+) -> Any:
+    name, device, specs = request.op.name, route.device, request.outputs
+    for tensor in each_input(inputs):
+        tensor._storage.stage(device)
+    operands = map_inputs(lambda tensor: Operand(tensor._storage, device), inputs)
+    with device as backend:
+        result = kernel.function(Call(name, operands, attrs, specs, backend))
+        storages = adopt_results(name, device, (result,) if len(specs) == 1 else result, specs)
+    tensors = tuple(Tensor(storage, owner) for storage in storages)
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def _array_runner(request: Request, route: Route, kernel: ArrayKernel, owner: str) -> Runner:
+    """`_run_native` with no lock and no `Call`, which would be most of a small call's time."""
+    function, spec = kernel.function, request.outputs[0]
+    shape, dtype = spec
+    quiet, ndarray = QUIET.copy, np.ndarray
+
+    def run(inputs: Inputs, attrs: Attrs) -> Tensor:
+        arrays: list[Any] = [function]
+        for tensor in inputs.values():
+            host = tensor._storage.host
+            arrays.append(tensor._storage.read() if host is None else host)
+        y = quiet().run(*arrays)
+        if type(y) is ndarray and y.dtype is dtype and y.shape == shape and y.flags.c_contiguous:
+            y.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long
+            return Tensor(Storage(spec, y), owner)
+        return Tensor(adopt_results(request.op.name, route.device, (y,), (spec,))[0], owner)
+
+    return run
+
+
+def _run_observed(request: Request, route: Route, run: Runner, inputs: Inputs, attrs: Attrs) -> Any:
+    stopwatch = Stopwatch(route.device)
+    result = run(inputs, attrs)
+    hop = current_scope().first_hop or (route.hop, route.reason)
+    report(Record(request.op.name, route.device.name, *hop, *stopwatch.stop()))
+    if flags.check_numerics:
+        made = [tensor._storage for tensor in as_tuple(result)]
+        check_numerics(str(request), route.device, (t._storage for t in each_input(inputs)), made)
+    return result
+
+
+def _run_decomposition(
+    request: Request, route: Route, parts: Decomposition, owner: str, inputs: Inputs, attrs: Attrs
+) -> Any:
+    scope, name = current_scope(), request.op.name
+    report(Record(name, route.device.name, "decomposed", route.reason))
+    hop = scope.first_hop or (None if route.hop == "decomposed" else (route.hop, route.reason))
+    busy = scope.decomposing | {request.key}
+    with changed(backend=route.device.name, decomposing=busy, first_hop=hop):
+        storages = [as_tensor(name, y)._storage for y in as_tuple(parts.fn(inputs, attrs))]
+    if tuple(storage.spec for storage in storages) != request.outputs:
+        raise ShapeError(
+            f"A decomposition of {request} returned {', '.join(str(s.spec) for s in storages)}; "
+            f"its shape rule says {', '.join(map(str, request.outputs))}."
+        )
+    tensors = tuple(Tensor(storage, owner) for storage in storages)
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    """The outputs of a kernel call, however many."""
+    return tuple(result) if isinstance(result, tuple | list) else (result,)

@@ -1,0 +1,144 @@
+"""Ops: what each kernel name means, on any backend."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine.dtypes import as_dtype
+from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices
+from kernelry.engine.scope import revision
+from kernelry.engine.spec import Attrs, Inputs, Spec
+
+Samples = Callable[[np.random.Generator], Iterable[tuple[Inputs, Attrs]]]
+SCALINGS = ("linear", "positive")
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """`fn(inputs, attrs)` computes an op from other ops.
+
+    It is preferred to forwarding when the calls that it makes to the kernels named in `needs`
+    stay on the backend.
+    """
+
+    fn: Callable[[Inputs, Attrs], Any]
+    needs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    inputs: tuple[str, ...]
+    attrs: Attrs
+    infer: Callable[[Inputs, Attrs], Any]
+    grad: Callable[..., Any] | None
+    decompositions: tuple[Decomposition, ...]
+    samples: Samples | None
+    scaling: str | None
+    doc: str
+
+    def output_specs(self, inputs: Inputs, attrs: Attrs) -> tuple[Spec, ...]:
+        """Check a call, given its inputs' specs, and say what it returns."""
+        inferred = self.infer(inputs, attrs)
+        try:
+            pairs = inferred if isinstance(inferred, list) else [inferred]
+            specs = [(tuple(map(operator.index, shape)), dtype) for shape, dtype in pairs]
+        except (TypeError, ValueError):
+            raise ShapeError(
+                f"{self.name}: its shape rule returned {inferred!r}. "
+                "Return (shape, dtype), or a list of them."
+            ) from None
+        return tuple(Spec(shape, as_dtype(self.name, dtype)) for shape, dtype in specs)
+
+    def bind_inputs(self, given: Inputs, convert: Callable[[Any], Any]) -> dict[str, Any]:
+        """`given`, converted, in the declared order and without absent optional inputs."""
+        declared = {name.rstrip("?*"): name[-1] for name in self.inputs}
+        self._check_names("input", given, declared)
+        bound = {}
+        for name, mark in declared.items():
+            value = given.get(name)
+            if mark == "*":
+                bound[name] = tuple(map(convert, () if value is None else value))
+            elif value is not None:
+                bound[name] = convert(value)
+            elif mark != "?":
+                raise ArgumentError(
+                    f"{self.name}: input {name!r} is missing. It takes {', '.join(self.inputs)}."
+                )
+        return bound
+
+    def bind_attrs(self, given: Attrs) -> dict[str, Any]:
+        """Every attribute, with defaults filled in and lists made tuples."""
+        self._check_names("attribute", given, self.attrs)
+        return {name: self._hashable(name, given.get(name, v)) for name, v in self.attrs.items()}
+
+    def _check_names(self, kind: str, given: Iterable[str], valid: Iterable[str]) -> None:
+        for name in given:
+            if name not in valid:
+                raise ArgumentError(f"{self.name}: unknown {kind} {name!r}. {choices(name, valid)}")
+
+    def _hashable(self, name: str, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return tuple(self._hashable(name, item) for item in value)
+        try:
+            hash(value)
+        except TypeError:
+            raise ArgumentError(
+                f"{self.name}: attribute {name} is a {type(value).__name__}, which is not "
+                "hashable. Use numbers, strings and tuples; pass arrays as inputs."
+            ) from None
+        return value.item() if isinstance(value, np.generic) else value
+
+
+_ops: dict[str, Op] = {}
+
+
+def register_op(
+    name: str,
+    inputs: Sequence[str],
+    attrs: Attrs | None = None,
+    *,
+    infer: Callable[[Inputs, Attrs], Any],
+    grad: Callable[..., Any] | None = None,
+    decompositions: Sequence[Decomposition] = (),
+    samples: Samples | None = None,
+    scaling: str | None = None,
+    doc: str = "",
+) -> None:
+    """Declare a kernel name.
+
+    In `inputs`, `"bias?"` is optional and `"rest*"` variadic; `attrs` holds the defaults.
+    `infer(inputs, attrs)` checks shapes and dtypes and returns `(shape, dtype)`, or a list of
+    them. `samples(rng)` yields `(inputs, attrs)` for the conformance suite. `scaling` promises
+    `op(x * s) == op(x) * s` for the first input and any (`"linear"`) or any positive
+    (`"positive"`) `s` that varies only along axes whose length the op keeps.
+    """
+    if name in _ops:
+        raise ArgumentError(
+            f"register_op: {name} is already declared. Choose another name, or replace its "
+            "kernel with register_kernel(..., override=True)."
+        )
+    if isinstance(inputs, str):
+        raise ArgumentError(f"register_op: inputs of {name} is a string. Write ({inputs!r},).")
+    if scaling is not None and scaling not in SCALINGS:
+        raise ArgumentError(f"{name}: unknown scaling {scaling!r}. {choices(scaling, SCALINGS)}")
+    parts = tuple(decompositions)
+    _ops[name] = Op(name, tuple(inputs), attrs or {}, infer, grad, parts, samples, scaling, doc)
+    revision.advance()
+
+
+def op_named(name: str) -> Op:
+    op = _ops.get(name)
+    if op is None:
+        raise KernelNotFoundError(
+            f"Unknown kernel {name!r}. {choices(name, list_ops())} "
+            "Declare a new name with kr.register_op."
+        )
+    return op
+
+
+def list_ops() -> list[str]:
+    return sorted(_ops)

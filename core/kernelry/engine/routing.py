@@ -1,0 +1,179 @@
+"""Choosing how a call runs, from its shapes, dtypes and attributes alone."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kernelry.engine.backends import device_of
+from kernelry.engine.device import Device
+from kernelry.engine.errors import BackendError, KernelNotFoundError, TraceError
+from kernelry.engine.kernel_registry import Call, Kernel, kernels_for
+from kernelry.engine.op_registry import Decomposition, op_named
+from kernelry.engine.scope import changed
+from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.storage import Absent
+from kernelry.engine.tensor import Tensor
+
+# Ends decompositions that recurse forever on ever new shapes.
+_MAX_NESTING = 24
+
+
+class Request:
+    """A checked call without its data."""
+
+    def __init__(self, name: str, inputs: Inputs, attrs: Attrs) -> None:
+        self.op = op_named(name)
+        self.inputs = inputs
+        self.attrs = attrs
+        self.outputs = self.op.output_specs(inputs, attrs)
+        self.key: Hashable = (name, frozenset(inputs.items()), frozenset(attrs.items()))
+
+    @staticmethod
+    def of_tensors(name: str, inputs: Inputs, attrs: Attrs) -> "Request":
+        return Request(name, map_inputs(lambda tensor: tensor._storage.spec, inputs), attrs)
+
+    def __str__(self) -> str:
+        return f"{self.op.name}({', '.join(map(str, each_input(self.inputs)))})"
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a call ends up, and by which first hop."""
+
+    hop: str
+    reason: str
+    device: Device
+    action: Kernel | Decomposition
+
+
+def main_route(request: Request, device: Device, busy: frozenset[Hashable]) -> Route:
+    """Native, decomposed, forwarded, or decomposed in any way. `busy` calls stay whole."""
+    kernel, reason = _native(request, device)
+    if kernel is not None:
+        return Route("native", "", device, kernel)
+    parts = _decomposition(request, device, busy, _stays)
+    if parts is None and (onward := _onward(request, device, busy)):
+        return replace(onward, hop="forwarded", reason=reason)
+    parts = parts or _decomposition(request, device, busy, _runs_somewhere)
+    if parts is None:
+        raise KernelNotFoundError(
+            f"{request} cannot run: {reason}, no backend that it forwards to has one that fits, "
+            f"and no decomposition works. Add one with "
+            f"kr.register_kernel({request.op.name!r}, backend={device.name!r})."
+        )
+    return Route("decomposed", reason, device, parts)
+
+
+def small_route(request: Request, device: Device, busy: frozenset[Hashable]) -> Route | None:
+    """The shortcut for a call that is not worth the backend's overhead."""
+    limit = device.backend.small_call_limit
+    sizes = [spec.size for spec in (*each_input(request.inputs), *request.outputs)]
+    if max(sizes, default=0) >= limit or is_overridden(request, device):
+        return None
+    target = device.backend.forward_to
+    onward = _onward(request, device, busy)
+    if onward is None or target is None:
+        return None
+    onward = small_route(request, device_of(target), busy) or onward
+    return replace(onward, hop="small", reason=f"every array has under {limit} elements")
+
+
+def is_overridden(request: Request, device: Device) -> bool:
+    kernel, _ = _native(request, device)
+    return kernel is not None and kernel.overrides
+
+
+def _native(request: Request, device: Device) -> tuple[Kernel | None, str]:
+    name = request.op.name
+    call = Call(name, request.inputs, request.attrs, request.outputs, device.backend)
+    reasons = []
+    for kernel in kernels_for(name, device.name):
+        with device:
+            refusal = kernel.refusal(call)
+        if refusal is None:
+            return kernel, ""
+        reasons.append(f"the {name} kernel of {device.name!r} {refusal}")
+    return None, reasons[0] if reasons else f"{device.name!r} has no {name} kernel"
+
+
+def _forward_chain(device: Device) -> list[Device]:
+    chain = [device]
+    while (name := chain[-1].backend.forward_to) is not None:
+        if any(name == earlier.name for earlier in chain):
+            path = " -> ".join([*(earlier.name for earlier in chain), name])
+            raise BackendError(f"Backends forward in a circle: {path}. Change one forward_to.")
+        chain.append(device_of(name))
+    return chain[1:]
+
+
+def _onward(request: Request, device: Device, busy: frozenset[Hashable]) -> Route | None:
+    chain = _forward_chain(device)
+    if any(_native(request, later)[0] for later in chain):
+        return main_route(request, chain[0], busy)
+    return None
+
+
+Test = Callable[[Request, Device, frozenset[Hashable], Decomposition], bool]
+
+
+def _decomposition(
+    request: Request, device: Device, busy: frozenset[Hashable], test: Test
+) -> Decomposition | None:
+    """The first decomposition whose pieces all pass `test`."""
+    if request.key in busy or len(busy) >= _MAX_NESTING:
+        return None
+    busy |= {request.key}
+    for parts in request.op.decompositions:
+        if test is _stays and not all(_reaches(name, device, set()) for name in parts.needs):
+            continue
+        if all(test(piece, device, busy, parts) for piece in _pieces(request, device, parts)):
+            return parts
+    return None
+
+
+def _stays(piece: Request, device: Device, busy: frozenset[Hashable], of: Decomposition) -> bool:
+    if piece.op.name not in of.needs:
+        return _runs_somewhere(piece, device, busy, of)
+    return bool(_native(piece, device)[0] or _decomposition(piece, device, busy, _stays))
+
+
+def _runs_somewhere(
+    piece: Request, device: Device, busy: frozenset[Hashable], of: Decomposition
+) -> bool:
+    if any(_native(piece, place)[0] for place in (device, *_forward_chain(device))):
+        return True
+    return _decomposition(piece, device, busy, _runs_somewhere) is not None
+
+
+def _reaches(name: str, device: Device, seen: set[str]) -> bool:
+    """A quick test by names alone: could `name` run on `device` without forwarding?"""
+    if kernels_for(name, device.name):
+        return True
+    return name not in seen and any(
+        all(_reaches(need, device, seen | {name}) for need in parts.needs)
+        for parts in op_named(name).decompositions
+    )
+
+
+def _pieces(request: Request, device: Device, parts: Decomposition) -> list[Request]:
+    """The calls that a decomposition makes, found by running it on tensors with no data.
+
+    Names are not enough: a backend may refuse a fused call yet take it without its activation.
+    """
+    pieces: dict[Hashable, Request] = {}
+
+    def blank(spec: Spec) -> Tensor:
+        return Tensor(Absent(spec, TraceError, "has no data while a route is chosen."), device.name)
+
+    def note(name: str, inputs: Inputs, attrs: Attrs) -> Any:
+        piece = Request.of_tensors(name, inputs, attrs)
+        pieces[piece.key] = piece
+        results = tuple(map(blank, piece.outputs))
+        return results[0] if len(results) == 1 else results
+
+    try:
+        with changed(interceptors=(note,)):
+            parts.fn(map_inputs(blank, request.inputs), request.attrs)
+    except TraceError:
+        pass  # it reads data, so judge it by the calls that it made before
+    return list(pieces.values())

@@ -1,0 +1,65 @@
+"""The settings of the running thread or task, and the revision of those shared by all."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from kernelry.engine.spec import Attrs, Inputs
+
+# Stands in for a kernel call. Ops that it calls reach only the interceptors pushed before it.
+Interceptor: TypeAlias = Callable[[str, Inputs, Attrs], Any]
+
+
+@dataclass(slots=True)
+class Scope:
+    """Never changed once made: `changed` installs a copy."""
+
+    backend: str | None = None
+    flags: tuple[tuple[str, Any], ...] = ()
+    interceptors: tuple[Interceptor, ...] = ()
+    recorders: tuple[Callable[[Any], None], ...] = ()
+    # The calls being decomposed, which their own pieces must not decompose again.
+    decomposing: frozenset[Hashable] = frozenset()
+    # The route and reason by which the call being decomposed left its backend, if it did.
+    first_hop: tuple[str, str] | None = None
+    # All of the above that a route depends on.
+    key: Hashable = field(init=False)
+
+    def __post_init__(self) -> None:
+        parts = (self.backend, self.flags, self.decomposing, self.first_hop, bool(self.recorders))
+        self.key = parts if any(parts) else None
+
+
+_scope = ContextVar("kernelry_scope", default=Scope())  # noqa: B039 - a Scope never changes
+current_scope = _scope.get
+
+
+@contextmanager
+def changed(**fields: Any) -> Iterator[None]:
+    token = _scope.set(replace(_scope.get(), **fields))
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def intercept(interceptor: Interceptor) -> AbstractContextManager[None]:
+    """Send kernel calls to `interceptor` first."""
+    return changed(interceptors=(*current_scope().interceptors, interceptor))
+
+
+class Revision:
+    """Advances when the registry, a flag's default or the default backend changes."""
+
+    def __init__(self) -> None:
+        self.advance()
+
+    def advance(self) -> None:
+        self.token = object()
+        # A new dict, so that a route still being resolved lands in the discarded one.
+        self.routes: dict[Hashable, Any] = {}
+
+
+revision = Revision()

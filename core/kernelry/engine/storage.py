@@ -1,0 +1,134 @@
+"""A tensor's data, which never changes, and every copy of it."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+from weakref import ref
+
+from kernelry.engine.device import Buffer, Device
+from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.errors import KernelryError
+from kernelry.engine.spec import Shape, Spec
+
+# Weak references with a built-in callback: the cheapest way to know what is alive.
+live: "set[ref[Storage]]" = set()
+_forget = live.discard
+_PLAIN = object()
+
+
+class Storage:
+    """Freed, with its copies, when the last tensor or graph that refers to it lets go."""
+
+    __slots__ = ("__weakref__", "aliases", "copies", "host", "spec")
+
+    def __init__(self, spec: Spec, host: Array | None) -> None:
+        self.spec = spec
+        self.host = host
+        self.copies: dict[tuple[Device, Hashable], Buffer] = {}
+        self.aliases: dict[Shape, Alias] | None = None
+        live.add(ref(self, _forget))
+
+    @staticmethod
+    def of_handle(spec: Spec, device: Device, handle: Any) -> "Storage":
+        storage = Storage(spec, None)
+        storage.copies[device, _PLAIN] = device.adopt(handle, spec.nbytes)
+        return storage
+
+    def read(self) -> Array:
+        """The host copy, which is made and kept if there is none."""
+        if self.host is None:
+            self.host = self.fetch()
+        return self.host
+
+    def peek(self) -> Array:
+        """The data, for a reader that makes its own copy. Subclasses need not keep it."""
+        return self.read()
+
+    def fetch(self) -> Array:
+        # With no host copy, the first buffer is the one that the kernel wrote.
+        original = next(iter(self.copies.values()))
+        return original.device.download(original.handle, self.spec)
+
+    @property
+    def only_on_device(self) -> bool:
+        return self.host is None and type(self) is Storage
+
+    def alias(self, shape: Shape) -> "Alias":
+        """The host copy under another shape, remembered so that its own copies are made once."""
+        if self.aliases is None:
+            self.aliases = {}
+        if shape not in self.aliases:
+            self.aliases[shape] = Alias(Spec(shape, self.spec.dtype), self.read().reshape(shape))
+        return self.aliases[shape]
+
+    def stage(self, device: Device) -> None:
+        """Download what `device` lacks before entering it, so no thread holds two locks."""
+        if self.only_on_device and (device, _PLAIN) not in self.copies:
+            self.read()
+
+    def handle_on(self, device: Device) -> Any:
+        if device.host_memory:
+            return self.read()
+        return self.cached(device, _PLAIN, lambda: device.upload(self.peek()))
+
+    def cached(self, device: Device, key: Hashable, make: Callable[[], Any]) -> Any:
+        buffer = self.copies.get((device, key))
+        if buffer is None:
+            self.stage(device)
+            with device, device.lock:
+                buffer = self.copies.get((device, key))
+                if buffer is None:
+                    buffer = self.copies[device, key] = device.adopt(make(), self.spec.nbytes)
+        return buffer.handle
+
+
+class Alias(Storage):
+    """Counts as a copy of its source, not as a tensor."""
+
+    __slots__ = ()
+
+
+class Absent(Storage):
+    """Stands where there is no data: in a disposed tensor, or one that is being traced."""
+
+    __slots__ = ("error", "message")
+
+    def __init__(self, spec: Spec, error: type[KernelryError], message: str) -> None:
+        self.spec, self.host, self.copies, self.aliases = spec, None, {}, None
+        self.error, self.message = error, message
+
+    def fetch(self) -> Array:
+        raise self.error(f"This {self.spec} tensor {self.message}")
+
+    def stage(self, device: Device) -> None:
+        self.fetch()
+
+
+class Operand:
+    """An input as its kernel sees it."""
+
+    __slots__ = ("_device", "_storage")
+
+    def __init__(self, storage: Storage, device: Device) -> None:
+        self._storage = storage
+        self._device = device
+
+    @property
+    def data(self) -> Any:
+        """The backend's handle, uploaded on first access."""
+        return self._storage.handle_on(self._device)
+
+    @property
+    def shape(self) -> Shape:
+        return self._storage.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._storage.spec.dtype
+
+    def numpy(self) -> Array:
+        """The data as a read-only array, with no upload."""
+        return self._storage.peek()
+
+    def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """The handle that `make` returns: made once for each key, freed with the tensor."""
+        return self._storage.cached(self._device, key, make)
