@@ -1,0 +1,1 @@
+"""The `cpu` and `reference` backends, and the vector code generator."""

@@ -1,0 +1,19 @@
+"""Every kernel in plain NumPy, for every dtype: the `reference` backend.
+
+It serves calls that have no tuned kernel, forwarding, constant folding and, in float64, the
+conformance suite.
+"""
+
+from kernelry_cpu.impl import elementwise, movement, normalization, products, reduction, windows
+from kernelry_cpu.impl.backend import HostBackend, ReferenceBackend
+
+__all__ = [
+    "HostBackend",
+    "ReferenceBackend",
+    "elementwise",
+    "movement",
+    "normalization",
+    "products",
+    "reduction",
+    "windows",
+]

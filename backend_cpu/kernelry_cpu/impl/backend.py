@@ -1,0 +1,45 @@
+"""The `reference` backend, and how a NumPy function becomes one of its kernels."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kernelry as kr
+
+Array: TypeAlias = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class HostBackend(kr.Backend):
+    """A backend whose handles are NumPy arrays."""
+
+    host_memory = True
+    thread_safe = True
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def download(self, data: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return data
+
+
+class ReferenceBackend(HostBackend):
+    forward_to = None
+
+
+def implements(*names: str) -> Callable[[Function], Function]:
+    """Register a function that takes a kernel's inputs, as arrays, and attributes by name."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            kr.register_kernel(name, "reference")(kr.ArrayKernel(function, by_name=True))
+        return function
+
+    return register
+
+
+def widened(x: Array) -> Array:
+    """float16 as float32, for arithmetic that takes more than one step."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x

@@ -1,0 +1,57 @@
+"""Kernels that move elements without changing them."""
+
+from typing import Any
+
+import numpy as np
+
+import kernelry as kr
+from kernelry_cpu.impl.backend import Array, implements
+
+Ints = tuple[int, ...]
+
+
+@implements("Reshape")
+def reshape(x: Array, shape: Ints) -> Array:
+    return x.reshape(shape)
+
+
+@implements("Transpose")
+def transpose(x: Array, perm: Ints) -> Array:
+    return x.transpose(perm)
+
+
+@implements("BroadcastTo")
+def broadcast_to(x: Array, shape: Ints) -> Array:
+    return np.broadcast_to(x, shape)
+
+
+@implements("Concat")
+def concat(tensors: list[Array], axis: int) -> Array:
+    return np.concatenate(tensors, axis)
+
+
+@implements("PadV2")
+def pad(x: Array, paddings: tuple[tuple[int, int], ...], constant_value: Any) -> Array:
+    sides = list(zip(x.shape, paddings, strict=True))
+    y = np.full([n + before + after for n, (before, after) in sides], constant_value, x.dtype)
+    y[tuple(slice(before, before + n) for n, (before, _) in sides)] = x
+    return y
+
+
+@implements("Slice")
+def strided_slice(x: Array, begin: Ints, size: Ints, strides: Ints) -> Array:
+    from_begin = x[tuple(slice(b, None, s) for b, s in zip(begin, strides, strict=True))]
+    # A view would keep all of x alive.
+    return np.array(from_begin[tuple(slice(count) for count in size)], order="C")
+
+
+@implements("GatherV2")
+def gather(x: Array, indices: Array, axis: int) -> Any:
+    length = x.shape[axis]
+    for index in (indices.min(), indices.max()) if indices.size else ():
+        if not -length <= int(index) < length:
+            raise kr.IndexingError(
+                f"GatherV2: index {index} is out of range for axis {axis} of x {x.shape}. "
+                f"Use {-length} to {length - 1}."
+            )
+    return np.take(x, indices.astype(np.intp, copy=False), axis)

@@ -1,0 +1,108 @@
+"""Constants that are computed from other constants: lazily, and once for all graphs.
+
+A folded weight is a recipe. The same recipe gives the same storage, so a plan for a new input
+shape finds the packed and uploaded copies that an earlier plan made, and does no arithmetic.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from contextvars import Context
+from weakref import WeakValueDictionary
+
+from kernelry.engine.backends import device_of
+from kernelry.engine.dispatch import as_tuple, dispatch
+from kernelry.engine.dtypes import Array
+from kernelry.engine.errors import KernelNotFoundError
+from kernelry.engine.routing import Request, main_route
+from kernelry.engine.scope import changed
+from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.storage import Storage
+from kernelry.engine.tensor import Tensor
+
+_BACKEND = "reference"
+# Up to this many elements, a constant is known by its contents and a result is kept.
+SMALL = 4096
+
+_folded = WeakValueDictionary[Hashable, "Folded"]()
+
+
+class Folded(Storage):
+    """Output `index` of a kernel call on constants."""
+
+    __slots__ = ("attrs", "index", "inputs", "op")
+
+    def __init__(self, spec: Spec, op: str, inputs: Inputs, attrs: Attrs, index: int) -> None:
+        super().__init__(spec, None)
+        self.op, self.inputs, self.attrs, self.index = op, inputs, attrs, index
+
+    def peek(self) -> Array:
+        # Whoever peeks makes a copy of their own, so a large result would only double it.
+        return self.fetch() if self.host is None else self.host
+
+    def fetch(self) -> Array:
+        # An empty context: no trace, profile or override of the caller's sees these calls.
+        return Context().run(_evaluate, self)
+
+
+def identity(storage: Storage) -> Hashable:
+    """Equal for constants that are surely equal. Valid while `storage` is alive."""
+    if isinstance(storage, Folded) or storage.spec.size > SMALL:
+        return id(storage)
+    return storage.spec, storage.read().tobytes()
+
+
+def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> list[Storage]:
+    """The outputs of a call whose inputs are storages. Nothing is computed until it is read."""
+    # repr tells 0.0 from -0.0.
+    recipe = (op, tuple(map_inputs(identity, inputs).items()), repr(attrs), tuple(attrs.values()))
+    results: list[Storage] = []
+    for index, spec in enumerate(outputs):
+        known = _folded.get((recipe, index))
+        if known is None:
+            known = _folded[recipe, index] = Folded(spec, op, inputs, attrs, index)
+        results.append(known)
+    return results
+
+
+def can_evaluate(request: Request) -> bool:
+    """False for an op that only some device can run."""
+    try:
+        main_route(request, device_of(_BACKEND), frozenset())
+    except KernelNotFoundError:
+        return False
+    return True
+
+
+def _evaluate(root: Folded) -> Array:
+    order, uses = _missing_ancestry(root)
+    known: dict[Storage, Storage] = {}
+    with changed(backend=_BACKEND, flags=(("check_numerics", False),)):
+        for step in order:
+            tensors = map_inputs(lambda s: Tensor(known.get(s, s), _BACKEND), step.inputs)
+            known[step] = as_tuple(dispatch(step.op, tensors, step.attrs))[step.index]._storage
+            if step.spec.size <= SMALL:
+                step.host = known[step].read()
+            uses.subtract(each_input(step.inputs))
+            for source in each_input(step.inputs):
+                if not uses[source]:
+                    known.pop(source, None)
+    return known[root].read()
+
+
+def _missing_ancestry(root: Folded) -> tuple[list[Folded], Counter[Storage]]:
+    """What must be computed, sources first, and how often each is used. Chains can be long."""
+    order: list[Folded] = []
+    uses: Counter[Storage] = Counter()
+    seen = set()
+    pending = [(root, False)]
+    while pending:
+        step, ready = pending.pop()
+        if ready:
+            order.append(step)
+        elif step not in seen:
+            seen.add(step)
+            sources = list(each_input(step.inputs))
+            uses.update(sources)
+            pending.append((step, True))
+            pending += [(s, False) for s in sources if isinstance(s, Folded) and s.host is None]
+    return order, uses

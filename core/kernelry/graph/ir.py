@@ -1,0 +1,205 @@
+"""Values, nodes and graphs. None of them changes once made, so graphs can share parts."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kernelry.engine.backends import current_device, get_backend
+from kernelry.engine.dispatch import as_tuple, dispatch
+from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
+from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
+from kernelry.engine.storage import Storage
+from kernelry.engine.tensor import Tensor
+from kernelry.graph import printing
+from kernelry.graph.arguments import split_arguments
+from kernelry.graph.trees import Tree, sequence_of, unflatten
+
+
+class Value:
+    """A graph's input, a constant, or a node's output."""
+
+    __slots__ = ("_storage", "spec")
+
+    def __init__(self, spec: Spec, storage: Storage | None = None) -> None:
+        self.spec = spec
+        self._storage = storage
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def is_constant(self) -> bool:
+        """Cheaper than `constant`, which may have to compute a folded weight."""
+        return self._storage is not None
+
+    @property
+    def constant(self) -> Array | None:
+        """The read-only data of a constant, else None."""
+        return None if self._storage is None else self._storage.peek()
+
+    @property
+    def data(self) -> Any:
+        """A constant's handle on the current backend, uploaded once."""
+        return self._constant_storage().handle_on(current_device())
+
+    def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """A handle made from a constant once for each key, and shared by all plans that use it."""
+        return self._constant_storage().cached(current_device(), key, make)
+
+    def _constant_storage(self) -> Storage:
+        if self._storage is None:
+            raise ArgumentError(f"{self!r} has no data. Check is_constant first.")
+        return self._storage
+
+    def __repr__(self) -> str:
+        return f"Value({'constant ' * self.is_constant}{self.spec})"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One kernel call. `inputs` maps a name to a Value, or to a tuple of them if variadic."""
+
+    op: str
+    inputs: Inputs
+    attrs: Attrs
+    outputs: tuple[Value, ...]
+
+    @property
+    def output(self) -> Value:
+        """The first output, which is usually the only one."""
+        return self.outputs[0]
+
+    def operands(self) -> Iterator[Value]:
+        """Every input value, in order."""
+        return each_input(self.inputs)
+
+
+class Graph:
+    """Nodes in an order in which they can run. Call it with the arguments it was traced for."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        trees: tuple[Tree, Tree] | None = None,
+    ) -> None:
+        self.inputs = tuple(inputs)
+        self.nodes = tuple(nodes)
+        self.outputs = tuple(outputs)
+        # How the arguments and the result are nested.
+        self._trees = trees or (sequence_of(len(self.inputs)), sequence_of(len(self.outputs)))
+
+    def replace(self, nodes: Sequence[Node], outputs: Sequence[Value] | None = None) -> "Graph":
+        """A graph that is called in the same way, with other nodes."""
+        return Graph(self.inputs, nodes, self.outputs if outputs is None else outputs, self._trees)
+
+    def producer(self, value: Value) -> Node | None:
+        """The node that makes `value`; None for an input or a constant."""
+        return self._producers.get(value)
+
+    def consumers(self, value: Value) -> Sequence[Node | None]:
+        """One entry for each use of `value`: a node, or None where it is a graph output."""
+        return self._consumers.get(value, ())
+
+    def sole_consumer(self, value: Value) -> Node | None:
+        """The node that uses `value`, if that is its only use."""
+        uses = self.consumers(value)
+        return uses[0] if len(uses) == 1 else None
+
+    @cached_property
+    def _producers(self) -> Mapping[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def _consumers(self) -> Mapping[Value, list[Node | None]]:
+        uses: dict[Value, list[Node | None]] = {}
+        for node in self.nodes:
+            for value in node.operands():
+                uses.setdefault(value, []).append(node)
+        for value in self.outputs:
+            uses.setdefault(value, []).append(None)
+        return uses
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Run the nodes one by one on the current backend."""
+        tensors, _, tree = split_arguments("graph", arguments)
+        if tree != self._trees[0]:
+            expected = unflatten(self._trees[0], (value.spec for value in self.inputs))
+            raise ArgumentError(
+                f"graph: the arguments do not match those it was traced for, {expected}. "
+                "Pass the same structure and static values, or trace again."
+            )
+        for i, (tensor, value) in enumerate(zip(tensors, self.inputs, strict=True)):
+            if tensor._storage.spec != value.spec:
+                raise (ShapeError if tensor.shape != value.shape else DTypeError)(
+                    f"graph: input {i} is {tensor._storage.spec}, but the graph was traced for "
+                    f"{value.spec}. Trace again, or use kr.jit, which does so by itself."
+                )
+        return unflatten(self._trees[1], Schedule(self, self.nodes).run(tensors))
+
+    def __str__(self) -> str:
+        return printing.to_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes>"
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        return printing.to_dot(self)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Several nodes as one function over tensors."""
+
+    graph: Graph
+    function: Callable[[list[Tensor]], Sequence[Tensor]]
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        return self.graph.outputs
+
+    def operands(self) -> Iterator[Value]:
+        return iter(self.graph.inputs)
+
+
+class Schedule:
+    """Runs a graph's steps in order, and drops each tensor after its last use."""
+
+    def __init__(self, graph: Graph, steps: Sequence[Node | Compiled]) -> None:
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self._steps: list[tuple[Node | Compiled, set[Value]]] = []
+        needed = set(graph.outputs)
+        for step in reversed(steps):
+            touched = {v for v in (*step.operands(), *step.outputs) if not v.is_constant}
+            self._steps.append((step, touched - needed))
+            needed |= touched
+        self._steps.reverse()
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        tensors = dict(zip(self._inputs, inputs, strict=True))
+        backend = get_backend()
+
+        def tensor_of(value: Value) -> Tensor:
+            return tensors[value] if value._storage is None else Tensor(value._storage, backend)
+
+        for step, finished in self._steps:
+            tensors.update(zip(step.outputs, _run_step(step, tensor_of), strict=True))
+            for value in finished:
+                del tensors[value]
+        # New Tensors, so that disposing of a result spares an input that it merely repeats.
+        return [Tensor(tensor_of(value)._storage, backend) for value in self._outputs]
+
+
+def _run_step(step: Node | Compiled, tensor_of: Callable[[Value], Tensor]) -> Sequence[Tensor]:
+    if isinstance(step, Node):
+        return as_tuple(dispatch(step.op, map_inputs(tensor_of, step.inputs), step.attrs))
+    return step.function([tensor_of(value) for value in step.graph.inputs])

@@ -1,0 +1,61 @@
+"""Running a Python function as an optimized plan."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from kernelry.engine.errors import ArgumentError
+from kernelry.engine.scope import current_scope
+from kernelry.graph.arguments import split_arguments
+from kernelry.graph.optimizer import optimize
+from kernelry.graph.plan import Plan
+from kernelry.graph.plan_cache import PlanCache
+from kernelry.graph.tracing import trace_specs
+from kernelry.graph.trees import unflatten
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def jit(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`f`, traced and optimized once for each combination of shapes, dtypes and static values.
+
+    Arrays and Python floats are traced, also inside lists, tuples and dicts. Anything else is
+    static, and must be hashable. Arrays that `f` closes over are read when it is traced.
+    """
+    return Jitted(f)
+
+
+class Jitted:
+    def __init__(self, f: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f = f
+        self._plans = PlanCache[Plan]()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current_scope().interceptors:
+            # Inside another trace, which takes these ops in with its own.
+            return self._f(*args, **kwargs)
+        tensors, weak, tree = split_arguments("jit", (args, kwargs))
+        specs = tuple([tensor._storage.spec for tensor in tensors])
+        try:
+            hash(tree)
+        except TypeError as error:
+            raise ArgumentError(
+                f"jit: a static argument is not hashable ({error}). Pass arrays, numbers, "
+                "strings and None, in lists, tuples and dicts."
+            ) from None
+
+        def build() -> Plan:
+            graph = trace_specs(lambda args, kwargs: self._f(*args, **kwargs), specs, weak, tree)
+            return Plan(optimize(graph))
+
+        plan = self._plans.get((tree, specs, weak), build)
+        return unflatten(plan.graph._trees[1], plan(tensors))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _dispose(self) -> None:
+        self._plans.clear()

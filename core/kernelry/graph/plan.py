@@ -1,0 +1,86 @@
+"""A graph made ready to run on the current backend."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from kernelry.engine.backends import current_device
+from kernelry.engine.device import Device
+from kernelry.engine.flags import flags
+from kernelry.engine.profile import Record, Stopwatch, report
+from kernelry.engine.results import adopt_results
+from kernelry.engine.routing import Request, is_overridden
+from kernelry.engine.scope import current_scope
+from kernelry.engine.spec import map_inputs
+from kernelry.engine.tensor import Tensor
+from kernelry.graph.ir import Compiled, Graph, Node, Schedule
+from kernelry.ops.epilogue import FUSED_KERNELS
+
+
+class Plan:
+    """Each longest run of nodes that the backend can compile is one step; others are dispatched."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._schedule = Schedule(graph, list(_steps(graph, current_device())))
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._schedule.run(inputs)
+
+
+def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
+    for compilable, group in groupby(graph.nodes, lambda node: _can_compile(node, device)):
+        if compilable:
+            part = _subgraph(graph, list(group))
+            yield Compiled(part, _CompiledRun(part, device))
+        else:
+            yield from group
+
+
+def _can_compile(node: Node, device: Device) -> bool:
+    # check_numerics must see the result of every kernel.
+    with device as backend:
+        if flags.check_numerics or not backend.can_compile(node):
+            return False
+    specs = map_inputs(lambda value: value.spec, node.inputs)
+    return not is_overridden(Request(node.op, specs, node.attrs), device)
+
+
+def _subgraph(graph: Graph, nodes: list[Node]) -> Graph:
+    inside = set(nodes)
+    used = dict.fromkeys(value for node in nodes for value in node.operands())
+    inputs = [v for v in used if not v.is_constant and graph.producer(v) not in inside]
+    made = (value for node in nodes for value in node.outputs)
+    return Graph(inputs, nodes, [v for v in made if not inside.issuperset(graph.consumers(v))])
+
+
+class _CompiledRun:
+    """Calls what `Backend.compile` returned, on tensors."""
+
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self._device = device
+        self._specs = tuple(value.spec for value in graph.outputs)
+        products = {*FUSED_KERNELS, *FUSED_KERNELS.values()}
+        self._name = next((n.op for n in graph.nodes if n.op in products), graph.nodes[0].op)
+        for node in graph.nodes:
+            for value in node.operands():
+                if value._storage is not None:
+                    value._storage.stage(device)
+        with device as backend:
+            self._function: Any = backend.compile(graph)
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        device = self._device
+        stopwatch = Stopwatch(device) if current_scope().recorders else None
+        # A compiled function may offer `timed`, which also returns (kernel, seconds) a step.
+        timed = getattr(self._function, "timed", None) if stopwatch else None
+        handles = [tensor._storage.handle_on(device) for tensor in inputs]
+        with device:
+            results, steps = timed(*handles) if timed else (self._function(*handles), None)
+            storages = adopt_results("A compiled graph", device, results, self._specs)
+        if stopwatch:
+            seconds, moved = stopwatch.stop()
+            for name, taken in steps or [(self._name, seconds)]:
+                report(Record(name, device.name, "native", "compiled", taken, moved))
+                moved = 0
+        return [Tensor(storage, device.name) for storage in storages]

@@ -1,0 +1,73 @@
+"""A graph as text, and as a Graphviz drawing."""
+
+from typing import TYPE_CHECKING, Any
+
+from kernelry.engine.op_registry import op_named
+
+if TYPE_CHECKING:
+    from kernelry.graph.ir import Graph, Node, Value
+
+
+def _names(graph: "Graph") -> "dict[Value, str]":
+    names = {value: f"in{i}" for i, value in enumerate(graph.inputs)}
+    made = [value for node in graph.nodes for value in node.outputs]
+    return names | {value: f"%{i}" for i, value in enumerate(made)}
+
+
+def _constant(value: "Value") -> str:
+    array = value.constant if value.shape == () else None
+    return f"const {value.spec}" if array is None else str(array)
+
+
+def _settings(node: "Node") -> list[str]:
+    defaults = op_named(node.op).attrs
+    return [f"{name}={value}" for name, value in node.attrs.items() if value != defaults[name]]
+
+
+def to_text(graph: "Graph") -> str:
+    """One line a node. Attributes at their defaults are left out."""
+    names = _names(graph)
+
+    def show(given: Any) -> str:
+        if isinstance(given, tuple):
+            return f"[{', '.join(map(show, given))}]"
+        return names.get(given) or _constant(given)
+
+    def declare(values: "tuple[Value, ...]") -> str:
+        return ", ".join(f"{names[value]}: {value.spec}" for value in values)
+
+    lines = [f"graph({declare(graph.inputs)}):"]
+    for node in graph.nodes:
+        arguments = [f"{name}={show(given)}" for name, given in node.inputs.items()]
+        call = ", ".join(arguments + _settings(node))
+        lines.append(f"  {declare(node.outputs)} = {node.op}({call})")
+    return "\n".join([*lines, f"  return {', '.join(map(show, graph.outputs))}"])
+
+
+def _label(*lines: object) -> str:
+    escaped = (str(line).replace("\\", "\\\\").replace('"', '\\"') for line in lines)
+    return 'label="' + "\\n".join(escaped) + '"'
+
+
+def to_dot(graph: "Graph") -> str:
+    """A box for each node, listing its constants, and an arrow for each other value used."""
+    sources = {value: f"in{i}" for i, value in enumerate(graph.inputs)}
+    lines = [f"{name} [shape=ellipse, {_label(name)}];" for name in sources.values()]
+
+    def draw(name: str, shape: str, text: list[str], inputs: "list[tuple[str, Value]]") -> None:
+        text += [f"{role}: {_constant(value)}" for role, value in inputs if value.is_constant]
+        lines.append(f"{name} [shape={shape}, {_label(*text)}];")
+        flowing = (value for _, value in inputs if not value.is_constant)
+        lines.extend(f"{sources[value]} -> {name} [{_label(value.spec)}];" for value in flowing)
+
+    for i, node in enumerate(graph.nodes):
+        inputs = [
+            (role, value)
+            for role, given in node.inputs.items()
+            for value in (given if isinstance(given, tuple) else [given])
+        ]
+        draw(f"n{i}", "box", [node.op, *_settings(node)], inputs)
+        sources |= dict.fromkeys(node.outputs, f"n{i}")
+    for i, value in enumerate(graph.outputs):
+        draw(f"out{i}", "ellipse", [f"out{i}"], [("value", value)])
+    return "digraph kernelry {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"

@@ -1,0 +1,135 @@
+"""Recording a function's kernel calls as a graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
+from typing import Any
+
+from kernelry.engine.backends import get_backend
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.dtypes import Array
+from kernelry.engine.errors import TraceError
+from kernelry.engine.routing import Request
+from kernelry.engine.scope import intercept
+from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.storage import Absent, Storage
+from kernelry.engine.tensor import Tensor
+from kernelry.graph import constants
+from kernelry.graph.arguments import is_array, split_arguments
+from kernelry.graph.ir import Graph, Node, Value
+from kernelry.graph.trees import Tree, flatten, unflatten
+from kernelry.ops.promotion import WeakFloat
+
+_NO_DATA = (
+    "is being traced, so it has a shape and a dtype but no data: Python cannot branch on it or "
+    "convert it, and it must not be kept after tracing. Use kr.where, or pass a bool, an int or "
+    "a string, which are static."
+)
+
+
+class DataNeeded(TraceError):
+    """Python read a traced tensor whose data depends on the graph's inputs."""
+
+    symbol: "Symbol"
+
+
+class Symbol(Absent):
+    """The storage of a traced tensor. It can be read if it derives from constants alone."""
+
+    __slots__ = ("derived", "owner", "value")
+
+    def __init__(self, value: Value, owner: object, derived: Storage | None = None) -> None:
+        super().__init__(value.spec, DataNeeded, _NO_DATA)
+        self.value, self.owner, self.derived = value, owner, derived
+
+    def fetch(self) -> Array:
+        if self.derived is None:
+            raise self._data_needed()
+        return self.derived.read()
+
+    def _data_needed(self) -> DataNeeded:
+        error = DataNeeded(f"This {self.spec} tensor {self.message}")
+        error.symbol = self
+        return error
+
+
+def constant_storage(tensor: Tensor) -> Storage | None:
+    """The data of `tensor`, unless it depends on the inputs of a trace."""
+    storage = tensor._storage
+    return storage.derived if isinstance(storage, Symbol) else storage
+
+
+class Trace:
+    """A graph under construction. Ops called inside `recording()` add nodes to it."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._token = object()
+        self._backend = get_backend()
+        self._constants: dict[Storage, Value] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with intercept(self._intercept):
+            yield
+
+    def tensor_of(self, value: Value, derived: Storage | None = None) -> Tensor:
+        """The tensor that stands for `value` in ops."""
+        if value._storage is None:
+            return Tensor(Symbol(value, self._token, derived), self._backend)
+        self._constants.setdefault(value._storage, value)
+        return Tensor(value._storage, self._backend)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """The value behind a traced tensor. Any other tensor is a constant."""
+        storage = tensor._storage
+        if isinstance(storage, Symbol) and storage.owner is self._token:
+            return storage.value
+        if isinstance(storage, Symbol) and storage.derived is not None:
+            storage = storage.derived
+        if isinstance(storage, Absent):
+            storage.fetch()  # raises: it was disposed, or belongs to another trace
+        if storage not in self._constants:
+            self._constants[storage] = Value(storage.spec, storage)
+        return self._constants[storage]
+
+    def _intercept(self, name: str, inputs: Inputs, attrs: Attrs) -> Any:
+        results = self.call(Request.of_tensors(name, inputs, attrs), inputs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
+        """Record one kernel call, and return its outputs."""
+        values = map_inputs(self.value_of, inputs)
+        node = Node(request.op.name, values, request.attrs, tuple(map(Value, request.outputs)))
+        self.nodes.append(node)
+        derived = self.folded(request, inputs) or ()
+        return [self.tensor_of(*pair) for pair in zip_longest(node.outputs, derived)]
+
+    @staticmethod
+    def folded(request: Request, inputs: Inputs) -> Sequence[Storage] | None:
+        """The lazy results of a call on constants alone; None for any other call."""
+        if any(constant_storage(tensor) is None for tensor in each_input(inputs)):
+            return None
+        if not constants.can_evaluate(request):
+            return None
+        storages = map_inputs(constant_storage, inputs)
+        return constants.fold(request.op.name, storages, request.attrs, request.outputs)
+
+
+def trace(f: Callable[..., Any], *example_inputs: Any) -> Graph:
+    """The graph of `f` for arguments like these. Arrays that `f` closes over are constants."""
+    tensors, weak, tree = split_arguments("trace", example_inputs)
+    return trace_specs(f, [tensor._storage.spec for tensor in tensors], weak, tree)
+
+
+def trace_specs(
+    f: Callable[..., Any], specs: Sequence[Spec], weak: Sequence[bool], tree: Tree
+) -> Graph:
+    """`trace`, for arguments that `split_arguments` has taken apart."""
+    recorder, inputs = Trace(), [Value(spec) for spec in specs]
+    with recorder.recording():
+        tensors = map(recorder.tensor_of, inputs)
+        leaves = [WeakFloat(x) if is_weak else x for x, is_weak in zip(tensors, weak, strict=True)]
+        results, result_tree = flatten(f(*unflatten(tree, leaves)), is_array)
+    outputs = [recorder.value_of(as_tensor("trace", result)) for result in results]
+    return Graph(inputs, recorder.nodes, outputs, (tree, result_tree))

@@ -1,0 +1,21 @@
+"""The layers of neural networks."""
+
+from kernelry.ops.activations import elu, leaky_relu, prelu, relu, relu6, sigmoid
+from kernelry.ops.convolution import conv2d, depthwise_conv2d
+from kernelry.ops.normalization import batch_norm, softmax
+from kernelry.ops.pooling import avg_pool, max_pool
+
+__all__ = [
+    "avg_pool",
+    "batch_norm",
+    "conv2d",
+    "depthwise_conv2d",
+    "elu",
+    "leaky_relu",
+    "max_pool",
+    "prelu",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "softmax",
+]

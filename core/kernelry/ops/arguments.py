@@ -1,0 +1,107 @@
+"""Checks on the axes, shapes and numbers that ops are given."""
+
+import numbers
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, choices
+from kernelry.engine.spec import Shape
+
+
+def integers(op: str, name: str, given: Any) -> tuple[int, ...]:
+    """One int or a sequence of them, as a tuple."""
+    several = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
+    try:
+        return tuple(map(operator.index, given if several else [given]))
+    except TypeError as error:
+        if type(error) is not TypeError:
+            raise
+        raise ArgumentError(f"{op}: {name} is {given!r}. Use an int or a tuple of ints.") from None
+
+
+def real_number(op: str, name: str, given: Any) -> float:
+    if not isinstance(given, numbers.Real) and getattr(given, "shape", None) != ():
+        raise ArgumentError(f"{op}: {name} is {given!r}. Use one real number.")
+    return float(given)
+
+
+def one_of(op: str, name: str, given: Any, valid: Iterable[str]) -> str:
+    if not isinstance(given, str) or given not in valid:
+        raise ArgumentError(f"{op}: unknown {name} {given!r}. {choices(given, valid)}")
+    return given
+
+
+def normalize_axes(op: str, given: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct non-negative axes, in the order given."""
+    axes = integers(op, "axis", given)
+    for axis in axes:
+        if not -ndim <= axis < ndim:
+            valid = f"Use {-ndim} to {ndim - 1}." if ndim else "It has no axes."
+            raise IndexingError(f"{op}: axis {axis} is out of range for rank {ndim}. {valid}")
+    result = tuple(axis % ndim for axis in axes)
+    if len(set(result)) < len(result):
+        raise ShapeError(f"{op}: axes {axes} repeat an axis. Name each once.")
+    return result
+
+
+def normalize_axis(op: str, given: Any, ndim: int) -> int:
+    if isinstance(given, list | tuple):
+        raise ArgumentError(f"{op}: axis is {given!r}. Use one int.")
+    return normalize_axes(op, given, ndim)[0]
+
+
+def require_canonical(op: str, name: str, given: Any, canonical: Any) -> None:
+    """For shape rules: kernels take only the form that the op's function would produce."""
+    if given != canonical:
+        raise ArgumentError(f"{op}: the kernel takes {name} as {canonical!r}, not {given!r}.")
+
+
+def checked_shape(op: str, given: Any) -> Shape:
+    shape = integers(op, "shape", given)
+    if any(length < 0 for length in shape):
+        raise ShapeError(f"{op}: shape {shape} has a negative length. Use lengths of 0 or more.")
+    return shape
+
+
+def pairs(op: str, name: str, given: Any, count: int) -> tuple[tuple[int, int], ...]:
+    """`count` pairs of non-negative (before, after) amounts, from one int or from pairs."""
+    rows = given if isinstance(given, Iterable) else [(given, given)] * count
+    try:
+        result = tuple((operator.index(before), operator.index(after)) for before, after in rows)
+    except (TypeError, ValueError):
+        result = None
+    if result is None or len(result) != count or any(min(pair) < 0 for pair in result):
+        raise ArgumentError(
+            f"{op}: {name} is {given!r}. Use an int or {count} pairs (before, after), "
+            "none negative."
+        )
+    return result
+
+
+def broadcast_shapes(op: str, shapes: Mapping[str, Shape]) -> Shape:
+    rank = max(map(len, shapes.values()))
+    result = []
+    for lengths in zip(*(with_rank(shape, rank) for shape in shapes.values()), strict=True):
+        stretched = set(lengths) - {1}
+        if len(stretched) > 1:
+            listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items())
+            raise ShapeError(
+                f"{op}: {listed} do not broadcast. "
+                "Counting from the last axis, lengths must be equal or 1."
+            )
+        result.append(stretched.pop() if stretched else 1)
+    return tuple(result)
+
+
+def require_broadcasts_to(op: str, name: str, shape: Shape, whole: str, target: Shape) -> None:
+    aligned = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(have not in (1, need) for have, need in aligned):
+        raise ShapeError(
+            f"{op}: {name} {shape} does not broadcast to {whole} {target}. "
+            "Counting from the last axis, each length must match or be 1."
+        )
+
+
+def with_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape

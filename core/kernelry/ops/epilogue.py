@@ -1,0 +1,177 @@
+"""The bias and activation that follow the product in a fused kernel."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.dispatch import dispatch
+from kernelry.engine.errors import ArgumentError, ShapeError
+from kernelry.engine.op_registry import Decomposition, Samples, register_op
+from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, map_inputs
+from kernelry.engine.tensor import Tensor
+from kernelry.ops import activations
+from kernelry.ops.arguments import one_of, real_number, require_broadcasts_to, with_rank
+from kernelry.ops.manipulation import broadcast_to, operand_as
+from kernelry.ops.promotion import shared_dtype
+from kernelry.ops.sample_data import Rng, values
+
+# Each activation, and the kernel that computes it alone.
+ACTIVATIONS = {
+    "linear": None,
+    "relu": "Relu",
+    "relu6": "Relu6",
+    "elu": "Elu",
+    "prelu": "Prelu",
+    "leakyrelu": "LeakyRelu",
+    "sigmoid": "Sigmoid",
+}
+# Each product, and its fused kernel.
+FUSED_KERNELS: dict[str, str] = {}
+PARAMETERS = ("bias", "prelu_weights")
+DEFAULT_ATTRS: Attrs = {"activation": "linear", "leakyrelu_alpha": 0.2}
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    bias: Tensor | None = None
+    activation: str = "linear"
+    prelu_weights: Tensor | None = None
+    leakyrelu_alpha: float = 0.2
+
+    @staticmethod
+    def checked(op: str, inputs: Inputs, activation: Any, leakyrelu_alpha: Any) -> "Epilogue":
+        one_of(op, "activation", activation, ACTIVATIONS)
+        weights = inputs.get("prelu_weights") if activation == "prelu" else None
+        if activation == "prelu" and weights is None:
+            raise ArgumentError(f"{op}: activation 'prelu' needs slopes. Pass prelu_weights.")
+        alpha = real_number(op, "leakyrelu_alpha", leakyrelu_alpha)
+        return Epilogue(inputs.get("bias"), activation, weights, alpha)
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        return {name: x for name in PARAMETERS if (x := getattr(self, name)) is not None}
+
+    @property
+    def attrs(self) -> Attrs:
+        return {"activation": self.activation, "leakyrelu_alpha": self.leakyrelu_alpha}
+
+    def apply(self, y: Tensor) -> Tensor:
+        """Do it with separate kernels."""
+        if self.bias is not None:
+            y = y + self.bias
+        if self.activation == "prelu":
+            return activations.prelu(y, self.prelu_weights)
+        if self.activation == "leakyrelu":
+            return activations.leaky_relu(y, self.leakyrelu_alpha)
+        kernel = ACTIVATIONS[self.activation]
+        return y if kernel is None else dispatch(kernel, {"x": y}, {})
+
+    def split(self, op: str, shape: Shape, axis: int | None) -> tuple["Epilogue", "Epilogue"]:
+        """The part that the fused kernel can do and the rest, for a result of `shape`.
+
+        The kernel takes parameters that vary only along the channel axis `axis`, along which
+        1-D parameters lie.
+        """
+        aligned, vectors = {}, {}
+        for name, x in self.inputs.items():
+            own = x.shape
+            if x.ndim == 1 and axis is not None:
+                own += (1,) * (len(shape) - 1 - axis)
+                if x.size not in (1, shape[axis]):
+                    raise ShapeError(
+                        f"{op}: {name} {x.shape} does not fit the result {shape}, which has "
+                        f"{shape[axis]} channels. Use shape ({shape[axis]},)."
+                    )
+            require_broadcasts_to(op, name, own, "the result", shape)
+            aligned[name] = (x, own)
+            if axis is not None and with_rank(own, len(shape))[axis] == x.size:
+                flat = operand_as(x, (x.size,))
+                vectors[name] = flat if x.size == shape[axis] else broadcast_to(flat, shape[axis])
+        if len(vectors) == len(aligned):
+            return self._with(vectors), Epilogue()
+        inside = {"bias": vectors["bias"]} if "bias" in vectors else {}
+        rest = {name: operand_as(*pair) for name, pair in aligned.items() if name not in inside}
+        return Epilogue(**inside), self._with(rest)  # type: ignore[arg-type]
+
+    def _with(self, parameters: dict[str, Tensor]) -> "Epilogue":
+        bias, weights = map(parameters.get, PARAMETERS)
+        return Epilogue(bias, self.activation, weights, self.leakyrelu_alpha)
+
+
+def declare_product(
+    name: str,
+    fused_name: str,
+    inputs: tuple[str, str],
+    attrs: Attrs,
+    *,
+    infer: Callable[[str, Inputs, Attrs], Spec],
+    samples: Samples,
+    doc: str,
+    decompositions: Sequence[Decomposition] = (),
+) -> None:
+    """Declare a product and its fused form, each of which can stand in for the other."""
+
+    def by_fusing(given: Inputs, chosen: Attrs) -> Any:
+        return dispatch(fused_name, given, {**chosen, **DEFAULT_ATTRS})
+
+    def by_unfusing(given: Inputs, chosen: Attrs) -> Tensor:
+        product = dispatch(name, {k: given[k] for k in inputs}, {k: chosen[k] for k in attrs})
+        return Epilogue.checked(name, given, *map(chosen.get, DEFAULT_ATTRS)).apply(product)
+
+    def infer_fused(given: Inputs, chosen: Attrs) -> Spec:
+        result = infer(fused_name, given, chosen)
+        _check_epilogue(fused_name, given, chosen, result)
+        return result
+
+    def fused_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
+        cases = list(samples(rng))
+        for i, ((given, chosen), activation) in enumerate(zip(cases * 2, cycle(ACTIVATIONS))):
+            specs = map_inputs(lambda array: Spec(array.shape, array.dtype), given)
+            shape, dtype = infer(name, specs, {**attrs, **chosen})
+            activation = activation if dtype.kind == "f" else "linear"
+            present = {"bias": i % 3 != 2, "prelu_weights": activation == "prelu"}
+            extra = {key: values(rng, shape[-1:], dtype) for key in PARAMETERS if present[key]}
+            alpha = float(np.round(rng.uniform(-1, 2), 2))
+            yield {**given, **extra}, {**chosen, "activation": activation, "leakyrelu_alpha": alpha}
+
+    FUSED_KERNELS[name] = fused_name
+    register_op(
+        name,
+        inputs,
+        attrs,
+        infer=lambda given, chosen: infer(name, given, chosen),
+        decompositions=[Decomposition(by_fusing, needs=(fused_name,)), *decompositions],
+        samples=samples,
+        doc=doc,
+    )
+    register_op(
+        fused_name,
+        (*inputs, "bias?", "prelu_weights?"),
+        {**attrs, **DEFAULT_ATTRS},
+        infer=infer_fused,
+        decompositions=[Decomposition(by_unfusing, needs=(name,))],
+        samples=fused_samples,
+        doc=f"activation({name} + bias); bias and prelu_weights have shape [channels].",
+    )
+
+
+def _check_epilogue(op: str, inputs: Inputs, attrs: Attrs, result: Spec) -> None:
+    activation = Epilogue.checked(op, inputs, *map(attrs.get, DEFAULT_ATTRS)).activation
+    if "prelu_weights" in inputs and activation != "prelu":
+        raise ArgumentError(
+            f"{op}: the kernel takes prelu_weights only with activation 'prelu', "
+            f"not {activation!r}."
+        )
+    if activation != "linear":
+        allowed = dtypes.REAL if activation in ("relu", "relu6") else dtypes.FLOATING
+        shared_dtype(f"{op} with activation {activation!r}", inputs, allowed)
+    for name in PARAMETERS:
+        if name in inputs and inputs[name].shape != result.shape[-1:]:
+            raise ShapeError(
+                f"{op}: {name} {inputs[name].shape} does not fit the result {result.shape}. "
+                f"The kernel takes shape {result.shape[-1:]}."
+            )

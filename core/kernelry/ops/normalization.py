@@ -1,0 +1,134 @@
+"""Batch normalization and softmax."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.dispatch import dispatch
+from kernelry.engine.dtypes import FLOATING
+from kernelry.engine.errors import ShapeError
+from kernelry.engine.op_registry import Decomposition, register_op
+from kernelry.engine.spec import Attrs, Inputs, Spec
+from kernelry.engine.tensor import Tensor
+from kernelry.ops import arguments, reduction
+from kernelry.ops.elementwise import exp, sqrt
+from kernelry.ops.manipulation import operand_as
+from kernelry.ops.promotion import promote_named, shared_dtype
+from kernelry.ops.sample_data import Rng, values, with_one
+
+
+def batch_norm(
+    x: Any,
+    mean: Any,
+    variance: Any,
+    offset: Any = None,
+    scale: Any = None,
+    *,
+    epsilon: float = 1e-3,
+    axis: int = -1,
+) -> Tensor:
+    """`(x - mean) * scale / sqrt(variance + epsilon) + offset`.
+
+    1-D parameters lie along `axis`; others broadcast against `x`.
+    """
+    op = "FusedBatchNorm"
+    required = {"x": x, "mean": mean, "variance": variance}
+    inputs = promote_named(op, required, offset=offset, scale=scale)
+    shape = inputs["x"].shape
+    axis = arguments.normalize_axis(op, axis, max(len(shape), 1))
+    for name, given in inputs.items():
+        if name != "x" and given.ndim == 1 and shape:
+            if given.size not in (1, shape[axis]):
+                raise ShapeError(
+                    f"{op}: {name} {given.shape} does not fit axis {axis} of x {shape}. "
+                    f"Use shape ({shape[axis]},), or another axis."
+                )
+            inputs[name] = operand_as(given, given.shape + (1,) * (len(shape) - 1 - axis))
+    attrs = {"epsilon": arguments.real_number(op, "epsilon", epsilon)}
+    return dispatch(op, inputs, attrs)
+
+
+def softmax(x: Any, /, axis: int = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    x = as_tensor("Softmax", x)
+    attrs = {"axis": arguments.normalize_axis("Softmax", axis, x.ndim)}
+    return dispatch("Softmax", {"x": x}, attrs)
+
+
+def _infer_batch_norm(inputs: Inputs, attrs: Attrs) -> Spec:
+    op, x = "FusedBatchNorm", inputs["x"]
+    arguments.real_number(op, "epsilon", attrs["epsilon"])
+    for name, spec in inputs.items():
+        arguments.require_broadcasts_to(op, name, spec.shape, "x", x.shape)
+    return Spec(x.shape, shared_dtype(op, inputs, FLOATING))
+
+
+def _batch_norm_by_parts(inputs: Inputs, attrs: Attrs) -> Any:
+    factor = inputs.get("scale", 1) / sqrt(inputs["variance"] + attrs["epsilon"])
+    y = (inputs["x"] - inputs["mean"]) * factor
+    return y + inputs["offset"] if "offset" in inputs else y
+
+
+def _batch_norm_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
+    layouts = [((2, 3, 5, 19), (19,)), ((2, 3, 4, 5), (3, 1, 1)), ((3, 7), (3, 7)), ((5,), ())]
+    optionals = [(), ("offset",), ("scale",), ("offset", "scale")]
+    for (shape, own), extra in product([*layouts, ((0, 3), (3,))], optionals):
+        inputs = {name: values(rng, own) for name in ("mean", "variance", *extra)}
+        inputs |= {"x": values(rng, shape), "variance": np.asarray(np.abs(inputs["variance"]))}
+        yield inputs, {"epsilon": 0.5} if extra else {}
+    for x in (with_one(rng, (3, 5), np.nan), with_one(rng, (3, 5), np.inf), rng.random((3, 5))):
+        yield {"x": x, "mean": values(rng, (3, 1), x.dtype), "variance": np.zeros(5, x.dtype)}, {}
+
+
+def _infer_softmax(inputs: Inputs, attrs: Attrs) -> Spec:
+    x = inputs["x"]
+    axis = arguments.normalize_axis("Softmax", attrs["axis"], x.ndim)
+    arguments.require_canonical("Softmax", "axis", attrs["axis"], axis)
+    return Spec(x.shape, shared_dtype("Softmax", inputs, FLOATING))
+
+
+def _softmax_by_parts(inputs: Inputs, attrs: Attrs) -> Tensor:
+    x, axis = inputs["x"], attrs["axis"]
+    if x.size == 0:
+        return exp(x)
+    powers = exp(x - reduction.max(x, axis=axis, keepdims=True))
+    return powers / reduction.sum(powers, axis=axis, keepdims=True)
+
+
+def _softmax_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
+    for shape in ((1,), (3, 1003), (2, 3, 19), (0, 3)):
+        for axis in range(len(shape)):
+            yield {"x": values(rng, shape)}, {"axis": axis}
+    for shift in (1000, -1000):
+        yield {"x": values(rng, (3, 5)) + shift}, {"axis": 1}
+    for special in (np.nan, np.inf, -np.inf):
+        yield {"x": with_one(rng, (3, 21), special)}, {"axis": 1}
+    for dtype in (np.float16, np.float64):
+        yield {"x": values(rng, (4, 5), dtype)}, {"axis": 1}
+
+
+register_op(
+    "FusedBatchNorm",
+    ("x", "mean", "variance", "offset?", "scale?"),
+    {"epsilon": 1e-3},
+    infer=_infer_batch_norm,
+    decompositions=[
+        Decomposition(_batch_norm_by_parts, needs=("Add", "Sub", "Multiply", "RealDiv", "Sqrt"))
+    ],
+    samples=_batch_norm_samples,
+    doc="(x - mean) * scale / sqrt(variance + epsilon) + offset, all broadcast against x.",
+)
+register_op(
+    "Softmax",
+    ("x",),
+    {"axis": 0},
+    infer=_infer_softmax,
+    decompositions=[
+        Decomposition(_softmax_by_parts, needs=("Max", "Sub", "Exp", "Sum", "RealDiv"))
+    ],
+    samples=_softmax_samples,
+    doc="exp(x) / sum(exp(x)) along axis.",
+)

@@ -1,0 +1,64 @@
+"""Bringing operands to one dtype."""
+
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor
+from kernelry.engine.dispatch import dispatch
+from kernelry.engine.dtypes import DType
+from kernelry.engine.errors import DTypeError
+from kernelry.engine.spec import Inputs, each_input
+from kernelry.engine.tensor import Tensor
+
+
+class WeakFloat(Tensor):
+    """A Python float under `jit`. Alone it is float32; beside a tensor it takes that dtype."""
+
+    __slots__ = ("exact",)
+
+    def __init__(self, exact: Tensor) -> None:
+        super().__init__(cast(exact, dtypes.float32)._storage, exact.device)
+        self.exact = exact
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    if isinstance(x, WeakFloat):
+        x = Tensor(x._storage, x.device) if dtype is dtypes.float32 else x.exact
+    return x if x.dtype is dtype else dispatch("Cast", {"x": x}, {"dtype": dtype})
+
+
+def promote(op: str, *operands: Any, inexact: bool = False) -> list[Tensor]:
+    """The operands as tensors of one dtype, by NumPy's rules. Python numbers adapt to tensors."""
+    given = [x if type(x) in PYTHON_NUMBERS else as_tensor(op, x) for x in operands]
+    weak = [0.0 if isinstance(x, WeakFloat) else x for x in given if type(x) is not Tensor]
+    strong = {x.dtype for x in given if type(x) is Tensor}
+    if not strong:
+        dtype = as_tensor(op, weak).dtype
+        if inexact and dtype.kind not in "fc":
+            dtype = dtypes.float32
+    else:
+        dtype = np.result_type(*strong)
+        if dtype.kind not in "fc" and (inexact or float in map(type, weak)):
+            dtype = np.result_type(dtype, dtypes.float32)
+        dtype = dtypes.as_dtype(op, np.result_type(dtype, *weak))
+    return [cast(x, dtype) if isinstance(x, Tensor) else as_tensor(op, x, dtype) for x in given]
+
+
+def promote_named(op: str, required: Inputs, **optional: Any) -> dict[str, Tensor]:
+    """`promote` for a kernel's inputs. Optional ones that are None are left out."""
+    present = {**required, **{name: x for name, x in optional.items() if x is not None}}
+    return dict(zip(present, promote(op, *present.values()), strict=True))
+
+
+def shared_dtype(op: str, inputs: Inputs, allowed: tuple[DType, ...]) -> DType:
+    """For shape rules: the one dtype of all inputs."""
+    found: list[DType] = list(dict.fromkeys(spec.dtype for spec in each_input(inputs)))
+    if len(found) != 1:
+        raise DTypeError(
+            f"{op}: the kernel's inputs must share one dtype, but have "
+            f"{', '.join(map(str, found))}. Convert with kr.astype."
+        )
+    dtypes.require_dtype(op, found[0], allowed)
+    return found[0]
