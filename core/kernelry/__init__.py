@@ -43,6 +43,8 @@ from kernelry.engine.op_registry import Decomposition, register_op
 from kernelry.engine.profile import profile
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.jit import jit
+from kernelry.model.loading import load
+from kernelry.model.model import Model
 from kernelry.ops.creation import asarray, astype, full, ones, zeros
 from kernelry.ops.elementwise import (
     abs,
@@ -97,6 +99,7 @@ __all__ = [
     "IndexingError",
     "KernelNotFoundError",
     "KernelryError",
+    "Model",
     "ModelError",
     "ShapeError",
     "Tensor",
@@ -136,6 +139,7 @@ __all__ = [
     "less_equal",
     "list_backends",
     "list_kernels",
+    "load",
     "log",
     "log1p",
     "matmul",

@@ -1,0 +1,74 @@
+"""Constants, shapes as values, and casts."""
+
+import math
+
+import numpy as np
+
+from kernelry.engine.dtypes import float32, int64
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import Ints, ints
+from kernelry.formats.onnx.registry import imports
+from kernelry.formats.onnx.tensors import DTYPES
+from kernelry.ops.creation import asarray, astype, full
+
+
+@imports("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@imports("Constant")
+def constant(
+    *,
+    value: Tensor | None = None,
+    value_float: float | None = None,
+    value_floats: tuple[float, ...] | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+) -> Tensor:
+    numbers = (
+        (value_float, float32),
+        (value_floats, float32),
+        (value_int, int64),
+        (value_ints, int64),
+    )
+    for given, dtype in ((value, None), *numbers):
+        if given is not None:
+            return asarray(given, dtype)
+    raise ModelError("it has no value.")
+
+
+@imports("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+    return full(ints(shape), 0.0 if value is None else value.numpy().reshape(()))
+
+
+@imports("Shape")
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return asarray(x.shape[start:end], int64)
+
+
+@imports("Size")
+def size(x: Tensor) -> Tensor:
+    return asarray(x.size, int64)
+
+
+@imports("Range")
+def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    first, last, step = (x.numpy().item() for x in (start, limit, delta))
+    count = (
+        math.ceil((last - first) / step) if start.dtype.kind == "f" else -((first - last) // step)
+    )
+    return asarray(first + np.arange(max(count, 0)) * step, start.dtype)
+
+
+# saturate and round_mode concern the 8-bit floats only, which are refused.
+@imports("Cast", only={"to": DTYPES})
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return astype(x, DTYPES[to][0])
+
+
+@imports("CastLike")
+def cast_like(x: Tensor, target: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return astype(x, target.dtype)

@@ -1,0 +1,66 @@
+"""Operators that rearrange elements."""
+
+import math
+
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import Ints, ints
+from kernelry.formats.onnx.registry import imports
+from kernelry.ops import manipulation
+from kernelry.ops.arguments import broadcast_shapes
+
+
+@imports("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    lengths = [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(ints(shape))]
+    return manipulation.reshape(x, lengths)
+
+
+@imports("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if not -x.ndim <= axis <= x.ndim:
+        raise ModelError(f"axis {axis} is out of range for x {x.shape}.")
+    return manipulation.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@imports("Squeeze")
+def squeeze_by_attribute(x: Tensor, *, axes: Ints = ()) -> Tensor:
+    return manipulation.squeeze(x, axes or None)
+
+
+@imports("Squeeze", since=13)
+def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return squeeze_by_attribute(x, axes=() if axes is None else ints(axes))
+
+
+@imports("Unsqueeze")
+def unsqueeze_by_attribute(x: Tensor, *, axes: Ints) -> Tensor:
+    return manipulation.expand_dims(x, axes)
+
+
+@imports("Unsqueeze", since=13)
+def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    return manipulation.expand_dims(x, ints(axes))
+
+
+@imports("Transpose")
+def transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
+    return manipulation.permute_dims(x, perm or range(x.ndim)[::-1])
+
+
+@imports("Concat")
+def concat(first: Tensor, *rest: Tensor, axis: int) -> Tensor:
+    return manipulation.concat([first, *rest], axis=axis)
+
+
+@imports("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    both = {"x": x.shape, "shape": tuple(ints(shape))}
+    return manipulation.broadcast_to(x, broadcast_shapes("Expand", both))
+
+
+@imports("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    if repeats.size != x.ndim:
+        raise ModelError(f"repeats has {repeats.size} entries, but x {x.shape} needs {x.ndim}.")
+    return manipulation.tile(x, ints(repeats))

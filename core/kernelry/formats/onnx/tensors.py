@@ -1,0 +1,108 @@
+"""ONNX's element types, and the ways in which it stores a tensor."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.conversion import borrow
+from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.errors import ModelError
+from kernelry.engine.spec import Spec
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.messages import Span
+
+# TensorProto.DataType: our dtype, and the field that lists elements with that field's dtype.
+DTYPES: dict[int, tuple[DType, str, DType]] = {
+    1: (dtypes.float32, "float_data", dtypes.float32),
+    2: (dtypes.uint8, "int32_data", dtypes.int32),
+    3: (dtypes.int8, "int32_data", dtypes.int32),
+    4: (dtypes.uint16, "int32_data", dtypes.int32),
+    5: (dtypes.int16, "int32_data", dtypes.int32),
+    6: (dtypes.int32, "int32_data", dtypes.int32),
+    7: (dtypes.int64, "int64_data", dtypes.int64),
+    9: (dtypes.bool_, "int32_data", dtypes.int32),
+    10: (dtypes.float16, "int32_data", dtypes.int32),
+    11: (dtypes.float64, "double_data", dtypes.float64),
+    12: (dtypes.uint32, "uint64_data", dtypes.uint64),
+    13: (dtypes.uint64, "uint64_data", dtypes.uint64),
+    14: (dtypes.complex64, "float_data", dtypes.float32),
+    15: (dtypes.complex128, "double_data", dtypes.float64),
+}
+_EXTERNAL = 1
+
+
+def dtype_of(number: int, owner: str, message: Any) -> DType:
+    """The dtype of element type `number`. Any `message` of the model leads to the types' names."""
+    if number not in DTYPES:
+        known = message.DESCRIPTOR.file.pool.FindEnumTypeByName("onnx.TensorProto.DataType")
+        name = getattr(known.values_by_number.get(number), "name", str(number)).lower()
+        valid = ", ".join(entry[0].name for entry in DTYPES.values())
+        raise ModelError(f"{owner} has the unsupported type {name}. Valid choices: {valid}.")
+    return DTYPES[number][0]
+
+
+def read_tensor(proto: Any, folder: Path | None, raw: Span | None = None) -> Tensor:
+    """A TensorProto's value. `folder` holds the model, and `raw` stands for its `raw_data`."""
+    owner = f"the tensor {proto.name!r}"
+    spec = Spec(tuple(proto.dims), dtype_of(proto.data_type, owner, proto))
+    if any(length < 0 for length in spec.shape):
+        raise ModelError(f"{owner} has the negative shape {spec.shape}.")
+    if raw is None and proto.HasField("raw_data"):
+        data = proto.raw_data
+        raw = Span(io.BytesIO(data), 0, len(data))
+    if proto.data_location == _EXTERNAL:
+        array = _read_external(proto, folder, spec, owner)
+    elif raw is not None:
+        array = _read_raw(raw, spec, owner)
+    else:
+        array = _read_listed(proto, spec, owner)
+    return borrow("load", array.reshape(spec.shape))
+
+
+def _require_size(owner: str, spec: Spec, found: int) -> None:
+    if found != spec.nbytes:
+        raise ModelError(
+            f"{owner} is {spec}, which takes {spec.nbytes} bytes, but {found} are stored."
+        )
+
+
+def _read_raw(raw: Span, spec: Spec, owner: str) -> Array:
+    _require_size(owner, spec, raw.length)
+    data = np.empty(raw.length, np.uint8)
+    raw.stream.seek(raw.start)
+    _require_size(owner, spec, raw.stream.readinto(data))  # type: ignore[attr-defined]
+    return data != 0 if spec.dtype == bool else data.view(spec.dtype.newbyteorder("<"))
+
+
+def _read_listed(proto: Any, spec: Spec, owner: str) -> Array:
+    _, field, stored = DTYPES[proto.data_type]
+    items = np.array(getattr(proto, field), stored)
+    per_element = 2 if spec.dtype.kind == "c" else 1
+    _require_size(owner, spec, math.ceil(items.size * spec.dtype.itemsize / per_element))
+    if spec.dtype == np.float16:
+        return items.astype(np.uint16).view(spec.dtype)
+    return items.view(spec.dtype) if per_element == 2 else items.astype(spec.dtype, copy=False)
+
+
+def _read_external(proto: Any, folder: Path | None, spec: Spec, owner: str) -> Array:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location = Path(entries.get("location", ""))
+    owner = f"{owner}, kept in {str(location)!r},"
+    if folder is None:
+        raise ModelError(f"{owner} cannot be found from the model's bytes. Pass its path.")
+    # Judged by its spelling: download caches make each file a link to a store elsewhere.
+    if location.anchor or ".." in location.parts:
+        raise ModelError(f"{owner} lies outside the model's folder, so it is not read.")
+    try:
+        with (folder / location).open("rb") as stream:
+            start, length = int(entries.get("offset", 0)), int(entries.get("length", spec.nbytes))
+            length = min(length, max(0, stream.seek(0, io.SEEK_END) - start))
+            return _read_raw(Span(stream, start, length), spec, owner)
+    except ModelError:
+        raise
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{owner} cannot be read ({error}). Put it beside the model.") from None

@@ -1,0 +1,89 @@
+"""What every loader makes of its file: steps over named values."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kernelry.engine.dtypes import DType
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+
+
+class TensorInfo(NamedTuple):
+    """A model's input or output. A free length is None, and so is a shape of unknown rank."""
+
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: DType | None
+
+    def __str__(self) -> str:
+        lengths = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
+        return f"{self.name!r} {self.dtype or 'any'}[{', '.join(map(str, lengths))}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A function over ops. It may read an input's data, and is then traced for each value.
+
+    An empty name is an absent input, which arrives as None, or an unwanted output.
+    """
+
+    label: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    function: Callable[..., Tensor | Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Program:
+    """`steps` are in running order. An optional input replaces the weight of the same name."""
+
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    weights: Mapping[str, Tensor]
+    steps: Sequence[Step]
+    optional_inputs: Sequence[TensorInfo] = ()
+    metadata: Mapping[str, object] = field(default_factory=dict)
+
+    def value_names(self) -> list[str]:
+        made = [name for step in self.steps for name in step.outputs if name]
+        return [*made, *(info.name for info in self.inputs), *self.weights]
+
+    def steps_for(self, outputs: Iterable[str]) -> list[Step]:
+        """The steps that `outputs` depend on."""
+        needed, steps = set(outputs), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                needed.update(filter(None, step.inputs))
+                steps.append(step)
+        return steps[::-1]
+
+
+def in_running_order(
+    steps: Sequence[Step], given: Collection[str], outputs: Iterable[str]
+) -> list[Step]:
+    """`steps`, moved only where one comes before its inputs. Refuses a graph that cannot run."""
+    makers: dict[str, Step] = {}
+    for step in steps:
+        for name in filter(None, step.outputs):
+            if name in makers or name in given:
+                raise ModelError(f"the value {name!r} is defined twice, once by {step.label}.")
+            makers[name] = step
+    wanted = [(name, step.label) for step in steps for name in step.inputs if name]
+    for name, user in (*wanted, *((name, "the list of outputs") for name in outputs)):
+        if name not in makers and name not in given:
+            raise ModelError(f"{user} needs the value {name!r}, which nothing defines.")
+    done: dict[Step, None] = {}
+    started = set()
+    pending = [(step, False) for step in reversed(steps)]
+    while pending:
+        step, ready = pending.pop()
+        if ready or step in done:
+            done[step] = None
+        elif step in started:
+            raise ModelError(f"the graph has a cycle through {step.label}.")
+        else:
+            started.add(step)
+            pending.append((step, True))
+            pending += [(makers[name], False) for name in step.inputs if name in makers]
+    return list(done)

@@ -1,0 +1,96 @@
+"""Checking and converting what a caller passes to a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.conversion import as_tensor, borrow
+from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.errors import DTypeError, ModelError, ShapeError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.program import Program, TensorInfo
+from kernelry.ops.creation import astype
+
+
+class InputShapeError(ModelError, ShapeError):
+    """An input of the wrong rank or size."""
+
+
+class InputDTypeError(ModelError, DTypeError):
+    """An input that cannot be converted to the model's dtype."""
+
+
+class Signature:
+    """The inputs that a program takes."""
+
+    def __init__(self, program: Program) -> None:
+        self.required = tuple(info.name for info in program.inputs)
+        self._infos = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
+
+    def __str__(self) -> str:
+        listed = ", ".join(str(self._infos[name]) for name in self.required) or "no inputs"
+        optional = len(self._infos) - len(self.required)
+        return (
+            f"The model takes {listed}" + f", and {optional} with defaults" * bool(optional) + "."
+        )
+
+    def bind(self, feeds: Mapping[str, Any], *, copy: bool) -> tuple[tuple[str, ...], list[Tensor]]:
+        """The names given, in the model's order, and their tensors, whose shapes are unchecked."""
+        if not isinstance(feeds, dict | Mapping):
+            raise ModelError(f"Got a {type(feeds).__name__}, not a dict of inputs by name. {self}")
+        names = tuple(feeds)
+        if names != self.required:
+            wrong = [f"There is no input {n!r}." for n in feeds if n not in self._infos]
+            wrong += [f"The input {n!r} is missing." for n in self.required if n not in feeds]
+            if wrong:
+                raise ModelError(f"{' '.join(wrong)} {self}")
+            names = tuple(name for name in self._infos if name in feeds)
+        return names, [self._convert(self._infos[name], feeds[name], copy) for name in names]
+
+    def check_shapes(self, names: tuple[str, ...], tensors: list[Tensor]) -> None:
+        for name, tensor in zip(names, tensors, strict=True):
+            have, need = tensor.shape, self._infos[name].shape
+            if need is not None and not _fits(have, need):
+                hint = " Add a batch axis." if _fits((1, *have), need) else ""
+                raise InputShapeError(
+                    f"The input {name!r} has shape {have}, but must be {self._infos[name]}."
+                    f"{hint}{f' {self}' * (len(self.required) > 1)}"
+                )
+
+    def _convert(self, info: TensorInfo, given: Any, copy: bool) -> Tensor:
+        if type(given) is np.ndarray and given.dtype is info.dtype and not copy:
+            return borrow("run", given)
+        if info.dtype is None:
+            return as_tensor(f"input {info.name!r}", given)
+        if isinstance(given, Tensor) and _always_converts(given.dtype, info.dtype):
+            return astype(given, info.dtype)
+        try:
+            array = given.numpy() if isinstance(given, Tensor) else np.asarray(given)
+        except ValueError as error:
+            raise InputShapeError(f"The input {info} is not a rectangular array: {error}") from None
+        if not _converts(array, info.dtype):
+            raise InputDTypeError(
+                f"The input {info.name!r} has {array.dtype} values that {info.dtype} cannot hold. "
+                f"{self}"
+            )
+        with np.errstate(over="ignore"):
+            return borrow("run", np.array(array, info.dtype, order="C", copy=copy or None))
+
+
+def _fits(have: tuple[int, ...], need: tuple[int | None, ...]) -> bool:
+    return len(have) == len(need) and all(n in (None, h) for h, n in zip(have, need, strict=True))
+
+
+def _always_converts(source: DType, target: DType) -> bool:
+    return np.can_cast(source, target, "same_kind" if target in dtypes.INEXACT else "safe")
+
+
+def _converts(array: Array, target: DType) -> bool:
+    """Floats may lose precision; integers must keep their values."""
+    if array.dtype.kind not in "biufc":
+        return False
+    if _always_converts(array.dtype, target) or (array.size == 0 and array.dtype.kind != "c"):
+        return True
+    return array.dtype.kind in "iu" and np.array_equal(array, array.astype(target))

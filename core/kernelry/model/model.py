@@ -1,0 +1,164 @@
+"""A loaded model."""
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine.backends import get_backend
+from kernelry.engine.dtypes import Array
+from kernelry.engine.errors import ModelError, choices
+from kernelry.engine.scope import changed, current_scope
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.program import Program, TensorInfo
+from kernelry.graph import optimizer
+from kernelry.graph.ir import Graph, Value
+from kernelry.graph.plan_cache import PlanCache
+from kernelry.graph.tracing import Trace
+from kernelry.model.feeds import Signature
+from kernelry.model.stages import Pause, Stage, Work, build_stage
+
+_MAX_CONTINUATIONS = 256
+_MAX_NAMES_LISTED = 20
+
+
+class Model:
+    """Made by `kr.load`. It is traced, optimized and compiled once for each set of input shapes.
+
+    Any number of threads may run it at once.
+    """
+
+    def __init__(self, program: Program, *, optimize: bool, backend: str | None) -> None:
+        self.inputs: list[TensorInfo] = list(program.inputs)
+        self.outputs: list[TensorInfo] = list(program.outputs)
+        self.metadata: dict[str, Any] = dict(program.metadata)
+        self._program: Program | None = program
+        self._signature = Signature(program)
+        self._output_names = tuple(info.name for info in program.outputs)
+        self._backend = backend
+        self._improve: Callable[[Graph], Graph] = optimizer.optimize if optimize else lambda g: g
+        self._first_stages = PlanCache[Stage]()
+        self._continuations = PlanCache[Stage](_MAX_CONTINUATIONS)
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, Array]:
+        """The outputs by name, as new NumPy arrays. `outputs` may name any value of the model."""
+        wanted = self._output_names if outputs is None else _names(outputs)
+        results = self._evaluate(*self._signature.bind(inputs, copy=False), wanted)
+        # Copied, since a result may be a view of an input, of a weight or of another result.
+        return {name: np.array(y._storage.peek()) for name, y in zip(wanted, results, strict=True)}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The output Tensor, or a tuple of several. Inputs go in order, by name, or in a dict."""
+        required = self._signature.required
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            feeds = dict(args[0])
+        elif len(args) > len(required):
+            raise ModelError(f"Got {len(args)} inputs. {self._signature}")
+        else:
+            feeds = dict(zip(required, args, strict=False))
+        for name in feeds.keys() & kwargs.keys():
+            raise ModelError(f"The input {name!r} is given twice. {self._signature}")
+        bound = self._signature.bind(feeds | kwargs, copy=True)
+        results = self._evaluate(*bound, self._output_names)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def trace(self, inputs: Mapping[str, Any]) -> Graph:
+        """The graph that runs for these inputs, which it takes in the order of `self.inputs`.
+
+        Where the model takes a shape from its inputs' values, the graph holds for those alone.
+        """
+        names, tensors = self._signature.bind(inputs, copy=False)
+        with changed(backend=self._backend or get_backend()):
+            graphs = list(self._graphs(names, tensors))
+        return graphs[0][0] if len(graphs) == 1 else _joined(graphs)
+
+    def _evaluate(
+        self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...]
+    ) -> list[Tensor]:
+        if self._backend is not None and self._backend != get_backend():
+            with changed(backend=self._backend):
+                return self._evaluate(names, tensors, wanted)
+        # Under jit or grad the ops are dispatched one by one, so that those see them.
+        compiled = not current_scope().interceptors
+        stage = self._first_stage(names, tensors, wanted, compiled)
+        while stage.pause is not None:
+            stage, tensors = self._next_stage(stage.pause, stage.run(tensors), compiled)
+        return stage.run(tensors)
+
+    def _graphs(self, names: tuple[str, ...], tensors: list[Tensor]) -> Iterator[tuple[Graph, int]]:
+        """Each stage's graph, and how many of its results the next one does not take."""
+        stage = self._first_stage(names, tensors, self._output_names, False)
+        while stage.pause is not None:
+            yield stage.graph, len(stage.pause.awaited)
+            stage, tensors = self._next_stage(stage.pause, stage.run(tensors), False)
+        yield stage.graph, 0
+
+    def _first_stage(
+        self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...], compiled: bool
+    ) -> Stage:
+        specs = tuple([tensor._storage.spec for tensor in tensors])
+
+        def build() -> Stage:
+            program = self._program
+            if program is None:
+                raise ModelError("This model was disposed. Load it again.")
+            self._signature.check_shapes(names, tensors)
+            _check_outputs(program, wanted)
+            variables = dict(zip(names, specs, strict=True))
+            work = Work(program.steps_for(wanted), wanted, variables, program.weights)
+            return build_stage(work, self._improve, compiled)
+
+        return self._first_stages.get((names, specs, wanted, compiled), build)
+
+    def _next_stage(
+        self, pause: Pause, results: list[Tensor], compiled: bool
+    ) -> tuple[Stage, list[Tensor]]:
+        count = len(pause.awaited)
+        data = tuple([tensor.numpy().tobytes() for tensor in results[:count]])
+        build = partial(build_stage, improve=self._improve, compiled=compiled)
+        stage = self._continuations.get((pause, data), lambda: build(pause.resume(data)))
+        return stage, results[count:]
+
+    def _dispose(self) -> None:
+        self._program = None
+        self._first_stages.clear()
+        self._continuations.clear()
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model of {', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}>"
+        )
+
+
+def _names(outputs: Any) -> tuple[str, ...]:
+    names = tuple(outputs) if isinstance(outputs, list | tuple | set) else (outputs,)
+    if not all(isinstance(name, str) for name in names):
+        raise ModelError(f"outputs is {outputs!r}. Pass a list of names.")
+    return names
+
+
+def _check_outputs(program: Program, wanted: Sequence[str]) -> None:
+    valid = program.value_names()
+    for name in sorted(set(wanted).difference(valid)):
+        listed = dict.fromkeys([*(info.name for info in program.outputs), *valid])
+        if len(listed) > _MAX_NAMES_LISTED:
+            close = difflib.get_close_matches(name, listed)
+            listed = dict.fromkeys([*(info.name for info in program.outputs), *close])
+        raise ModelError(
+            f"The model has no value {name!r}. {choices(name, listed)} "
+            "Any node's output may be named."
+        )
+
+
+def _joined(graphs: Sequence[tuple[Graph, int]]) -> Graph:
+    trace = Trace()
+    inputs = [Value(value.spec) for value in graphs[0][0].inputs]
+    tensors = [trace.tensor_of(value) for value in inputs]
+    with trace.recording():
+        for graph, dropped in graphs:
+            tensors = list(graph(*tensors))[dropped:]
+    return Graph(inputs, trace.nodes, [trace.value_of(tensor) for tensor in tensors])
