@@ -67,7 +67,7 @@ def _resolve(request: Request) -> Runner:
     leaves = route.hop == "forwarded" and not (device.host_memory and route.device.host_memory)
     if leaves and scope.first_hop is None and flags.fallback != "allow":
         main = partial(_complain, request, route, main)
-    small = small_route(request, device, scope.decomposing)
+    small = small_route(request, device, scope.decomposing) if flags.small_route else None
     if small is None:
         return main
     shortcut = _runner(request, small, device.name)

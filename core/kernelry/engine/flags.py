@@ -137,5 +137,6 @@ flags.define("num_threads", usable_cores(), "Threads for one call.", minimum=1)
 flags.define(
     "fallback", "allow", "What to do when a call is forwarded.", choices=("allow", "warn", "error")
 )
+flags.define("small_route", True, "Forward calls that are under the backend's small_call_limit.")
 flags.define("strict", False, "Raise where the small route fails; check each kernel's result.")
 flags.define("check_numerics", False, "Raise at the first kernel that makes a NaN.")

@@ -52,6 +52,9 @@ class Storage:
     def only_on_device(self) -> bool:
         return self.host is None and type(self) is Storage
 
+    def is_on(self, device: Device) -> bool:
+        return (device, _PLAIN) in self.copies
+
     def alias(self, shape: Shape) -> "Alias":
         """The host copy under another shape, remembered so that its own copies are made once."""
         if self.aliases is None:
@@ -62,7 +65,7 @@ class Storage:
 
     def stage(self, device: Device) -> None:
         """Download what `device` lacks before entering it, so no thread holds two locks."""
-        if self.only_on_device and (device, _PLAIN) not in self.copies:
+        if self.only_on_device and not self.is_on(device):
             self.read()
 
     def handle_on(self, device: Device) -> Any:

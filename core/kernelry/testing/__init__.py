@@ -1,0 +1,6 @@
+"""The conformance suite: checks any backend's kernels on the samples that the ops declare."""
+
+from kernelry.testing.report import Failure, KernelResult, Report
+from kernelry.testing.runner import check_backend, samples
+
+__all__ = ["Failure", "KernelResult", "Report", "check_backend", "samples"]

@@ -1,0 +1,56 @@
+"""What the conformance suite found."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One failing call: its inputs' total `size`, the `problem`, and `code` that repeats it."""
+
+    size: int
+    problem: str
+    code: str
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """One kernel's samples. `declined` ones did not run, and `failures` are smallest first."""
+
+    name: str
+    passed: int
+    declined: int
+    failures: tuple[Failure, ...]
+
+    @property
+    def verdict(self) -> str:
+        if self.failures:
+            return "FAILED"
+        if self.passed:
+            return "ok"
+        return "unchecked: all declined" if self.declined else "unchecked: no samples"
+
+
+@dataclass(frozen=True)
+class Report:
+    """True if no call failed. Prints as a table, then each kernel's smallest failing call."""
+
+    backend: str
+    kernels: tuple[KernelResult, ...]
+
+    def __bool__(self) -> bool:
+        return not any(kernel.failures for kernel in self.kernels)
+
+    def __repr__(self) -> str:
+        if not self.kernels:
+            return f"Backend {self.backend!r} has no kernels to check."
+        width = max(len(name) for name in ("kernel", *(k.name for k in self.kernels)))
+        lines = [f"{'kernel':{width}}  passed  failed  declined  on {self.backend!r}"]
+        lines += [
+            f"{k.name:{width}}  {k.passed:6}  {len(k.failures):6}  {k.declined:8}  {k.verdict}"
+            for k in self.kernels
+        ]
+        for kernel in self.kernels:
+            for failure in kernel.failures[:1]:
+                lines += ["", f"{kernel.name}: {failure.problem}", "The smallest failing call:", ""]
+                lines += [f"    {line}" for line in failure.code.splitlines()]
+        return "\n".join(lines)

@@ -1,0 +1,150 @@
+"""Running the ops' samples on a backend and on the oracle."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine.backends import device_of, use_backend
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.device import Device
+from kernelry.engine.dispatch import as_tuple, run_kernel
+from kernelry.engine.dtypes import Array, DType, as_dtype
+from kernelry.engine.errors import DTypeError, KernelNotFoundError
+from kernelry.engine.flags import flags
+from kernelry.engine.kernel_registry import list_kernels
+from kernelry.engine.op_registry import list_ops, op_named
+from kernelry.engine.routing import Request, main_route
+from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.testing.comparison import TOLERANCES, disagreement
+from kernelry.testing.report import Failure, KernelResult, Report
+from kernelry.testing.reproduction import call_as_code
+from kernelry.testing.side_effects import leak_of, was_changed
+
+_OP = "check_backend"
+
+
+def check_backend(
+    backend: str,
+    kernels: Iterable[str] | None = None,
+    *,
+    any_route: bool = False,
+    tolerances: Mapping[Any, float] | None = None,
+    stored_as: Any = None,
+    seed: int = 0,
+) -> Report:
+    """Check kernels against `reference` in float64: `assert kr.testing.check_backend("npu")`.
+
+    By default these are all that `backend` registered, and a sample that its own kernel does not
+    take is declined. With `any_route` they are all ops, decomposed or forwarded as need be.
+
+    `tolerances` replaces the relative error allowed for a dtype. A device that keeps floats in a
+    narrower dtype names it in `stored_as`: inputs and expected results are then rounded to that.
+    """
+    device = device_of(backend)
+    if kernels is None:
+        kernels = list_ops() if any_route else list_kernels(backend)
+    allowed = TOLERANCES | {as_dtype(_OP, k): error for k, error in (tolerances or {}).items()}
+    stored = None if stored_as is None else as_dtype(_OP, stored_as)
+    checker = _Checker(device, any_route, allowed, stored, seed)
+    settings = flags.override(
+        small_route=False, strict=True, check_numerics=False, fallback="allow"
+    )
+    with use_backend(backend), settings:
+        names = [kernels] if isinstance(kernels, str) else kernels
+        return Report(backend, tuple(map(checker.check_kernel, names)))
+
+
+def samples(name: str, seed: int = 0) -> list[tuple[Inputs, Attrs]]:
+    """The calls that op `name` declares: its inputs as arrays, and all its attributes."""
+    op = op_named(name)
+    return [
+        (op.bind_inputs(inputs, lambda x: np.array(as_tensor(name, x))), op.bind_attrs(attrs))
+        for inputs, attrs in (op.samples(np.random.default_rng(seed)) if op.samples else ())
+    ]
+
+
+@dataclass(frozen=True)
+class _Checker:
+    device: Device
+    any_route: bool
+    tolerances: Mapping[DType, float]
+    stored: DType | None
+    seed: int
+
+    def check_kernel(self, name: str) -> KernelResult:
+        passed, declined, failures = 0, 0, []
+        for index, (given, attrs) in enumerate(samples(name, self.seed)):
+            inputs = map_inputs(self._rounded, given)
+            try:
+                request = Request(name, map_inputs(lambda x: Spec(x.shape, x.dtype), inputs), attrs)
+                if not self._takes(request):
+                    declined += 1
+                    continue
+                problem = self._problem(request, inputs)
+            except Exception as error:
+                problem = f"{type(error).__name__}: {error}"
+            if problem is None:
+                passed += 1
+                continue
+            source = f"kr.testing.samples({name!r}, seed={self.seed})[{index}][0]"
+            code = call_as_code(self.device.name, name, inputs, attrs, source)
+            failures.append(Failure(sum(x.size for x in each_input(inputs)), problem, code))
+        # A call with no elements shows the least, so it comes last.
+        failures.sort(key=lambda failure: (failure.size == 0, failure.size))
+        return KernelResult(name, passed, declined, tuple(failures))
+
+    def _takes(self, request: Request) -> bool:
+        try:
+            route = main_route(request, self.device, frozenset())
+        except KernelNotFoundError:
+            return False
+        return self.any_route or route.hop == "native"
+
+    def _problem(self, request: Request, inputs: Inputs) -> str | None:
+        name, attrs = request.op.name, request.attrs
+        expected = _oracle(name, inputs, attrs)
+        tensors = map_inputs(partial(as_tensor, name), inputs)
+        involved = [self.stored, *(spec.dtype for spec in (*each_input(inputs), *request.outputs))]
+        tolerance = max(self.tolerances.get(dtype, 0.0) for dtype in involved if dtype is not None)
+        # The second call finds whatever the first one cached or left in a pool.
+        for when in ("", "on a second call, "):
+            results = as_tuple(run_kernel(name, tensors, attrs))
+            for i, (result, exact) in enumerate(zip(results, expected, strict=True)):
+                want = self._rounded(_converted(exact, result.dtype))
+                if wrong := disagreement(result.numpy(), want, tolerance):
+                    return when + (f"in output {i}, " if len(results) > 1 else "") + wrong
+            for key in inputs:
+                pairs = zip(as_tuple(tensors[key]), as_tuple(inputs[key]), strict=True)
+                if any(was_changed(x, np.asarray(array), self.device) for x, array in pairs):
+                    return f"the call changed its input {key!r}."
+        return leak_of(partial(run_kernel, name, inputs, attrs), self.device)
+
+    def _rounded(self, array: Array) -> Array:
+        if self.stored is None or array.dtype.kind != "f":
+            return array
+        return _converted(_converted(array, self.stored), array.dtype)
+
+
+def _converted(array: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def _oracle(name: str, inputs: Inputs, attrs: Attrs) -> list[Array]:
+    def widened(x: Array) -> Array:
+        return x.astype(np.result_type(x.dtype, np.float64)) if x.dtype.kind in "fc" else x
+
+    with use_backend("reference"):
+        # A custom op may exist in its samples' dtype only.
+        for given in (map_inputs(widened, inputs), inputs):
+            try:
+                return [y.numpy() for y in as_tuple(run_kernel(name, given, attrs))]
+            except (DTypeError, KernelNotFoundError):
+                continue
+    raise KernelNotFoundError(
+        f"{name} has nothing to be compared with. Give it a decomposition, or a kernel on "
+        "'reference'."
+    )

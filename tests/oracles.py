@@ -1,0 +1,90 @@
+"""The ops in float64, one output pixel at a time, sharing no code with any backend."""
+
+import math
+
+import numpy as np
+
+ACTIVATIONS = ("linear", "relu", "relu6", "elu", "prelu", "leakyrelu", "sigmoid")
+
+
+def assert_close(got, want, tolerance=2e-5):
+    """Equal shapes, NaN and infinities in the same places, and errors small beside the largest."""
+    want = np.asarray(want)
+    assert got.shape == want.shape
+    largest = np.abs(want[np.isfinite(want)]).max(initial=1)
+    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * largest)
+
+
+def activate(y, activation="linear", prelu_weights=None, leakyrelu_alpha=0.2):
+    with np.errstate(all="ignore"):
+        if activation == "sigmoid":
+            return (1 + np.tanh(y / 2)) / 2
+        if activation == "relu6":
+            y = np.where(y > 6, 6, y)
+        below = {
+            "linear": y,
+            "elu": np.exp(y) - 1,
+            "prelu": y * (0 if prelu_weights is None else prelu_weights),
+            "leakyrelu": y * leakyrelu_alpha,
+        }
+        return np.where(y < 0, below.get(activation, 0), y)
+
+
+def matmul(a, b, bias=0, transpose_a=False, transpose_b=False, **activation):
+    subscripts = f"...{'ki' if transpose_a else 'ik'},...{'jk' if transpose_b else 'kj'}->...ij"
+    return activate(np.einsum(subscripts, np.float64(a), np.float64(b)) + bias, **activation)
+
+
+def _taps(length, window, stride, dilation, padding):
+    """For each output position along one axis, its (window cell, input position) pairs."""
+    reach = (window - 1) * dilation + 1
+    if padding == "same":
+        count = math.ceil(length / stride)
+        before = max((count - 1) * stride + reach - length, 0) // 2
+    else:
+        before, after = (0, 0) if padding == "valid" else padding
+        count = (before + length + after - reach) // stride + 1
+    starts = [i * stride - before for i in range(count)]
+    return [
+        [(k, at) for k in range(window) if 0 <= (at := start + k * dilation) < length]
+        for start in starts
+    ]
+
+
+def _slide(x, window, channels, pixel, strides=(1, 1), dilations=(1, 1), padding="valid"):
+    if isinstance(padding, int):
+        padding = ((padding, padding),) * 2
+    sides = (padding,) * 2 if isinstance(padding, str) else padding
+    rows, columns = map(_taps, x.shape[1:3], window, strides, dilations, sides)
+    y = np.zeros((len(x), len(rows), len(columns), channels))
+    for i, j in np.ndindex(y.shape[1:3]):
+        cells = [((p, q), np.float64(x[:, r, c])) for p, r in rows[i] for q, c in columns[j]]
+        y[:, i, j] = pixel(cells)
+    return y
+
+
+def conv2d(x, filter, groups=1, **geometry):
+    depth, outputs = filter.shape[2:]
+    dense = np.zeros((*filter.shape[:2], depth * groups, outputs))
+    for out in range(outputs):
+        first = out // (outputs // groups) * depth
+        dense[:, :, first : first + depth, out] = filter[..., out]
+
+    def pixel(cells):
+        return sum(values @ dense[cell] for cell, values in cells)
+
+    return _slide(x, filter.shape[:2], outputs, pixel, **geometry)
+
+
+def depthwise_conv2d(x, filter, **geometry):
+    def pixel(cells):
+        return sum((v[:, :, None] * filter[cell]).reshape(len(x), -1) for cell, v in cells)
+
+    return _slide(x, filter.shape[:2], filter[0, 0].size, pixel, **geometry)
+
+
+def pool(reduce, x, window, **geometry):
+    def pixel(cells):
+        return reduce([values for _, values in cells], axis=0)
+
+    return _slide(x, window, x.shape[3], pixel, **geometry)

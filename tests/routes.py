@@ -1,0 +1,52 @@
+"""The route that a kernel must take on each backend, so that forwarding cannot hide a fault."""
+
+import numpy as np
+
+import kernelry as kr
+from kernelry.engine.op_registry import list_ops, op_named
+
+PRODUCTS = {
+    *("BatchMatMul", "Conv2D", "DepthwiseConv2dNative"),
+    *("_FusedMatMul", "FusedConv2D", "FusedDepthwiseConv2D"),
+}
+POOLS = {"MaxPool", "AvgPool"}
+BUILT_IN = {name for name in list_ops() if op_named(name).infer.__module__.startswith("kernelry.")}
+# The kernels that each backend must run itself, on float32 arrays that are not empty.
+NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS, "gpu": BUILT_IN}
+
+
+def run(kernel, function, *args, **kwargs):
+    """`function(*args, **kwargs)` as an array, after checking the route that `kernel` took."""
+    with kr.profile() as profile:
+        result = function(*args, **kwargs)
+    assert result.device == kr.get_backend()
+    records = [record for record in profile.records if record.name == kernel]
+    assert records, f"{kernel} did not run:\n{profile}"
+    given = [*args, *kwargs.values()]
+    arrays = [x for x in given if isinstance(x, np.ndarray | kr.Tensor)] or [result]
+    usual = any(x.dtype == np.float32 for x in arrays) and all(x.size for x in (*arrays, result))
+    if usual and not any(x.dtype in (np.float64, np.complex64) for x in arrays):
+        assert_route(records[0])
+    return result.numpy()
+
+
+def run_jitted(kernel, function, *args):
+    """The same under `jit`, where the optimizer may put one product in another's place."""
+    with kr.profile() as profile:
+        result = kr.jit(function)(*args)
+    records = [record for record in profile.records if record.name in PRODUCTS]
+    assert records or kernel not in PRODUCTS, f"no product ran:\n{profile}"
+    for record in records:
+        assert_route(record)
+    return result.numpy()
+
+
+def assert_route(record):
+    backend = kr.get_backend()
+    if kr.flags.small_route and record.route == "small":
+        assert record.backend != backend
+    elif record.name in NATIVE.get(backend, ()):
+        assert (record.route, record.backend) == ("native", backend), record
+    else:
+        assert record.route != "small", record
+        assert (record.backend != backend) == (record.route == "forwarded"), record
