@@ -1,0 +1,118 @@
+"""Chains of elementwise ops, computed in registers: alone, or as the tail of another kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kernelry_cpu.kernels.views import View
+from kernelry_cpu.simd import vector_math
+from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
+
+
+def _prelu(x: Vec, slope: Vec) -> Vec:
+    return (x < 0.0).select(x * slope, x)
+
+
+def _elu(x: Vec) -> Vec:
+    return (x < 0.0).select(vector_math.expm1_of_negative(x), x)
+
+
+# Each takes the kernel's inputs and then its attributes.
+OPERATIONS: dict[str, Callable[..., Vec]] = {
+    "Add": Vec.__add__,
+    "Sub": Vec.__sub__,
+    "Multiply": Vec.__mul__,
+    "RealDiv": Vec.__truediv__,
+    "Maximum": vector_math.maximum,
+    "Minimum": vector_math.minimum,
+    "Neg": Vec.__neg__,
+    "Abs": Vec.__abs__,
+    "Square": lambda x: x * x,
+    "Sqrt": lambda x: x.intrinsic("sqrt"),
+    "Exp": vector_math.exp,
+    "Tanh": vector_math.tanh,
+    "Relu": lambda x: x.at_least(0.0),
+    "Relu6": lambda x: x.at_least(0.0).at_most(6.0),
+    "ClipByValue": lambda x, low, high: vector_math.minimum(vector_math.maximum(x, low), high),
+    "Prelu": _prelu,
+    "LeakyRelu": _prelu,
+    "Elu": _elu,
+    "Sigmoid": vector_math.sigmoid,
+}
+_LONG = {"Exp", "Tanh", "Elu", "Sigmoid"}
+
+# The result of the kernel that a formula is the tail of.
+HEAD = ("head", 0)
+Reference = tuple[str, int]
+
+
+class Formula(NamedTuple):
+    """Each line is an operation and what it reads: `HEAD`, an operand, or an earlier line."""
+
+    lines: tuple[tuple[str, tuple[Reference, ...]], ...] = ()
+    result: Reference = HEAD
+
+    @property
+    def length(self) -> int:
+        """Roughly, in instructions."""
+        return sum(20 if name in _LONG else 2 for name, _ in self.lines)
+
+    def apply(self, operands: Sequence[Vec], head: Vec | None = None) -> Vec:
+        known: dict[str, list[Vec]] = {"operand": list(operands), "line": []}
+        known["head"] = [] if head is None else [head]
+        for name, references in self.lines:
+            known["line"].append(OPERATIONS[name](*(known[kind][i] for kind, i in references)))
+        return known[self.result[0]][self.result[1]]
+
+
+@dataclass
+class Expression:
+    """A formula under construction, with the views that it reads."""
+
+    lines: list[tuple[str, tuple[Reference, ...]]] = field(default_factory=list)
+    operands: list[View] = field(default_factory=list)
+    result: Reference = HEAD
+
+    def operand(self, view: View) -> Reference:
+        if view not in self.operands:
+            self.operands.append(view)
+        return "operand", self.operands.index(view)
+
+    def apply(self, name: str, *references: Reference) -> Reference:
+        self.lines.append((name, references))
+        self.result = "line", len(self.lines) - 1
+        return self.result
+
+    @property
+    def formula(self) -> Formula:
+        return Formula(tuple(self.lines), self.result)
+
+
+class Tail(NamedTuple):
+    """A formula applied to a kernel's result, seen as [rows, channels].
+
+    Each operand is one "scalar", one value for each "channel", or "full" like the result.
+    """
+
+    formula: Formula = Formula()
+    kinds: tuple[str, ...] = ()
+
+    def apply(
+        self, y: Vec, operands: Sequence[Pointer], at: Int, channel: Int, mask: Condition | None
+    ) -> Vec:
+        """`at` is the offset of `y` in the result."""
+        loaded = [
+            p.broadcast()
+            if kind == "scalar"
+            else (p + (at if kind == "full" else channel)).load(mask)
+            for kind, p in zip(self.kinds, operands, strict=True)
+        ]
+        return self.formula.apply(loaded, y)
+
+
+class Finish(NamedTuple):
+    """Where a kernel's result goes, and what happens to it on the way."""
+
+    out: View
+    tail: Tail
+    operands: list[View]

@@ -1,0 +1,198 @@
+"""The register tile behind every matrix product and convolution.
+
+The right-hand matrix is packed into panels as wide as the tile. A convolution is the same tile
+with a pointer for each row and tap of the window, or to zeros where the tap lies in the padding.
+"""
+
+from dataclasses import dataclass
+
+from kernelry_cpu.kernels.formulas import Tail
+from kernelry_cpu.simd.function import Function
+from kernelry_cpu.simd.kernel import Arguments
+from kernelry_cpu.simd.targets import Tile
+from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
+
+# The most rows in a job of a convolution: their positions are kept on the stack.
+MAX_WINDOW_ROWS = 448
+# A longer tail is a loop over the tile's rows, to keep the code small.
+_LONGEST_UNROLLED_TAIL = 8
+_LINE_FLOATS = 16
+_POSITION_WORDS = 3
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`out = tail(a @ b + bias)`. A job is some rows and some panels of one of a batch."""
+
+    tile: Tile
+    tail: Tail
+    unroll: int
+    # Whether the last panel is narrower than the others.
+    ragged: bool
+    # How rows of `a` are found: "strided", by a "window", or by a "padded window".
+    rows: str
+
+    def emit(self, f: Function, a: Arguments, job: Int) -> None:
+        width = self.tile.vectors * f.lanes
+        job, panel_block = divmod(job, a.panel_blocks)
+        batch, row_block = divmod(job, a.row_blocks)
+        first_row, first_column = row_block * a.job_rows, panel_block * a.job_columns
+        end_row = (first_row + a.job_rows).at_most(a.row_count)
+        source = a.a + batch * a.a_batch
+        positions = None if self.rows == "strided" else self._positions(f, a, first_row, end_row)
+        panel_size = a.total_depth * width
+
+        end_column = (first_column + a.job_columns).at_most(a.columns)
+        with f.loop(first_column, end_column, width) as columns:
+            column = columns.index
+            panel = a.b + (batch * a.b_batch + column * a.total_depth)
+            channel = batch * a.channel_batch + column
+            seed = a.bias + channel
+            if self.ragged:
+                whole_seed = f.stack(width)
+                for v, mask in enumerate(self._masks(f, a.columns - column)):
+                    (whole_seed + v * f.lanes).store((seed + v * f.lanes).load(mask))
+                seed = whole_seed
+            with f.loop(first_row, end_row, self.tile.rows, [f.integer(0)]) as rows:
+                # The first tiles bring the next panel into the cache, a line at each step.
+                (fetched,) = rows.values
+                ahead = panel + (fetched < panel_size).select(panel_size + fetched, f.integer(0))
+                rows.values = [fetched + a.total_depth * min(width, _LINE_FLOATS)]
+                sums = [(seed + v * f.lanes).load() for v in range(self.tile.vectors)]
+                sums *= self.tile.rows
+                if positions is None:
+                    indices = self._row_indices(rows.index, end_row)
+                    sources = [source + index * a.a_row for index in indices]
+                    sums = self._accumulate(f, a.total_depth, sources, panel, ahead, sums)
+                else:
+                    here = positions.words_on((rows.index - first_row) * _POSITION_WORDS)
+                    sums = self._taps(f, a, source, here, panel, ahead, sums)
+                start = batch * a.out_batch + column
+                self._finish(f, a, sums, rows.index, end_row, start, channel, a.columns - column)
+
+    def _row_indices(self, first: Int, end: Int) -> list[Int]:
+        # Rows past the end repeat the last one, so there is no edge case.
+        last = end - 1
+        return [first, *((first + r).at_most(last) for r in range(1, self.tile.rows))]
+
+    def _masks(self, f: Function, remaining: Int | None) -> list[Condition | None]:
+        starts = range(0, self.tile.vectors * f.lanes, f.lanes)
+        return [None if remaining is None else (remaining - s).first_lanes() for s in starts]
+
+    def _accumulate(
+        self,
+        f: Function,
+        depth: Int,
+        sources: list[Pointer],
+        panel: Pointer,
+        ahead: Pointer,
+        sums: list[Vec],
+    ) -> list[Vec]:
+        vectors = self.tile.vectors
+        line = min(vectors * f.lanes, _LINE_FLOATS)
+        with f.loop(0, depth, self.unroll, [panel, ahead, *sums]) as loop:
+            panel, ahead, *sums = loop.values
+            for u in range(self.unroll):
+                weights = [(panel + (u * vectors + v) * f.lanes).load() for v in range(vectors)]
+                if u * line % _LINE_FLOATS == 0:
+                    (ahead + u * line).prefetch(2)
+                for r, source in enumerate(sources):
+                    x = (source + loop.index + u).broadcast()
+                    for v, weight in enumerate(weights):
+                        sums[r * vectors + v] = x.multiply_add(weight, sums[r * vectors + v])
+            step = self.unroll * vectors * f.lanes
+            loop.values = [panel + step, ahead + self.unroll * line, *sums]
+        return loop.values[2:]
+
+    def _positions(self, f: Function, a: Arguments, first: Int, end: Int) -> Pointer:
+        """For each row of the job: the offset, top and left of its window in the image."""
+        table = f.stack((MAX_WINDOW_ROWS + 2 * self.tile.rows) * _POSITION_WORDS * 2)
+        line, x = divmod(first, a.out_size[1])
+        image, y = divmod(line, a.out_size[0])
+        zero = f.integer(0)
+        with f.loop(0, end - first + self.tile.rows - 1, carry=[image, y, x]) as loop:
+            image, y, x = loop.values
+            top, left = y * a.strides[0] - a.padding[0], x * a.strides[1] - a.padding[1]
+            entry = table.words_on(loop.index * _POSITION_WORDS)
+            entry[0] = ((image * a.size[0] + top) * a.size[1] + left) * a.a_row
+            if self.rows == "padded window":
+                entry[1], entry[2] = top, left
+            # Rows past the end stay on the last one.
+            x += (first + loop.index + 1 < end).select(f.integer(1), zero)
+            new_line = x.equals(a.out_size[1])
+            y = new_line.select(y + 1, y)
+            new_image = y.equals(a.out_size[0])
+            image = new_image.select(image + 1, image)
+            loop.values = [image, new_image.select(zero, y), new_line.select(zero, x)]
+        return table
+
+    def _taps(
+        self,
+        f: Function,
+        a: Arguments,
+        image: Pointer,
+        positions: Pointer,
+        panel: Pointer,
+        ahead: Pointer,
+        sums: list[Vec],
+    ) -> list[Vec]:
+        zero, width = f.integer(0), self.tile.vectors * f.lanes
+        with f.loop(0, a.total_depth, a.depth, [zero, zero, *sums]) as taps:
+            down, right, *sums = taps.values
+            tap = image + (down * a.size[1] + right) * a.a_row
+            sources = []
+            for entry in range(0, self.tile.rows * _POSITION_WORDS, _POSITION_WORDS):
+                source = tap + positions[entry]
+                if self.rows == "padded window":
+                    inside = (positions[entry + 1] + down).within(a.size[0])
+                    inside &= (positions[entry + 2] + right).within(a.size[1])
+                    source = inside.select(source, a.zeros)
+                sources.append(source)
+            weights = panel + taps.index * width
+            wanted = ahead + taps.index * min(width, _LINE_FLOATS)
+            sums = self._accumulate(f, a.depth, sources, weights, wanted, sums)
+            right += a.dilations[1]
+            same_line = right < a.window_width
+            down = same_line.select(down, down + a.dilations[0])
+            taps.values = [down, same_line.select(right, zero), *sums]
+        return taps.values[2:]
+
+    def _finish(
+        self,
+        f: Function,
+        a: Arguments,
+        sums: list[Vec],
+        first_row: Int,
+        end_row: Int,
+        start: Int,
+        channel: Int,
+        remaining: Int,
+    ) -> None:
+        vectors, width = self.tile.vectors, self.tile.vectors * f.lanes
+
+        def store_row(row: Int, values: list[Vec], masks: list[Condition | None]) -> None:
+            offset = start + row * a.out_row
+            for v, (y, mask) in enumerate(zip(values, masks, strict=True)):
+                at = offset + v * f.lanes
+                (a.out + at).store(
+                    self.tail.apply(y, a.tail, at, channel + v * f.lanes, mask), mask
+                )
+
+        def store_tile(whole: bool) -> None:
+            masks = self._masks(f, None if whole else remaining)
+            short = self.tail.formula.length <= _LONGEST_UNROLLED_TAIL
+            if short and (whole or f.target.free_masks):
+                for r, row in enumerate(self._row_indices(first_row, end_row)):
+                    store_row(row, sums[r * vectors : (r + 1) * vectors], masks)
+                return
+            spilled = f.stack(len(sums) * f.lanes)
+            for i, total in enumerate(sums):
+                (spilled + i * f.lanes).store(total)
+            with f.loop(first_row, (first_row + self.tile.rows).at_most(end_row)) as turn:
+                line = spilled + (turn.index - first_row) * width
+                store_row(turn.index, [(line + v * f.lanes).load() for v in range(vectors)], masks)
+
+        if self.ragged and not f.target.free_masks:
+            f.either(remaining >= width, store_tile)
+        else:
+            store_tile(not self.ragged)

@@ -1,0 +1,97 @@
+"""Strided views of a program's buffers. Sizes, offsets and strides count floats."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kernelry_cpu.impl.backend import Array
+
+Shape = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Scratch memory or an output, unless it has a `value` or a `literal`."""
+
+    size: int
+    # A graph's input or constant, and perhaps the key and function of another layout of it.
+    value: Any = None
+    layout: tuple[Hashable, Callable[[Array], Array]] | None = None
+    literal: Array | None = None
+
+    @property
+    def is_given(self) -> bool:
+        return self.value is not None or self.literal is not None
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def whole(buffer: Buffer, shape: Shape) -> "View":
+        return View(buffer, shape, dense_strides(shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return self.size == 0 or all(length == 1 or have == need for length, have, need in axes)
+
+    def transposed(self, perm: Sequence[int]) -> "View":
+        shape, strides = (tuple(old[axis] for axis in perm) for old in (self.shape, self.strides))
+        return View(self.buffer, shape, strides, self.offset)
+
+    def sliced(self, begin: Shape, size: Shape, steps: Shape | None = None) -> "View":
+        offset = self.offset + sum(b * s for b, s in zip(begin, self.strides, strict=True))
+        steps = steps or (1,) * len(size)
+        strides = tuple(stride * step for stride, step in zip(self.strides, steps, strict=True))
+        return View(self.buffer, size, strides, offset)
+
+    def along(self, axis: int, start: int, length: int) -> "View":
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return View(self.buffer, shape, self.strides, self.offset + start * self.strides[axis])
+
+    def broadcast(self, shape: Shape) -> "View":
+        own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return View(self.buffer, shape, (*[0] * (len(shape) - len(self.shape)), *own), self.offset)
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """None where the elements would have to move."""
+        if self.is_dense:
+            return View(self.buffer, shape, dense_strides(shape), self.offset)
+        # Each run of evenly spaced elements can be divided into new axes, but never straddled.
+        runs = [(length, steps[0]) for length, steps in merged_axes(self.shape, [self])]
+        strides: list[int] = []
+        length, stride = 1, 0
+        for wanted in reversed(shape):
+            if length == 1 and wanted > 1:
+                length, stride = runs.pop()
+            if length % wanted:
+                return None
+            strides.append(stride)
+            length, stride = length // wanted, stride * wanted
+        return View(self.buffer, shape, tuple(reversed(strides)), self.offset)
+
+
+def merged_axes(shape: Shape, views: Sequence[View]) -> list[tuple[int, Shape]]:
+    """(length, each view's stride) for the fewest axes that walk the views in step."""
+    axes: list[tuple[int, Shape]] = []
+    for axis, length in enumerate(shape):
+        strides = tuple(view.strides[axis] for view in views)
+        if length == 1:
+            continue
+        if axes and axes[-1][1] == tuple(stride * length for stride in strides):
+            length *= axes.pop()[0]
+        axes.append((length, strides))
+    return axes

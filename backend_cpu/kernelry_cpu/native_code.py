@@ -1,0 +1,68 @@
+"""Compiling generated code for this machine, and loading it into this process."""
+
+from functools import cache, lru_cache
+
+from kernelry_cpu.code_cache import cached_object
+from kernelry_cpu.simd.compiler import Machine, compile_object, llvm, llvm_lock
+from kernelry_cpu.simd.function import ENTRY
+from kernelry_cpu.simd.kernel import Kernel
+from kernelry_cpu.simd.runner import ThreadedRunner
+from kernelry_cpu.simd.targets import NATIVE_TARGETS, Target
+
+_PREFIXES = {"x86_64": ("x86_64",), "aarch64": ("aarch64", "arm64")}
+
+
+@cache
+def _host() -> Machine:
+    """Lists the missing features too, since a virtual machine may hide some of its processor's."""
+    with llvm_lock:
+        triple, name = llvm().get_process_triple(), llvm().get_host_cpu_name()
+        try:
+            listed = dict(llvm().get_host_cpu_features())
+        except RuntimeError:
+            listed = {}
+    if triple.startswith(("aarch64", "arm64")):
+        listed["neon"] = True  # part of the architecture, so not always listed
+    features = tuple(feature if on else f"-{feature}" for feature, on in listed.items())
+    return Machine(triple, features, name, jit=True)
+
+
+@cache
+def runs_here(target: Target) -> bool:
+    return _host().triple.startswith(_PREFIXES[target.architecture]) and all(
+        feature in _host().features for feature in target.features
+    )
+
+
+@cache
+def host_target() -> Target | None:
+    """The best instruction set that this machine has, if it has any."""
+    return next(filter(runs_here, NATIVE_TARGETS.values()), None)
+
+
+def _machine_for(target: Target) -> Machine:
+    """A target that this machine lacks keeps its tiles, and LLVM splits or joins its vectors."""
+    if target is host_target() or not runs_here(target):
+        return _host()
+    return Machine(_host().triple, target.features, jit=True)
+
+
+class Code:
+    """A loaded function. Its address is valid for as long as this object lives."""
+
+    def __init__(self, generated: Kernel | ThreadedRunner) -> None:
+        machine = _machine_for(generated.target)
+        code = cached_object(
+            repr((generated, machine)), lambda: compile_object(generated.source(), machine)
+        )
+        with llvm_lock:
+            # The engine takes over its machine and its module, so neither can be shared.
+            self._engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), machine.create())
+            self._engine.add_object_file(llvm().ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self.address: int = self._engine.get_function_address(ENTRY)
+
+
+@lru_cache(maxsize=512)
+def load(generated: Kernel | ThreadedRunner) -> Code:
+    return Code(generated)

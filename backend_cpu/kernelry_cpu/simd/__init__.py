@@ -1,0 +1,1 @@
+"""The vector code generator. It knows instruction sets, and no runtime."""

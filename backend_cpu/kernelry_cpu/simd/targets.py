@@ -1,0 +1,76 @@
+"""The instruction sets. They differ in this table, not in code."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    """`rows` by `vectors` accumulators, which must leave a few registers free."""
+
+    rows: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    features: tuple[str, ...]
+    lanes: int
+    # Matrix tiles, best first; the number of columns decides between them.
+    tiles: tuple[Tile, ...]
+    # The most output pixels that a sliding window computes at once.
+    pixels: int
+    # Steps of the reduction in one turn of the inner loop.
+    unroll: int = 1
+    # Whether a masked load or store costs no more than a whole one.
+    free_masks: bool = False
+    prefetches: bool = True
+    word_bits: int = 64
+    # The instruction that tells the core that a thread is spinning.
+    pause: str = ""
+
+    @property
+    def triple(self) -> str:
+        """For compiling away from the machine that will run the code."""
+        system = "unknown" if self.architecture == "wasm32" else "linux-gnu"
+        return f"{self.architecture}-unknown-{system}"
+
+
+_X86_PAUSE = "llvm.x86.sse2.pause()"
+
+AVX512 = Target(
+    "avx512",
+    "x86_64",
+    ("avx512f", "avx512vl", "avx512dq", "avx512bw", "fma"),
+    lanes=16,
+    tiles=(Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1)),
+    pixels=8,
+    free_masks=True,
+    pause=_X86_PAUSE,
+)
+AVX2 = Target(
+    "avx2",
+    "x86_64",
+    ("avx2", "fma"),
+    lanes=8,
+    tiles=(Tile(6, 2), Tile(4, 3), Tile(10, 1)),
+    pixels=8,
+    unroll=4,
+    pause=_X86_PAUSE,
+)
+SSE = Target(
+    "sse", "x86_64", ("sse2",), lanes=4, tiles=(Tile(4, 2), Tile(8, 1)), pixels=4, pause=_X86_PAUSE
+)
+NEON = Target(
+    "neon",
+    "aarch64",
+    ("neon",),
+    lanes=4,
+    tiles=(Tile(5, 4), Tile(7, 3), Tile(10, 2), Tile(12, 1)),
+    pixels=8,
+    pause="llvm.aarch64.hint(i32 1)",
+)
+
+# Best first.
+NATIVE_TARGETS = {target.name: target for target in (AVX512, AVX2, SSE, NEON)}
