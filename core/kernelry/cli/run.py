@@ -1,0 +1,110 @@
+"""Run a model on arrays or on a picture."""
+
+import argparse
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+import kernelry as kr
+from kernelry.cli.model_inputs import add_input_arguments, read_inputs
+from kernelry.cli.tables import print_table
+from kernelry.engine.dtypes import Array
+from kernelry.engine.errors import ArgumentError
+from kernelry.engine.spec import Spec
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    add_input_arguments(parser)
+    parser.add_argument("--top", type=_count, metavar="N", help="print the N likeliest classes")
+    parser.add_argument("--output", type=Path, metavar="FILE.npz", help="save every output")
+    parser.add_argument("--backend", metavar="NAME", help="one of `kernelry backends`")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.output is not None:
+        _check_destination(options.output, Path(options.model))
+    model = kr.load(options.model, backend=options.backend)
+    results = model.run(read_inputs(model, options))
+    if options.output is not None:
+        _save(results, options.output)
+    if options.top is None:
+        print_table([_summary(name, array) for name, array in results.items()])
+    else:
+        _print_top(results, options.top)
+    return 0
+
+
+def _summary(name: str, array: Array) -> tuple[str, str, str]:
+    spread = ""
+    if array.size and array.dtype.kind != "c":
+        with np.errstate(all="ignore"):
+            low, mean, high = array.min(), array.mean(dtype=np.float64), array.max()
+        spread = f"min {low:.6g}, mean {mean:.6g}, max {high:.6g}"
+    return name, str(Spec(array.shape, array.dtype)), spread
+
+
+def _print_top(results: Mapping[str, Array], count: int) -> None:
+    scores = {name: rows for name, array in results.items() if (rows := _scores(array)) is not None}
+    if not scores:
+        listed = ", ".join(f"{name!r} {Spec(y.shape, y.dtype)}" for name, y in results.items())
+        raise ArgumentError(
+            f"--top needs an output of floats shaped [batch, classes], but the model gave {listed}."
+        )
+    for name, rows in scores.items():
+        for i, row in enumerate(_probabilities(rows)):
+            if len(scores) > 1 or len(rows) > 1:
+                print(f"{name}[{i}]")
+            best = np.argsort(-row, kind="stable")[:count]
+            print_table([(f"class {k}", f"probability {row[k]:.3f}") for k in best])
+
+
+def _scores(array: Array) -> Array | None:
+    """The output as [batch, classes], if it is that apart from axes of length 1."""
+    rows = np.atleast_2d(array)
+    if array.dtype.kind != "f" or array.size == 0 or sum(n > 1 for n in rows.shape[1:]) != 1:
+        return None
+    return rows.reshape(len(rows), -1).astype(np.float64)
+
+
+def _probabilities(rows: Array) -> Array:
+    with np.errstate(all="ignore"):
+        if (rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, rtol=0, atol=2e-3):
+            return rows
+    return kr.nn.softmax(rows).numpy()
+
+
+def _check_destination(path: Path, model: Path) -> None:
+    """Before the model runs, so that no work is lost to a slip."""
+    if not path.parent.is_dir():
+        raise ArgumentError(f"--output: the folder {str(path.parent)!r} does not exist.")
+    if path.exists() and not path.is_file():
+        raise ArgumentError(f"--output: {str(path)!r} is not a plain file. Name a .npz file.")
+    if path.exists() and model.exists() and path.samefile(model):
+        raise ArgumentError(f"--output: {str(path)!r} is the model. Name another file.")
+
+
+def _save(results: Mapping[str, Array], path: Path) -> None:
+    """The file appears whole or not at all."""
+    target = path.resolve()
+    partial = target.with_name(f".kernelry-{os.getpid()}.partial")
+    try:
+        # numpy.savez takes names as keywords, so it fails for an output that is called "file".
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, array in results.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)
+        partial.replace(target)
+    except OSError as error:
+        raise ArgumentError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from None
+    finally:
+        partial.unlink(missing_ok=True)
