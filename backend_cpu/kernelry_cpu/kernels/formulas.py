@@ -116,3 +116,18 @@ class Finish(NamedTuple):
     out: View
     tail: Tail
     operands: list[View]
+
+    def after_adding(self, earlier: View | None) -> "Finish":
+        """The same, for a kernel whose result must first be added to `earlier`."""
+        if earlier is None:
+            return self
+
+        def moved(reference: Reference) -> Reference:
+            kind, i = reference
+            return {"head": ("line", 0), "line": ("line", i + 1)}.get(kind, reference)
+
+        formula = self.tail.formula
+        first = ("Add", (HEAD, ("operand", len(self.operands))))
+        lines = (first, *((name, tuple(map(moved, reads))) for name, reads in formula.lines))
+        tail = Tail(Formula(lines, moved(formula.result)), (*self.tail.kinds, "full"))
+        return Finish(self.out, tail, [*self.operands, earlier])
