@@ -7,7 +7,9 @@ shape finds the packed and uploaded copies that an earlier plan made, and does n
 from collections import Counter
 from collections.abc import Hashable
 from contextvars import Context
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import numpy as np
 
 from kernelry.engine.backends import device_of
 from kernelry.engine.dispatch import as_tuple, dispatch
@@ -24,6 +26,8 @@ _BACKEND = "reference"
 SMALL = 4096
 
 _folded = WeakValueDictionary[Hashable, "Folded"]()
+_interned = WeakValueDictionary[Hashable, Storage]()
+_peaks = WeakKeyDictionary[Storage, float]()
 
 
 class Folded(Storage):
@@ -51,10 +55,43 @@ def identity(storage: Storage) -> Hashable:
     return storage.spec, storage.read().tobytes()
 
 
+def interned(array: Array) -> Storage:
+    """The one storage with these contents."""
+    spec, contents = key = Spec(array.shape, array.dtype), array.tobytes()
+    storage = _interned.get(key)
+    if storage is None:
+        host = np.frombuffer(contents, spec.dtype).reshape(spec.shape)
+        storage = _interned[key] = Storage(spec, host)
+    return storage
+
+
+def call_key(op: str, operands: Inputs, attrs: Attrs) -> Hashable:
+    """Equal for calls that give the same result, if `operands` identify the inputs."""
+    # repr tells 0.0 from -0.0.
+    return op, tuple(operands.items()), repr(attrs), tuple(attrs.values())
+
+
+def peak(storage: Storage) -> float:
+    """A bound on a real constant's magnitudes; NaN if it holds one. A weight is scanned once."""
+    if storage not in _peaks:
+        source, factor = storage, 1.0
+        while isinstance(source, Folded) and source.spec.size > SMALL and source not in _peaks:
+            if source.op in ("Transpose", "Reshape"):
+                source = source.inputs["x"]
+            elif source.op == "Multiply" and not isinstance(source.inputs["b"], Folded):
+                source, factor = source.inputs["a"], factor * peak(source.inputs["b"])
+            else:
+                break
+        if source not in _peaks:
+            array = source.peek()
+            _peaks[source] = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+        _peaks[storage] = factor * _peaks[source]
+    return _peaks[storage]
+
+
 def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> list[Storage]:
     """The outputs of a call whose inputs are storages. Nothing is computed until it is read."""
-    # repr tells 0.0 from -0.0.
-    recipe = (op, tuple(map_inputs(identity, inputs).items()), repr(attrs), tuple(attrs.values()))
+    recipe = call_key(op, map_inputs(identity, inputs), attrs)
     results: list[Storage] = []
     for index, spec in enumerate(outputs):
         known = _folded.get((recipe, index))

@@ -1,20 +1,56 @@
 """Running passes over a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from kernelry.engine.errors import ArgumentError
+from kernelry.engine.flags import flags
 from kernelry.graph.ir import Graph
+from kernelry.graph.passes.expand_batch_norm import expand_batch_norm
 from kernelry.graph.passes.fold_constants import fold_constants
+from kernelry.graph.passes.fold_scale_axis_backward import fold_scale_axis_backward
+from kernelry.graph.passes.fold_scale_axis_forward import fold_scale_axis_forward
+from kernelry.graph.passes.fuse import fuse
 from kernelry.graph.passes.remove_dead import remove_dead
+from kernelry.graph.passes.simplify import simplify
+from kernelry.graph.passes.sink_transposes import sink_transposes
+from kernelry.graph.validation import validate
 from kernelry.ops.arguments import one_of
 
 Pass = Callable[[Graph], Graph]
-PASSES: dict[str, Pass] = {each.__name__: each for each in (fold_constants, remove_dead)}
+PIPELINE: tuple[Pass, ...] = (
+    remove_dead,
+    fold_constants,
+    simplify,
+    expand_batch_norm,
+    sink_transposes,
+    fold_scale_axis_backward,
+    fold_scale_axis_forward,
+    fuse,
+    simplify,
+)
+PASSES = {each.__name__: each for each in PIPELINE}
 
 
 def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:
     """A new graph that computes the same. Each pass is a name or a function of a graph."""
-    for each in PASSES if passes is None else passes:
-        graph = (each if callable(each) else PASSES[one_of("optimize", "pass", each, PASSES)])(
-            graph
+    if not isinstance(graph, Graph):
+        raise ArgumentError(
+            f"optimize: graph is a {type(graph).__name__}. Make a Graph with kr.graph.trace."
         )
-    return graph
+    result = graph
+    for each in PIPELINE if passes is None else _resolved(passes):
+        name, before, result = getattr(each, "__name__", repr(each)), result, each(result)
+        if not isinstance(result, Graph):
+            raise ArgumentError(
+                f"optimize: pass {name!r} returned {type(result).__name__}, not a Graph. "
+                "Return the new graph, or the one given if there is nothing to change."
+            )
+        if flags.strict and result is not before:
+            validate(name, before, result)
+    return graph.replace(graph.nodes) if result is graph else result
+
+
+def _resolved(passes: Sequence[str | Pass]) -> list[Pass]:
+    if isinstance(passes, str) or not isinstance(passes, Iterable):
+        raise ArgumentError(f"optimize: passes is {passes!r}. Use a list, as in [{passes!r}].")
+    return [p if callable(p) else PASSES[one_of("optimize", "pass", p, PASSES)] for p in passes]

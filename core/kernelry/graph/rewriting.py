@@ -1,17 +1,24 @@
 """Building a new graph from an old one, with replacements written in ordinary ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import as_tuple
+from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.errors import ShapeError
+from kernelry.engine.op_registry import op_named
 from kernelry.engine.routing import Request
-from kernelry.engine.spec import Inputs, each_input, map_inputs
+from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.tensor import Tensor
+from kernelry.graph import constants
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.tracing import Trace
 
-# Folding may add at most this many bytes to what the call's inputs already take.
-MAX_GROWTH = 1 << 20
+# Folding may add at most this many elements to those that the call's inputs already hold.
+MAX_GROWTH = 1 << 18
 
 
 class Rewriter(Trace):
@@ -20,53 +27,86 @@ class Rewriter(Trace):
     Ops that a rule calls on constants alone give constants, within `MAX_GROWTH`.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._tensors = {value: self.tensor_of(value) for value in graph.inputs}
+        self._renamed: dict[Value, Value] = {}
 
     def __getitem__(self, old: Value) -> Tensor:
-        return self.tensor_of(old) if old.is_constant else self._tensors[old]
+        return self.tensor_of(self.renamed(old))
 
-    def __setitem__(self, old: Value, new: Tensor) -> None:
-        self._tensors[old] = new
+    def renamed(self, old: Value) -> Value:
+        """What stands for `old` in the new graph."""
+        return self._renamed.get(old, old)
 
     def inputs_of(self, node: Node) -> dict[str, Any]:
         """The inputs of an old node, as tensors of the new graph."""
         return map_inputs(self.__getitem__, node.inputs)
 
-    def keep(self, node: Node) -> Sequence[Tensor]:
-        """Add an old node as it is, on the new graph's values, without folding it."""
-        inputs = map_inputs(self.value_of, self.inputs_of(node))
-        if inputs != node.inputs:
-            node = Node(node.op, inputs, node.attrs, node.outputs)
-        self.nodes.append(node)
-        return [self.tensor_of(value) for value in node.outputs]
+    def constant(self, array: Array, dtype: DType) -> Tensor:
+        """A constant that a pass has computed. Equal ones share a storage, in all graphs."""
+        return Tensor(constants.interned(np.asarray(array, dtype)), self._backend)
+
+    def repeat(self, node: Node, attrs: Attrs | None = None, /, **inputs: Tensor) -> Tensor:
+        """Call an old node's kernel again, with some attributes and inputs changed."""
+        tensors = self.inputs_of(node) | inputs
+        if len(tensors) > len(node.inputs):
+            tensors = op_named(node.op).bind_inputs(tensors, lambda tensor: tensor)
+        result: Tensor = self._intercept(node.op, tensors, {**node.attrs, **(attrs or {})})
+        return result
 
     def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
         if all(self.value_of(tensor).is_constant for tensor in each_input(inputs)):
-            taken = sum(s.spec.nbytes for s in {t._storage for t in each_input(inputs)})
-            if sum(spec.nbytes for spec in request.outputs) <= taken + MAX_GROWTH:
+            held = sum(s.spec.size for s in {t._storage for t in each_input(inputs)})
+            if sum(spec.size for spec in request.outputs) <= held + MAX_GROWTH:
                 folded = self.folded(request, inputs)
                 if folded is not None:
-                    return [self.tensor_of(Value(storage.spec, storage)) for storage in folded]
+                    return [Tensor(storage, self._backend) for storage in folded]
         return super().call(request, inputs)
+
+    def _keep(self, node: Node) -> None:
+        if not self._renamed.keys().isdisjoint(node.operands()):
+            node = Node(node.op, map_inputs(self.renamed, node.inputs), node.attrs, node.outputs)
+        self.nodes.append(node)
+
+    def _replace(self, node: Node, replacement: Any) -> None:
+        values = [self.value_of(as_tensor("rewrite", each)) for each in as_tuple(replacement)]
+        if [value.spec for value in values] != [value.spec for value in node.outputs]:
+            have, need = (", ".join(str(v.spec) for v in each) for each in (values, node.outputs))
+            raise ShapeError(
+                f"rewrite: the rule replaced a {node.op} that gives {need} with "
+                f"{have or 'nothing'}. Return the same shapes and dtypes, or None to keep the node."
+            )
+        self._renamed.update(zip(node.outputs, values, strict=True))
 
 
 # Returns a node's replacement (a tensor, or a tuple for several outputs), or None to keep it.
 Rule = Callable[[Node, Rewriter], Any]
+Replacement = Callable[[Rewriter], Tensor]
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """Offer each node to `rule`, in order. Nodes that end up unused are dropped."""
-    rewriter = Rewriter(graph)
+    """A graph in which each node is replaced by `rule(node, new)`, unless that is None.
+
+    The rule computes with ordinary ops, on the tensors that `new[value]` gives for the values
+    of `graph` made so far. Nodes that end up unused are dropped.
+    """
+    rewriter = Rewriter()
     with rewriter.recording():
         for node in graph.nodes:
             replacement = rule(node, rewriter)
-            results = rewriter.keep(node) if replacement is None else as_tuple(replacement)
-            for old, new in zip(node.outputs, results, strict=True):
-                rewriter[old] = new
-    outputs = [rewriter.value_of(rewriter[value]) for value in graph.outputs]
+            if replacement is None:
+                rewriter._keep(node)
+            else:
+                rewriter._replace(node, replacement)
+    outputs = [rewriter.renamed(value) for value in graph.outputs]
     return graph.replace(live_nodes(rewriter.nodes, outputs), outputs)
+
+
+def replace_matches(graph: Graph, matches: Mapping[Node, Replacement]) -> Graph:
+    """`rewrite`, for a pass that has already found its nodes and what makes their replacements."""
+    if not matches:
+        return graph
+    return rewrite(graph, lambda node, new: matches[node](new) if node in matches else None)
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:

@@ -1,0 +1,1 @@
+"""What several passes need to know about nodes. Nothing here changes a graph."""

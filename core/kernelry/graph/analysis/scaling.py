@@ -1,0 +1,124 @@
+"""Which scales commute with a node, and which are safe to move."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.dtypes import Array
+from kernelry.engine.op_registry import op_named
+from kernelry.graph.analysis.axes import VIEWS, AxisMap
+from kernelry.graph.analysis.operands import peak, varying_axes
+from kernelry.graph.analysis.products import Product
+from kernelry.graph.ir import Node, Value
+
+# float16 has too little range for this: its weights would underflow, and its sums overflow.
+FOLDABLE_DTYPES = (dtypes.float32, dtypes.float64)
+# A scale and a weight that are each within this factor of 1 have a product well inside float32.
+REACH = 2.0**40
+
+# Ops whose result is scaled when all of their operands are.
+_JOINT = {
+    "Add": "linear",
+    "Sub": "linear",
+    "Concat": "linear",
+    "Maximum": "positive",
+    "Minimum": "positive",
+}
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The scales that can be absorbed at a value."""
+
+    axes: frozenset[int]
+    positive: bool = False
+    nonzero: bool = False
+    reach: float = REACH
+
+    def accepts(self, scale: Array) -> bool:
+        if not varying_axes(scale.shape) <= self.axes:
+            return False
+        magnitudes = np.abs(scale)
+        return bool(
+            _within(magnitudes.max(), self.reach)
+            and (not self.positive or scale.min() > 0)
+            and (not self.nonzero or magnitudes.min() >= 1 / self.reach)
+        )
+
+    def after(self, scale: Array) -> "Capacity":
+        """What is left once `scale` is absorbed."""
+        largest = float(np.abs(scale).max()) or 1.0
+        return replace(self, reach=self.reach / max(largest, 1 / largest))
+
+    def across(self, axes: AxisMap, positive: bool, nonzero: bool = False) -> "Capacity":
+        """The capacity on the other side of a node, which may add conditions of its own."""
+        covered = axes.covered(self.axes)
+        return Capacity(covered, self.positive or positive, self.nonzero or nonzero, self.reach)
+
+    def __and__(self, other: "Capacity") -> "Capacity":
+        return Capacity(
+            self.axes & other.axes,
+            self.positive or other.positive,
+            self.nonzero or other.nonzero,
+            min(self.reach, other.reach),
+        )
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Scaling each of `operands`, and of the `constants` beside them, scales a node's result."""
+
+    operands: list[Value]
+    constants: list[Value]
+    positive: bool
+
+
+def passage_of(node: Node) -> Passage | None:
+    if not is_foldable(node):
+        return None
+    operands, scaling = list(node.operands()), op_named(node.op).scaling
+    if node.op in _JOINT:
+        scaling = _JOINT[node.op]
+    else:
+        zero_pad = node.op == "PadV2" and node.attrs["constant_value"] == 0
+        if zero_pad or node.op in (*VIEWS, "Slice", "Multiply", "RealDiv"):
+            scaling = "linear"
+        if scaling is None or not operands:
+            return None
+        if node.op == "Multiply" and operands[0].is_constant:
+            operands.reverse()
+        elif operands[0] is not node.inputs.get(op_named(node.op).inputs[0].rstrip("?")):
+            return None
+        if operands[0] in operands[1:]:
+            return None
+        del operands[1:]
+    fixed = [value for value in operands if value.is_constant]
+    flowing = [value for value in operands if not value.is_constant]
+    if not flowing or any(value.dtype is not node.output.dtype for value in operands):
+        return None
+    return Passage(flowing, fixed, scaling == "positive")
+
+
+def is_foldable(node: Node) -> bool:
+    """Whether `node` gives one result, which scales may pass through."""
+    one = len(node.outputs) == 1
+    return one and node.output.dtype in FOLDABLE_DTYPES and 0 not in node.output.shape
+
+
+def absorbing_product(node: Node) -> Product | None:
+    """`node` as a product whose weights can take any scale within `REACH`."""
+    product = Product.of(node)
+    if product is None or not is_foldable(node) or 0 in product.x.shape:
+        return None
+    return product if _within(peak(product.w), REACH) else None
+
+
+def can_rescale(values: list[Value]) -> bool:
+    """Whether these are constants that no scale within `REACH` makes overflow."""
+    return all(peak(value) <= REACH for value in values)
+
+
+def _within(largest: float, reach: float) -> bool:
+    # Only the largest counts: trained batch norms have channels that are all but switched off.
+    return largest == 0 or 1 / reach <= largest <= reach
