@@ -45,13 +45,17 @@ def strided_slice(x: Array, begin: Ints, size: Ints, strides: Ints) -> Array:
     return np.array(from_begin[tuple(slice(count) for count in size)], order="C")
 
 
-@implements("GatherV2")
-def gather(x: Array, indices: Array, axis: int) -> Any:
-    length = x.shape[axis]
+def check_indices(indices: Array, shape: Ints, axis: int) -> None:
+    length = shape[axis]
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not -length <= int(index) < length:
             raise kr.IndexingError(
-                f"GatherV2: index {index} is out of range for axis {axis} of x {x.shape}. "
+                f"GatherV2: index {index} is out of range for axis {axis} of x {shape}. "
                 f"Use {-length} to {length - 1}."
             )
+
+
+@implements("GatherV2")
+def gather(x: Array, indices: Array, axis: int) -> Any:
+    check_indices(indices, x.shape, axis)
     return np.take(x, indices.astype(np.intp, copy=False), axis)
