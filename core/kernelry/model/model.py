@@ -16,7 +16,7 @@ from kernelry.formats.program import Program, TensorInfo
 from kernelry.graph import optimizer
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.plan_cache import PlanCache
-from kernelry.graph.tracing import Trace
+from kernelry.graph.tracing import DataNeeded, Trace
 from kernelry.model.feeds import Signature
 from kernelry.model.stages import Pause, Stage, Work, build_stage
 
@@ -47,7 +47,9 @@ class Model:
     ) -> dict[str, Array]:
         """The outputs by name, as new NumPy arrays. `outputs` may name any value of the model."""
         wanted = self._output_names if outputs is None else _names(outputs)
-        results = self._evaluate(*self._signature.bind(inputs, copy=False), wanted)
+        # A trace would keep its inputs beyond this call.
+        bound = self._signature.bind(inputs, copy=bool(current_scope().interceptors))
+        results = self._evaluate(*bound, wanted)
         # Copied, since a result may be a view of an input, of a weight or of another result.
         return {name: np.array(y._storage.peek()) for name, y in zip(wanted, results, strict=True)}
 
@@ -118,7 +120,14 @@ class Model:
         self, pause: Pause, results: list[Tensor], compiled: bool
     ) -> tuple[Stage, list[Tensor]]:
         count = len(pause.awaited)
-        data = tuple([tensor.numpy().tobytes() for tensor in results[:count]])
+        try:
+            data = tuple([tensor.numpy().tobytes() for tensor in results[:count]])
+        except DataNeeded as error:
+            error.args = (
+                f"The model takes a shape from its inputs' values, at {pause.work.steps[0].label}, "
+                "and a traced tensor has none. Call it outside jit, or make that input static.",
+            )
+            raise
         build = partial(build_stage, improve=self._improve, compiled=compiled)
         stage = self._continuations.get((pause, data), lambda: build(pause.resume(data)))
         return stage, results[count:]

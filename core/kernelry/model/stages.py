@@ -86,7 +86,7 @@ def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -
                 known[name] = trace.tensor_of(value)
             else:
                 variables[name] = value
-        graph = graph.replace(graph.nodes, [*heads, *variables.values()])
+        graph = Graph(graph.inputs, graph.nodes, [*heads, *variables.values()])
         specs = {name: value.spec for name, value in variables.items()}
         pause = Pause(
             {name: value.spec for name, value in zip(awaited, heads, strict=True)},

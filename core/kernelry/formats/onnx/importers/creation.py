@@ -54,8 +54,8 @@ def size(x: Tensor) -> Tensor:
     return asarray(x.size, int64)
 
 
-@imports("Range")
-def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+@imports("Range", only={"stash_type": (1, 11)})  # float32 or float64: the sums are in float64
+def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     first, last, step = (x.numpy().item() for x in (start, limit, delta))
     count = (
         math.ceil((last - first) / step) if start.dtype.kind == "f" else -((first - last) // step)

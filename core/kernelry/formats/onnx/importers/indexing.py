@@ -95,23 +95,22 @@ def pad(
     *,
     mode: Any = "constant",
 ) -> Tensor:
-    """Negative amounts crop, before anything is added."""
     chosen = normalize_axes("Pad", range(x.ndim) if axes is None else ints(axes), x.ndim)
     amounts = per_axis("pads", ints(pads), 2 * len(chosen), 0)
     crops, widths = {}, [(0, 0)] * x.ndim
     for i, axis in enumerate(chosen):
         before, after = amounts[i :: len(chosen)]
+        if x.shape[axis] + before + after < 0:
+            raise ModelError(f"pads {amounts} remove more than axis {axis} of {x.shape} has.")
         widths[axis] = max(before, 0), max(after, 0)
         if min(before, after) < 0:
-            first, last = max(-before, 0), x.shape[axis] + min(after, 0)
-            if first > last:
-                raise ModelError(f"pads {amounts} remove more than axis {axis} of {x.shape} has.")
-            crops[axis] = slice(first, last)
-    x = _sliced(x, crops) if crops else x
+            crops[axis] = slice(max(-before, 0), min(after, 0) or None)
+    # A crop may reach into constant padding. The other modes repeat only what it leaves.
     if mode == "constant":
         fill = 0 if constant_value is None else constant_value
-        return manipulation.pad(x, widths, constant_values=fill)
+        x = manipulation.pad(x, widths, constant_values=fill)
+    x = _sliced(x, crops) if crops else x
     for axis, width in enumerate(widths):
-        if any(width):
+        if mode != "constant" and any(width):
             x = take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis=axis)
     return x

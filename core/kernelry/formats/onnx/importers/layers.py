@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from kernelry.engine.dtypes import bool_
+from kernelry.engine.dtypes import bool_, float16, float32
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.creation import astype, full
-from kernelry.ops.elementwise import exp, log
+from kernelry.ops.elementwise import exp, log1p
 from kernelry.ops.manipulation import permute_dims, reshape
 from kernelry.ops.matmul import fused_matmul, matmul
 from kernelry.ops.normalization import batch_norm, softmax
@@ -30,14 +30,18 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ModelError(f"a {a.shape} and b {b.shape} must both be matrices.")
+    if b.ndim != 2:
+        raise ModelError(f"b {b.shape} must be a matrix.")
     bias = None if c is None or beta == 0 else c if beta == 1 else c * beta
     if alpha == 1 and a.dtype.kind == "f":
         return fused_matmul(a, b, bias, transpose_a=bool(transA), transpose_b=bool(transB))
-    y = matmul(permute_dims(a, (1, 0)) if transA else a, permute_dims(b, (1, 0)) if transB else b)
+    y = matmul(_transposed(a) if transA else a, _transposed(b) if transB else b)
     y = y if alpha == 1 else y * alpha
     return astype(y if bias is None else y + bias, a.dtype)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return x if x.ndim < 2 else permute_dims(x, (*range(x.ndim - 2), -1, -2))
 
 
 @imports("BatchNormalization", since=7, only={"training_mode": (0,), "spatial": (1,)})
@@ -60,8 +64,13 @@ def batch_normalization(
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     if x.size == 0:
         return x
-    shifted = x - reduction.max(x, axis=axis, keepdims=True)
-    return shifted - log(reduction.sum(exp(shifted), axis=axis, keepdims=True))
+    wide = astype(x, float32) if x.dtype == float16 else x
+    shifted = wide - reduction.max(wide, axis=axis, keepdims=True)
+    # Each largest element adds exactly 1, which would swallow small terms if summed with them.
+    largest = astype(shifted == 0, wide.dtype)
+    small = reduction.sum(exp(shifted) - largest, axis=axis, keepdims=True)
+    ties = reduction.sum(largest, axis=axis, keepdims=True) - 1
+    return astype(shifted - log1p(small + ties), x.dtype)
 
 
 def _along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int = -1) -> Tensor:

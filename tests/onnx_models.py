@@ -1,0 +1,50 @@
+"""Small ONNX models for tests, written in ONNX's text syntax or around one node."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+
+def parsed(text, opset=17, ir_version=8, **weights):
+    """The bytes of the graph `text`, with `weights` as initializers. Python floats are float32."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: {ir_version}, opset_import: ["": {opset}]> graph {text}'
+    )
+    model.graph.initializer.extend(
+        numpy_helper.from_array(_array(value), name) for name, value in weights.items()
+    )
+    return model.SerializeToString()
+
+
+def one_node(op, *operands, opset=17, fed=1, outputs=1, **attrs):
+    """The bytes of a model, and its feeds: the first `fed` operands. The rest are initializers."""
+    names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
+    arrays = {name: _array(x) for name, x in zip(names, operands, strict=True) if name}
+    feeds = {name: arrays.pop(name) for name in names[:fed] if name}
+    results = [f"y{i}" for i in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op, names, results, **attrs)],
+        "graph",
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feeds.items()
+        ],
+        [onnx.ValueInfoProto(name=name) for name in results],
+        [numpy_helper.from_array(x, name) for name, x in arrays.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+    return model.SerializeToString(), feeds
+
+
+def onnx_runtime(data, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(data, options).run(None, feeds)
+
+
+def _array(value):
+    array = np.asarray(value)
+    python_floats = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
+    return array.astype(np.float32) if python_floats else array
