@@ -59,6 +59,10 @@ class Executable:
         )
         self._Bases = ctypes.c_void_p * (1 + len(output_shapes) + len(self.given))
 
+    @staticmethod
+    def address_of(handle: Array) -> int:
+        return handle.ctypes.data
+
     def run(
         self, addresses: list[int], owners: object, after_step: Callable[[], None] | None = None
     ) -> tuple[Array, ...]:

@@ -1,54 +1,109 @@
-"""Finding the data of a program's given buffers, for a plan or for one eager call."""
+"""Connecting a program to its data, for a plan or for eager calls, on any runtime."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
 import kernelry as kr
 from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels.views import Buffer
 
-Upload = Callable[[Array], Any]
-# The inputs that an eager call packs once and keeps with their tensor.
-_WEIGHT_NAMES = ("b", "filter")
+Handles = tuple[Any, ...]
+# The inputs that an eager call lays out once, and keeps with their tensor.
+_WEIGHT_NAMES = ("b", "filter", "indices")
+_MAX_EAGER_PROGRAMS = 512
 
 
-def handle_of(buffer: Buffer, source: Any, upload: Upload) -> Any:
-    """`source` is the constant Value, or the kernel's operand, that `buffer` stands for."""
-    if buffer.layout is None:
-        return source.data
-    key, convert = buffer.layout
+class Runtime(Protocol):
+    """A loaded program. `addresses` are the `given` buffers', and `owners` keeps them valid."""
 
-    def make() -> Any:
-        array: Any = source.constant if isinstance(source, Value) else source.numpy()
-        return upload(convert(array))
+    given: list[Buffer]
 
-    return source.cached(key, make)
+    def address_of(self, handle: Any) -> int: ...
 
+    def run(self, addresses: list[int], owners: object) -> Handles: ...
 
-def operands_of(call: kr.Call) -> list[Any]:
-    return [
-        x for given in call.inputs.values() for x in (given if type(given) is tuple else [given])
-    ]
+    def timed(
+        self, addresses: list[int], owners: object
+    ) -> tuple[Handles, list[tuple[str, float]]]: ...
 
 
-def signature_of(call: kr.Call) -> Any:
-    """Equal for calls that can share a program."""
-    shapes = [x.shape for x in operands_of(call)]
-    # repr tells 0.0 from -0.0, and finds NaN equal to itself.
-    return call.name, *call.inputs, *shapes, repr(call.attrs)
+class BoundProgram:
+    """A loaded program with its constants in place: a function of its inputs' handles."""
+
+    def __init__(self, runtime: Runtime, graph: Graph, upload: Callable[[Array], Any]) -> None:
+        self._runtime, self._upload = runtime, upload
+        positions = {value: i for i, value in enumerate(graph.inputs)}
+        self._inputs: list[tuple[int, int]] = []
+        self._constants = []
+        self._addresses = [0] * len(runtime.given)
+        for slot, buffer in enumerate(runtime.given):
+            if buffer.value in positions:
+                self._inputs.append((slot, positions[buffer.value]))
+                continue
+            literal = buffer.literal
+            handle = self._handle(buffer, buffer.value) if literal is None else upload(literal)
+            self._constants.append(handle)
+            self._addresses[slot] = runtime.address_of(handle)
+
+    def __call__(self, *inputs: Any) -> Handles:
+        return self._runtime.run(*self._bind([inputs[at] for _, at in self._inputs]))
+
+    def timed(self, *inputs: Any) -> tuple[Handles, list[tuple[str, float]]]:
+        return self._runtime.timed(*self._bind([inputs[at] for _, at in self._inputs]))
+
+    def on_operands(self, operands: Sequence[Any]) -> Handles:
+        given = self._runtime.given
+        handles = [self._handle(given[slot], operands[at]) for slot, at in self._inputs]
+        return self._runtime.run(*self._bind(handles))
+
+    def _bind(self, handles: list[Any]) -> tuple[list[int], object]:
+        addresses = self._addresses.copy()
+        for (slot, _), handle in zip(self._inputs, handles, strict=True):
+            addresses[slot] = self._runtime.address_of(handle)
+        return addresses, (self, handles)
+
+    def _handle(self, buffer: Buffer, source: Any) -> Any:
+        """`source` is the constant Value, or the kernel's operand, that `buffer` stands for."""
+        if buffer.layout is None:
+            return source.data
+        key, convert = buffer.layout
+
+        def make() -> Any:
+            array: Any = source.constant if isinstance(source, Value) else source.numpy()
+            return self._upload(convert(array))
+
+        return source.cached(key, make)
 
 
-def graph_of(call: kr.Call) -> tuple[Graph, list[Value]]:
+class EagerPrograms:
+    """Runs single kernel calls as programs of one node, which it keeps."""
+
+    def __init__(self, build: Callable[[Graph, list[Value]], BoundProgram]) -> None:
+        self._build = build
+        self._programs: dict[Hashable, BoundProgram] = {}
+
+    def run(self, call: kr.Call, settings: Hashable) -> Any:
+        """`settings` is whatever else `build` depends on."""
+        given = call.inputs.values()
+        operands = [x for one in given for x in (one if type(one) is tuple else [one])]
+        # repr tells 0.0 from -0.0, and finds NaN equal to itself.
+        key = (settings, call.name, repr(call.attrs), *call.inputs, *[x.shape for x in operands])
+        program = self._programs.get(key)
+        if program is None:
+            if len(self._programs) >= _MAX_EAGER_PROGRAMS:
+                self._programs.clear()
+            program = self._programs[key] = self._build(*_graph_of(call))
+        return program.on_operands(operands)[0]
+
+
+def _graph_of(call: kr.Call) -> tuple[Graph, list[Value]]:
     """The call as a graph of one node, and those of its inputs that are weights."""
-    spec = type(call.outputs[0])
 
     def value(given: Any) -> Any:
-        return (
-            tuple(map(value, given))
-            if type(given) is tuple
-            else Value(spec(given.shape, given.dtype))
-        )
+        if type(given) is tuple:
+            return tuple(map(value, given))
+        return Value(call.outputs[0]._replace(shape=given.shape, dtype=given.dtype))
 
     inputs = {name: value(given) for name, given in call.inputs.items()}
     node = Node(call.name, inputs, dict(call.attrs), tuple(map(Value, call.outputs)))

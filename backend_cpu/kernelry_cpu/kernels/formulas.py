@@ -14,7 +14,7 @@ def _prelu(x: Vec, slope: Vec) -> Vec:
 
 
 def _elu(x: Vec) -> Vec:
-    return (x < 0.0).select(vector_math.expm1_of_negative(x), x)
+    return (x < 0.0).select(vector_math.expm1(x), x)
 
 
 # Each takes the kernel's inputs and then its attributes.
@@ -30,6 +30,11 @@ OPERATIONS: dict[str, Callable[..., Vec]] = {
     "Square": lambda x: x * x,
     "Sqrt": lambda x: x.intrinsic("sqrt"),
     "Exp": vector_math.exp,
+    "Expm1": vector_math.expm1,
+    "Log": vector_math.log,
+    "Log1p": vector_math.log1p,
+    "Pow": vector_math.power,
+    "Floor": vector_math.floor,
     "Tanh": vector_math.tanh,
     "Relu": lambda x: x.at_least(0.0),
     "Relu6": lambda x: x.at_least(0.0).at_most(6.0),
@@ -39,7 +44,7 @@ OPERATIONS: dict[str, Callable[..., Vec]] = {
     "Elu": _elu,
     "Sigmoid": vector_math.sigmoid,
 }
-_LONG = {"Exp", "Tanh", "Elu", "Sigmoid"}
+_LONG = {"Exp", "Expm1", "Log", "Log1p", "Pow", "Tanh", "Elu", "Sigmoid"}
 
 # The result of the kernel that a formula is the tail of.
 HEAD = ("head", 0)

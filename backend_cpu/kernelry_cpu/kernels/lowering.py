@@ -37,6 +37,8 @@ _ACTIVATIONS = {"relu": "Relu", "relu6": "Relu6", "elu": "Elu", "sigmoid": "Sigm
 
 def can_lower(node: Node) -> bool:
     values = (*node.operands(), *node.outputs)
+    if node.op == "GatherV2":
+        return node.inputs["indices"].is_constant and node.output.dtype == kr.float32
     return node.op in KERNELS and all(value.dtype == kr.float32 for value in values)
 
 

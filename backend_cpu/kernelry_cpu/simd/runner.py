@@ -19,6 +19,26 @@ def counters_per_thread(steps: int) -> int:
     return steps + 8
 
 
+def _step(words: Pointer, index: Int) -> tuple[Pointer, Int, Pointer]:
+    record = words.words_on(index * STEP_WORDS)
+    return record[0].as_pointer(), record[1], words.words_on(record[2])
+
+
+class SerialRunner(NamedTuple):
+    """`run(words, first_step, end_step, bases)`, for a runtime without threads."""
+
+    target: Target
+
+    def source(self) -> str:
+        f = Function(self.target, (Pointer, Int, Int, Pointer))
+        words, first, end, bases = f.parameters
+        with f.loop(first, end, may_skip=True) as step:
+            kernel, jobs, arguments = _step(words, step.index)
+            with f.loop(0, jobs) as job:
+                kernel.call(arguments, bases, job.index, f.integer(0))
+        return str(f)
+
+
 class ThreadedRunner(NamedTuple):
     """`run(words, steps, bases, counters, thread, threads, give_way, after_step)`.
 
@@ -36,17 +56,16 @@ class ThreadedRunner(NamedTuple):
         row = steps + counters_per_thread(0)
         tally = f.stack(2)
         with f.loop(0, steps, may_skip=True) as step:
-            record = words.words_on(step.index * STEP_WORDS)
-            kernel, jobs, arguments = record[0].as_pointer(), record[1], words.words_on(record[2])
+            kernel, jobs, arguments = _step(words, step.index)
             finished = counters.words_on(step.index)
             tally[0] = 0
             with f.loop(thread, thread + threads) as turn:
                 owner = (turn.index < threads).select(turn.index, turn.index - threads)
-                start, stop = ((jobs * i + threads - 1) // threads for i in (owner, owner + 1))
+                start, stop = (_share_start(jobs, i, threads) for i in (owner, owner + 1))
                 taken = finished.words_on((owner + 1) * row)
 
                 def claim() -> Condition:
-                    job: Int = start + _fetch_add(taken, f.integer(1), "monotonic")
+                    job = start + _fetch_add(taken, f.integer(1), "monotonic")
                     with f.when(job < stop):
                         kernel.call(arguments, bases, job, thread)
                         tally[0] += 1
@@ -59,6 +78,10 @@ class ThreadedRunner(NamedTuple):
             with f.when(after_step > 0):
                 after_step.as_pointer().call()
         return str(f)
+
+
+def _share_start(jobs: Int, thread: Int, threads: Int) -> Int:
+    return (jobs * thread + threads - 1) // threads
 
 
 def _wait(f: Function, finished: Pointer, jobs: Int, spins: Pointer, give_way: Pointer) -> None:

@@ -1,6 +1,6 @@
 """The instruction sets. They differ in this table, not in code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -71,6 +71,19 @@ NEON = Target(
     pixels=8,
     pause="llvm.aarch64.hint(i32 1)",
 )
+# Unrolling halves the speed of the code that wasmtime makes.
+WASM = Target(
+    "wasm",
+    "wasm32",
+    ("simd128",),
+    lanes=4,
+    tiles=(Tile(4, 2), Tile(6, 1)),
+    pixels=4,
+    prefetches=False,
+    word_bits=32,
+)
+# Its multiply-add rounds once or twice, as the machine prefers.
+WASM_RELAXED = replace(WASM, name="wasm-relaxed", features=("simd128", "relaxed-simd"))
 
 # Best first.
 NATIVE_TARGETS = {target.name: target for target in (AVX512, AVX2, SSE, NEON)}

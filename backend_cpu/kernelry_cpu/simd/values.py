@@ -1,7 +1,8 @@
 """The values of generated code. Python's operators on them emit instructions."""
 
 import struct
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from kernelry_cpu.simd.function import Function
@@ -130,7 +131,10 @@ class Pointer(Value):
     def _offset(self, unit: str, count: IntLike) -> "Pointer":
         if count == 0:
             return self
-        return self.f.emit(Pointer, "ptr", f"getelementptr {unit}, {self}, {self.f.integer(count)}")
+        # Only an offset that cannot wrap around is folded into a WebAssembly load.
+        promise = "nuw " if isinstance(count, int) and count > 0 else ""
+        instruction = f"getelementptr {promise}{unit}, {self}, {self.f.integer(count)}"
+        return self.f.emit(Pointer, "ptr", instruction)
 
     def __getitem__(self, index: IntLike) -> Int:
         return self.f.emit(Int, self.f.word, f"load {self.f.word}, {self.words_on(index)}")
@@ -176,30 +180,48 @@ class Vec(Value):
     """One float for each lane. Comparisons with NaN are false."""
 
     @staticmethod
-    def constant(f: "Function", value: float) -> "Vec":
-        (rounded,) = struct.unpack("f", struct.pack("f", value))
-        bits = struct.pack(">d", rounded).hex().upper()
-        return Vec(f, f"<{f.lanes} x float>", f"splat (float 0x{bits})")
+    def constant(f: "Function", value: float, element: str = "float") -> "Vec":
+        if element == "float":
+            (value,) = struct.unpack("f", struct.pack("f", value))
+        bits = struct.pack(">d", value).hex().upper()
+        return Vec(f, f"<{f.lanes} x {element}>", f"splat ({element} 0x{bits})")
+
+    @property
+    def _element(self) -> str:
+        return "double" if "double" in self.type else "float"
+
+    def like(self, value: VecLike) -> "Vec":
+        """`value` at this vector's precision."""
+        return value if isinstance(value, Vec) else Vec.constant(self.f, value, self._element)
+
+    def widened(self) -> "Vec":
+        """As float64, for the middle of a computation."""
+        wide = f"<{self.f.lanes} x double>"
+        return self.f.emit(Vec, wide, f"fpext {self} to {wide}")
+
+    def narrowed(self) -> "Vec":
+        narrow = f"<{self.f.lanes} x float>"
+        return self.f.emit(Vec, narrow, f"fptrunc {self} to {narrow}")
 
     def __add__(self, other: VecLike) -> "Vec":
-        return self._apply("fadd", self.f.vec(other))
+        return self._apply("fadd", self.like(other))
 
     def __sub__(self, other: VecLike) -> "Vec":
-        return self._apply("fsub", self.f.vec(other))
+        return self._apply("fsub", self.like(other))
 
     def __mul__(self, other: VecLike) -> "Vec":
-        return self._apply("fmul", self.f.vec(other))
+        return self._apply("fmul", self.like(other))
 
     def __truediv__(self, other: VecLike) -> "Vec":
-        return self._apply("fdiv", self.f.vec(other))
+        return self._apply("fdiv", self.like(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __rsub__(self, other: float) -> "Vec":
-        return self.f.vec(other) - self
+        return self.like(other) - self
 
     def __rtruediv__(self, other: float) -> "Vec":
-        return self.f.vec(other) / self
+        return self.like(other) / self
 
     def __neg__(self) -> "Vec":
         return self.f.emit(Vec, self.type, f"fneg {self}")
@@ -208,15 +230,18 @@ class Vec(Value):
         return self.intrinsic("fabs")
 
     def intrinsic(self, name: str, *others: VecLike) -> "Vec":
-        f, full_name = self.f, f"llvm.{name}.v{self.f.lanes}f32"
-        return f.emit(Vec, self.type, f.intrinsic(self.type, full_name, self, *map(f.vec, others)))
+        f, bits = self.f, 64 if self._element == "double" else 32
+        full_name = f"llvm.{name}.v{f.lanes}f{bits}"
+        return f.emit(
+            Vec, self.type, f.intrinsic(self.type, full_name, self, *map(self.like, others))
+        )
 
     def multiply_add(self, factor: VecLike, addend: VecLike) -> "Vec":
         """One instruction where the target has it."""
         return self.intrinsic("fmuladd", factor, addend)
 
     def _compare(self, relation: str, other: VecLike) -> Condition:
-        instruction = f"fcmp {relation} {self}, {self.f.vec(other).name}"
+        instruction = f"fcmp {relation} {self}, {self.like(other).name}"
         return self.f.emit(Condition, f"<{self.f.lanes} x i1>", instruction)
 
     def __lt__(self, other: VecLike) -> Condition:
@@ -225,15 +250,18 @@ class Vec(Value):
     def __gt__(self, other: VecLike) -> Condition:
         return self._compare("ogt", other)
 
+    def equals(self, other: VecLike) -> Condition:
+        return self._compare("oeq", other)
+
     def is_nan(self) -> Condition:
         return self._compare("uno", self)
 
     def at_least(self, bound: VecLike) -> "Vec":
         """Written this way round, a NaN in `self` survives. One in `bound` does not."""
-        return (self < bound).select(self.f.vec(bound), self)
+        return (self < bound).select(self.like(bound), self)
 
     def at_most(self, bound: VecLike) -> "Vec":
-        return (self > bound).select(self.f.vec(bound), self)
+        return (self > bound).select(self.like(bound), self)
 
     def with_bits(self, instruction: str, operand: int) -> "Vec":
         """The result of an integer instruction on each lane's bits."""
@@ -242,7 +270,7 @@ class Vec(Value):
         changed = f.emit(Value, integers, f"{instruction} {bits}, splat (i32 {operand})")
         return f.emit(Vec, self.type, f"bitcast {changed} to {self.type}")
 
-    def across_lanes(self, combine: Any) -> "Vec":
+    def across_lanes(self, combine: "Callable[[Vec, Vec], Vec]") -> "Vec":
         """All lanes combined, in every lane."""
         f, result, distance = self.f, self, self.f.lanes // 2
         while distance:

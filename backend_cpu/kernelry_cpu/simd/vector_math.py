@@ -1,6 +1,7 @@
 """Functions of vectors, accurate to a few units in the last place. NaN stays NaN."""
 
 import math
+import struct
 
 from kernelry_cpu.simd.values import Vec
 
@@ -9,6 +10,7 @@ _ROUNDER = 1.5 * 2**23
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_MANTISSA_BITS = 23
 
 
 def maximum(a: Vec, b: Vec) -> Vec:
@@ -21,7 +23,7 @@ def minimum(a: Vec, b: Vec) -> Vec:
 
 def polynomial(x: Vec, coefficients: list[float]) -> Vec:
     """Lowest power first."""
-    result = x.f.vec(coefficients[-1])
+    result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.multiply_add(x, coefficient)
     return result
@@ -32,7 +34,13 @@ def _rounded(x: Vec, factor: float) -> Vec:
 
 
 def _two_to(whole: Vec) -> Vec:
-    return (whole + (_ROUNDER + 127)).with_bits("shl", 23)
+    return (whole + (_ROUNDER + 127)).with_bits("shl", _MANTISSA_BITS)
+
+
+def _times_two_to(x: Vec, whole: Vec) -> Vec:
+    # In two steps, since the power may be out of range where the result is not.
+    half = _rounded(whole, 0.5)
+    return x * _two_to(half) * _two_to(whole - half)
 
 
 def _split_exponential(x: Vec) -> tuple[Vec, Vec]:
@@ -44,25 +52,83 @@ def _split_exponential(x: Vec) -> tuple[Vec, Vec]:
 
 def exp(x: Vec) -> Vec:
     # Lanes that give 0 are kept out of the arithmetic, since underflow is very slow on x86.
-    vanishes, zero = x < -104.0, x.f.vec(0.0)
+    vanishes, zero = x < -104.0, x.like(0.0)
     n, p = _split_exponential(vanishes.select(zero, x).at_most(89.0))
-    # 2^n itself may be out of range where the result is not.
-    half = _rounded(n, 0.5)
-    return vanishes.select(zero, (p + 1.0) * _two_to(half) * _two_to(n - half))
+    return vanishes.select(zero, _times_two_to(p + 1.0, n))
 
 
-def expm1_of_negative(x: Vec) -> Vec:
-    """exp(x) - 1 where x <= 0."""
-    n, p = _split_exponential(x.at_least(-20.0).at_most(0.0))
-    scale = _two_to(n)
-    return scale.multiply_add(p, scale - 1.0)
+def expm1(x: Vec) -> Vec:
+    n, p = _split_exponential(x.at_least(-20.0).at_most(89.0))
+    half = _two_to(n - 1.0)
+    return half.multiply_add(p, half - 0.5) * 2.0
 
 
 def sigmoid(x: Vec) -> Vec:
     small = exp(-abs(x))
-    return (x < 0.0).select(small, x.f.vec(1.0)) / (small + 1.0)
+    return (x < 0.0).select(small, x.like(1.0)) / (small + 1.0)
 
 
 def tanh(x: Vec) -> Vec:
-    t = expm1_of_negative(abs(x) * -2.0)
+    t = expm1(abs(x) * -2.0)
     return (t / (t + 2.0)).intrinsic("copysign", x)
+
+
+def floor(x: Vec) -> Vec:
+    # Plain SSE has no instruction for it.
+    whole, size = float(1 << _MANTISSA_BITS), abs(x)
+    nearest = (size < whole).select((size + whole - whole).intrinsic("copysign", x), x)
+    return (nearest > x).select(nearest - 1.0, nearest)
+
+
+def _bits(x: float) -> int:
+    return int(struct.unpack("i", struct.pack("f", x))[0])
+
+
+def _split_logarithm(x: Vec) -> tuple[Vec, Vec]:
+    """(n, m) such that a positive finite x = 2^n * m, with m near 1."""
+    denormal, lowest = x < 2.0**-126, _bits(math.sqrt(0.5))
+    shifted = denormal.select(x * 2.0**24, x).with_bits("sub", lowest)
+    n = shifted.with_bits("ashr", _MANTISSA_BITS).with_bits("add", _bits(_ROUNDER)) - _ROUNDER
+    m = shifted.with_bits("and", (1 << _MANTISSA_BITS) - 1).with_bits("add", lowest)
+    return denormal.select(n - 24.0, n), m
+
+
+def _log_near_one(m: Vec, terms: int) -> Vec:
+    s = (m - 1.0) / (m + 1.0)
+    return s * polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)])
+
+
+def _log_beyond_range(x: Vec) -> Vec:
+    """The logarithm of a zero, an infinity, a negative number or a NaN."""
+    return x.equals(0.0).select(x.like(-math.inf), (x < 0.0).select(x.like(math.nan), x))
+
+
+def log(x: Vec) -> Vec:
+    n, m = _split_logarithm(x)
+    y = n.multiply_add(_LN2_HIGH, n.multiply_add(_LN2_LOW, _log_near_one(m, 5)))
+    return ((x > 0.0) & (x < math.inf)).select(y, _log_beyond_range(x))
+
+
+def log1p(x: Vec) -> Vec:
+    # The quotient undoes the rounding of 1 + x.
+    u = x + 1.0
+    return (u.equals(1.0) | u.equals(math.inf)).select(x, log(u) * (x / (u - 1.0)))
+
+
+def power(a: Vec, b: Vec) -> Vec:
+    """As C's `powf`. The middle is in float64, so results that a float can hold are exact."""
+    size, one = abs(a), a.like(1.0)
+    n, m = _split_logarithm(size)
+    ordinary = (size > 0.0) & (size < math.inf)
+    n = ordinary.select(n, _log_beyond_range(size))
+    log2 = _log_near_one(m.widened(), 7).multiply_add(1 / math.log(2), n.widened())
+    exponent = (log2 * b.widened()).at_least(-200.0).at_most(200.0)
+    whole = _rounded(exponent.narrowed(), 1.0)
+    series = [math.log(2) ** k / math.factorial(k) for k in range(11)]
+    y = _times_two_to(polynomial(exponent - whole.widened(), series).narrowed(), whole)
+    y = size.equals(1.0).select(b.is_nan().select(b, one), y)
+    half = b * 0.5
+    odd_signed = floor(half).equals(half).select(y, y.intrinsic("copysign", a))
+    fractional = ((a < 0.0) & ordinary).select(a.like(math.nan), y)
+    y = floor(b).equals(b).select(odd_signed, fractional)
+    return (b.equals(0.0) | a.equals(1.0)).select(one, y)
