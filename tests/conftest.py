@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+from kernelry.engine import backends, op_registry
+from mock_backend import Npu
 from requirements import missing
 
 pytest.register_assert_rewrite("routes")
@@ -55,6 +57,49 @@ def backend(request):
     known = {name: value for name, value in off.items() if name in dir(kr.flags)}
     with kr.use_backend(request.param), kr.flags.override(**known):
         yield request.param
+
+
+@pytest.fixture
+def make_backend():
+    """Registers an `Npu` with the given attributes for one test, and returns it."""
+    names = []
+
+    def make(name="npu", **attributes):
+        instance = Npu(name)
+        vars(instance).update(attributes)
+        kr.register_backend(name, lambda: instance)
+        names.append(name)
+        return instance
+
+    yield make
+    for name in set(names):
+        backends._entries.pop(name).announce_change()
+
+
+@pytest.fixture
+def npu(make_backend):
+    """The current backend, with no kernels yet."""
+    instance = make_backend()
+    with kr.use_backend("npu"):
+        yield instance
+
+
+@pytest.fixture
+def declare_op():
+    """`kr.register_op` for one test; by default, of `x` and with its shape and dtype."""
+    names = []
+
+    def declare(name, inputs=("x",), **traits):
+        traits.setdefault("infer", lambda inputs, attrs: (inputs["x"].shape, inputs["x"].dtype))
+        kr.register_op(name, inputs, **traits)
+        names.append(name)
+
+    yield declare
+    for name in names:
+        del op_registry._ops[name]
+        for entry in backends._entries.values():
+            entry.kernels.pop(name, None)
+            entry.announce_change()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The route that a kernel must take on each backend, so that forwarding cannot hide a fault."""
 
+import math
+
 import numpy as np
 
 import kernelry as kr
@@ -25,7 +27,13 @@ def run(kernel, function, *args, **kwargs):
     given = [*args, *kwargs.values()]
     arrays = [x for x in given if isinstance(x, np.ndarray | kr.Tensor)] or [result]
     usual = any(x.dtype == np.float32 for x in arrays) and all(x.size for x in (*arrays, result))
-    if usual and not any(x.dtype in (np.float64, np.complex64) for x in arrays):
+    # cpu leaves products of one row and one column to NumPy.
+    is_dot = "MatMul" in kernel and math.prod(result.shape[-2:]) == 1
+    if (
+        usual
+        and not (is_dot and result.device == "cpu")
+        and not any(x.dtype in (np.float64, np.complex64) for x in arrays)
+    ):
         assert_route(records[0])
     return result.numpy()
 

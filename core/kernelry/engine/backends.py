@@ -24,6 +24,12 @@ class Entry:
     device: Device | None = None
     starting: threading.RLock = field(default_factory=threading.RLock)
 
+    def announce_change(self) -> None:
+        # Nothing depends on a backend that has not started. Its package may be imported in the
+        # middle of a first call, whose plan would otherwise be outdated at once.
+        if self.device is not None:
+            revision.advance()
+
 
 _entries: dict[str, Entry] = {}
 _default = os.environ.get("KERNELRY_BACKEND") or "cpu"
@@ -44,11 +50,12 @@ def register_backend(name: str, factory: Callable[[], Backend]) -> None:
             f"register_backend: {name!r} belongs to an installed package. Choose another name, "
             "or replace single kernels with register_kernel(..., override=True)."
         )
+    earlier = _entries.setdefault(name, Entry())
     if name in plugins.installed():
-        _entries.setdefault(name, Entry()).factory = factory
+        earlier.factory = factory
     else:
         _entries[name] = Entry(factory)
-    revision.advance()
+    earlier.announce_change()
 
 
 def list_backends() -> list[str]:
@@ -106,7 +113,7 @@ def set_backend(name: str | Sequence[str]) -> None:
     """Choose the process's default backend; from a list, the first that works."""
     global _default
     _default = _first_working(name)
-    revision.advance()
+    revision.forget_routes()  # plans stay: they know their backend
 
 
 @contextmanager

@@ -28,6 +28,8 @@ def as_tensor(op: str, data: Any, dtype: DType | None = None) -> Tensor:
                 dtype = _PYTHON_DEFAULTS.get(dtype, dtype)
         elif array.dtype.kind not in "biufc" and not _only_python_numbers(data):
             dtypes.as_dtype(op, array.dtype)
+        if array.dtype.kind == "c" and dtype.kind not in "cb":
+            raise TypeError("that would drop the imaginary part")
         if array.dtype is not dtype:
             with np.errstate(all="ignore"):
                 # From `data` again, so that a Python int out of range is refused, not wrapped.
@@ -39,7 +41,7 @@ def as_tensor(op: str, data: Any, dtype: DType | None = None) -> Tensor:
     except TypeError as error:
         raise DTypeError(f"{op}: cannot convert to {dtype}: {error}.") from None
     except ValueError as error:
-        raise ShapeError(f"{op}: the data is not a rectangular array of numbers: {error}") from None
+        raise ShapeError(f"{op}: cannot make an array of the data: {error}") from None
     return borrow(op, array)
 
 

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernelry.engine.array_kernel import QUIET, ArrayKernel
-from kernelry.engine.backends import current_device
+from kernelry.engine.backends import current_device, device_of
 from kernelry.engine.conversion import as_tensor
+from kernelry.engine.device import Device
 from kernelry.engine.errors import KernelNotFoundError, ShapeError
 from kernelry.engine.flags import flags
 from kernelry.engine.kernel_registry import Call, Kernel
@@ -24,13 +25,16 @@ from kernelry.engine.tensor import Tensor
 
 Runner: TypeAlias = Callable[[Inputs, Attrs], Tensor]
 _MAX_ROUTES = 4096
+_NO_ATTRS: Attrs = {}
 
 
 def run_kernel(name: str, inputs: Inputs, attrs: Attrs | None = None) -> Any:
     """Run kernel `name` on the current backend. Returns a Tensor, or a tuple of several."""
     op = op_named(name)
     tensors = op.bind_inputs(inputs, partial(as_tensor, name))
-    return dispatch(name, tensors, op.bind_attrs(attrs or {}))
+    # Checked each time, since the cache of routes cannot tell a stride of 2.0 from one of 2.
+    request = Request.of_tensors(name, tensors, op.bind_attrs({} if attrs is None else attrs))
+    return dispatch(name, tensors, request.attrs)
 
 
 def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
@@ -60,11 +64,21 @@ def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
     return runner(inputs, attrs)
 
 
+def dispatch_binary(name: str, a: Tensor, b: Tensor) -> Tensor:
+    """`dispatch` for inputs `a` and `b`, with the key spelt out: arithmetic is called the most."""
+    scope = current_scope()
+    key = (name, scope.key, "a", a._storage.spec, "b", b._storage.spec)
+    runner: Runner | None = revision.routes.get(key)
+    if runner is None or scope.interceptors:
+        return dispatch(name, {"a": a, "b": b}, _NO_ATTRS)
+    return runner({"a": a, "b": b}, _NO_ATTRS)
+
+
 def _resolve(request: Request) -> Runner:
     scope, device = current_scope(), current_device()
     route = main_route(request, device, scope.decomposing)
     main = _runner(request, route, device.name)
-    leaves = route.hop == "forwarded" and not (device.host_memory and route.device.host_memory)
+    leaves = route.hop == "forwarded" and not _relies_on_forwarding(device)
     if leaves and scope.first_hop is None and flags.fallback != "allow":
         main = partial(_complain, request, route, main)
     small = small_route(request, device, scope.decomposing) if flags.small_route else None
@@ -76,6 +90,14 @@ def _resolve(request: Request) -> Runner:
     if retry is None and device.host_memory:
         return shortcut
     return _ShortcutRunner(request, shortcut, main, retry)
+
+
+def _relies_on_forwarding(device: Device) -> bool:
+    """True of `cpu`: it shares its memory with the last backend, so forwarding is no detour."""
+    target = device.backend.forward_to
+    if target is None or not device.host_memory:
+        return False
+    return device_of(target).host_memory and device_of(target).backend.forward_to is None
 
 
 class _ShortcutRunner:

@@ -2,8 +2,8 @@
 
 import numbers
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,13 @@ def check_environment() -> None:
                 raise FlagError(f"{error} Correct or unset {variable}.") from None
 
 
+@contextmanager
+def _overridden(values: dict[str, Any]) -> Iterator[None]:
+    # Merged on entry, so that a block made earlier keeps the overrides that surround it by then.
+    with changed(flags=tuple((dict(current_scope().flags) | values).items())):
+        yield
+
+
 class Flags:
     """Read or set a flag as an attribute. Each is also `KERNELRY_<NAME>` in the environment."""
 
@@ -105,7 +112,7 @@ class Flags:
     def override(self, **values: Any) -> AbstractContextManager[None]:
         """Set flags inside a `with` block, for this thread or task only."""
         checked = {name: _flag(name).checked(value) for name, value in values.items()}
-        return changed(flags=tuple((dict(current_scope().flags) | checked).items()))
+        return _overridden(checked)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -9,7 +9,6 @@ from kernelry.engine.backends import entry_of
 from kernelry.engine.dtypes import ALL, DType, as_dtype
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, choices
 from kernelry.engine.op_registry import op_named
-from kernelry.engine.scope import revision
 from kernelry.engine.spec import Attrs, Inputs, Spec, each_input
 
 
@@ -74,7 +73,7 @@ def register_kernel(
                 "Pass override=True to go before it, or call kr.unregister_kernel first."
             )
         entry.kernels[name] = (Kernel(function, taken, supports, overrides), *earlier)
-        revision.advance()
+        entry.announce_change()
         return function
 
     return register
@@ -89,7 +88,7 @@ def unregister_kernel(name: str, backend: str) -> None:
             f"{choices(name, list_kernels(backend))}"
         )
     kernels[name] = kernels[name][1:]
-    revision.advance()
+    entry_of(backend).announce_change()
 
 
 def list_kernels(backend: str) -> list[str]:

@@ -1,7 +1,9 @@
 """Ops: what each kernel name means, on any backend."""
 
+import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +11,11 @@ import numpy as np
 
 from kernelry.engine.dtypes import as_dtype
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices
-from kernelry.engine.scope import revision
 from kernelry.engine.spec import Attrs, Inputs, Spec
 
 Samples = Callable[[np.random.Generator], Iterable[tuple[Inputs, Attrs]]]
 SCALINGS = ("linear", "positive")
+_MAX_RANK = 64  # NumPy's
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,16 @@ class Op:
                 f"{self.name}: its shape rule returned {inferred!r}. "
                 "Return (shape, dtype), or a list of them."
             ) from None
-        return tuple(Spec(shape, as_dtype(self.name, dtype)) for shape, dtype in specs)
+        return tuple(self._possible(Spec(s, as_dtype(self.name, dtype))) for s, dtype in specs)
+
+    def _possible(self, spec: Spec) -> Spec:
+        nbytes = math.prod(filter(None, spec.shape)) * spec.dtype.itemsize
+        if spec.ndim > _MAX_RANK or min(spec.shape, default=0) < 0 or nbytes > sys.maxsize:
+            raise ShapeError(
+                f"{self.name}: its result would be {spec}. A tensor has at most {_MAX_RANK} axes, "
+                f"no negative length and at most {sys.maxsize} bytes."
+            )
+        return spec
 
     def bind_inputs(self, given: Inputs, convert: Callable[[Any], Any]) -> dict[str, Any]:
         """`given`, converted, in the declared order and without absent optional inputs."""
@@ -61,6 +72,11 @@ class Op:
         for name, mark in declared.items():
             value = given.get(name)
             if mark == "*":
+                if not isinstance(value, list | tuple | None):
+                    raise ArgumentError(
+                        f"{self.name}: input {name!r} is a {type(value).__name__}. "
+                        "Pass a list or a tuple of arrays."
+                    )
                 bound[name] = tuple(map(convert, () if value is None else value))
             elif value is not None:
                 bound[name] = convert(value)
@@ -73,9 +89,20 @@ class Op:
     def bind_attrs(self, given: Attrs) -> dict[str, Any]:
         """Every attribute, with defaults filled in and lists made tuples."""
         self._check_names("attribute", given, self.attrs)
-        return {name: self._hashable(name, given.get(name, v)) for name, v in self.attrs.items()}
+        bound = {name: self._hashable(name, given.get(name, v)) for name, v in self.attrs.items()}
+        for name, default in self.attrs.items():
+            if isinstance(default, np.dtype):
+                bound[name] = as_dtype(self.name, bound[name])
+            elif type(default) is float and type(bound[name]) is int:
+                bound[name] = float(bound[name])
+        return bound
 
-    def _check_names(self, kind: str, given: Iterable[str], valid: Iterable[str]) -> None:
+    def _check_names(self, kind: str, given: Mapping[str, Any], valid: Iterable[str]) -> None:
+        if not isinstance(given, Mapping):
+            raise ArgumentError(
+                f"{self.name}: the {kind}s are a {type(given).__name__}. "
+                f"Pass a dict with keys from: {', '.join(valid) or 'none'}."
+            )
         for name in given:
             if name not in valid:
                 raise ArgumentError(f"{self.name}: unknown {kind} {name!r}. {choices(name, valid)}")
@@ -127,11 +154,10 @@ def register_op(
         raise ArgumentError(f"{name}: unknown scaling {scaling!r}. {choices(scaling, SCALINGS)}")
     parts = tuple(decompositions)
     _ops[name] = Op(name, tuple(inputs), attrs or {}, infer, grad, parts, samples, scaling, doc)
-    revision.advance()
 
 
 def op_named(name: str) -> Op:
-    op = _ops.get(name)
+    op = _ops.get(name) if isinstance(name, str) else None
     if op is None:
         raise KernelNotFoundError(
             f"Unknown kernel {name!r}. {choices(name, list_ops())} "

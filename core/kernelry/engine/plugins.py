@@ -11,6 +11,9 @@ from kernelry.engine.errors import BackendError
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+# A second import would trip over what the first one registered, and hide the real fault.
+_failures: dict[str, str] = {}
+
 
 @cache
 def installed() -> "dict[str, EntryPoint]":
@@ -24,13 +27,16 @@ def import_plugin(name: str) -> None:
     point = installed().get(name)
     if point is None:
         return
+    if point.module in _failures:
+        raise BackendError(f"Backend {name!r} {_failures[point.module]}")
     try:
         importlib.import_module(point.module)
-    except Exception as error:
-        raise BackendError(
-            f"Backend {name!r} is installed, but importing {point.module} failed: "
+    except (Exception, SystemExit) as error:
+        _failures[point.module] = (
+            f"is installed, but importing {point.module} failed: "
             f"{type(error).__name__}: {error}. Repair or uninstall its package."
-        ) from error
+        )
+        raise BackendError(f"Backend {name!r} {_failures[point.module]}") from error
 
 
 def import_all_plugins() -> None:

@@ -11,6 +11,7 @@ from kernelry.engine.errors import BackendError, DTypeError, NumericsError, Shap
 from kernelry.engine.flags import flags
 from kernelry.engine.spec import Spec
 from kernelry.engine.storage import Storage
+from kernelry.engine.tensor import Tensor
 
 
 def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...]) -> list[Storage]:
@@ -20,6 +21,10 @@ def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...
         raise BackendError(f"{who} must return a tuple of {len(specs)} handles.")
     if any(handle is None for handle in result):
         raise BackendError(f"{who} returned None. Return the handle of the result.")
+    if not device.host_memory and any(isinstance(handle, Tensor) for handle in result):
+        raise BackendError(
+            f"{who} returned a Tensor. Return a handle, such as call.backend.upload(y.numpy())."
+        )
     pairs = list(zip(result, specs, strict=True))
     if device.host_memory:
         return [Storage(spec, _host_array(who, handle, spec)) for handle, spec in pairs]

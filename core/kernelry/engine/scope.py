@@ -51,13 +51,16 @@ def intercept(interceptor: Interceptor) -> AbstractContextManager[None]:
 
 
 class Revision:
-    """Advances when the registry, a flag's default or the default backend changes."""
+    """Advances when a change to the registry or to a flag can outdate routes and plans."""
 
     def __init__(self) -> None:
         self.advance()
 
     def advance(self) -> None:
         self.token = object()
+        self.forget_routes()
+
+    def forget_routes(self) -> None:
         # A new dict, so that a route still being resolved lands in the discarded one.
         self.routes: dict[Hashable, Any] = {}
 

@@ -5,14 +5,15 @@ import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from kernelry.engine.conversion import as_tensor
 from kernelry.engine.errors import ArgumentError
 from kernelry.engine.scope import current_scope
-from kernelry.graph.arguments import split_arguments
+from kernelry.graph.arguments import is_array, split_arguments
 from kernelry.graph.optimizer import optimize
 from kernelry.graph.plan import Plan
 from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.tracing import trace_specs
-from kernelry.graph.trees import unflatten
+from kernelry.graph.trees import flatten, unflatten
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -36,6 +37,8 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_scope().interceptors:
             # Inside another trace, which takes these ops in with its own.
+            arrays, tree = flatten((args, kwargs), is_array)
+            args, kwargs = unflatten(tree, [as_tensor("jit", x) for x in arrays])
             return self._f(*args, **kwargs)
         tensors, weak, tree = split_arguments("jit", (args, kwargs))
         specs = tuple([tensor._storage.spec for tensor in tensors])

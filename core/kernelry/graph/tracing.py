@@ -22,8 +22,8 @@ from kernelry.ops.promotion import WeakFloat
 
 _NO_DATA = (
     "is being traced, so it has a shape and a dtype but no data: Python cannot branch on it or "
-    "convert it, and it must not be kept after tracing. Use kr.where, or pass a bool, an int or "
-    "a string, which are static."
+    "convert it, and it must not be kept after tracing. Use kr.where, close over the value, or "
+    "pass a bool, an int or a string, which are static."
 )
 
 

@@ -3,10 +3,17 @@
 import numbers
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, choices
 from kernelry.engine.spec import Shape
+from kernelry.engine.tensor import Tensor
+
+# Generated code may hold a position or a step along one axis in 32 bits.
+MAX_STEP = 2**31 - 1
 
 
 def integers(op: str, name: str, given: Any) -> tuple[int, ...]:
@@ -21,9 +28,17 @@ def integers(op: str, name: str, given: Any) -> tuple[int, ...]:
 
 
 def real_number(op: str, name: str, given: Any) -> float:
-    if not isinstance(given, numbers.Real) and getattr(given, "shape", None) != ():
-        raise ArgumentError(f"{op}: {name} is {given!r}. Use one real number.")
-    return float(given)
+    is_0d = isinstance(given, Tensor | np.ndarray) and given.ndim == 0
+    if isinstance(given, numbers.Real) or (is_0d and given.dtype.kind in "biuf"):
+        with suppress(OverflowError):
+            return float(given)
+    raise ArgumentError(f"{op}: {name} is {given!r}. Use one real number.")
+
+
+def require_float(op: str, name: str, given: Any) -> None:
+    """For shape rules: a number attribute is a Python float."""
+    if not isinstance(given, float):
+        require_canonical(op, name, given, real_number(op, name, given))
 
 
 def one_of(op: str, name: str, given: Any, valid: Iterable[str]) -> str:
@@ -46,14 +61,15 @@ def normalize_axes(op: str, given: Any, ndim: int) -> tuple[int, ...]:
 
 
 def normalize_axis(op: str, given: Any, ndim: int) -> int:
-    if isinstance(given, list | tuple):
+    if isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0:
         raise ArgumentError(f"{op}: axis is {given!r}. Use one int.")
     return normalize_axes(op, given, ndim)[0]
 
 
 def require_canonical(op: str, name: str, given: Any, canonical: Any) -> None:
     """For shape rules: kernels take only the form that the op's function would produce."""
-    if given != canonical:
+    # By repr, since 2.0 == 2 and True == 1, and neither can be written into generated code.
+    if repr(given) != repr(canonical):
         raise ArgumentError(f"{op}: the kernel takes {name} as {canonical!r}, not {given!r}.")
 
 

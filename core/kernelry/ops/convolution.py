@@ -1,6 +1,7 @@
 """Two-dimensional convolution: ordinary, grouped and depthwise."""
 
 import math
+import numbers
 import operator
 from collections.abc import Iterator
 from functools import reduce
@@ -15,7 +16,7 @@ from kernelry.engine.op_registry import Decomposition
 from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops import windows
-from kernelry.ops.arguments import integers, require_canonical
+from kernelry.ops.arguments import MAX_STEP, require_canonical
 from kernelry.ops.epilogue import FUSED_KERNELS, Epilogue, declare_product
 from kernelry.ops.manipulation import concat, operand_as, permute_dims, reshape, result_as
 from kernelry.ops.matmul import matmul
@@ -127,8 +128,8 @@ def _convolve(
 
 
 def _groups(op: str, given: Any) -> int:
-    if isinstance(given, list | tuple) or integers(op, "groups", given)[0] < 1:
-        raise ArgumentError(f"{op}: groups is {given!r}. Use an int of at least 1.")
+    if not isinstance(given, numbers.Integral) or not 1 <= int(given) <= MAX_STEP:
+        raise ArgumentError(f"{op}: groups is {given!r}. Use an int from 1 to {MAX_STEP}.")
     return operator.index(given)
 
 

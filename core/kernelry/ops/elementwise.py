@@ -6,12 +6,12 @@ from typing import Any
 
 from kernelry.engine import dtypes
 from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
+from kernelry.engine.dispatch import dispatch, dispatch_binary
 from kernelry.engine.dtypes import ALL, FLOATING, INEXACT, NUMERIC, ORDERED, REAL, DType
 from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
-from kernelry.ops.arguments import broadcast_shapes, real_number
+from kernelry.ops.arguments import broadcast_shapes, require_float
 from kernelry.ops.promotion import WeakFloat, promote, shared_dtype
 from kernelry.ops.sample_data import Rng, extremes, values
 
@@ -44,7 +44,7 @@ def declare_elementwise(
 ) -> None:
     def infer(given: Inputs, attrs: Attrs) -> Spec:
         for attr, number in attrs.items():
-            real_number(name, attr, number)
+            require_float(name, attr, number)
         shape = broadcast_shapes(name, {key: spec.shape for key, spec in given.items()})
         return Spec(shape, result(shared_dtype(name, given, allowed)))
 
@@ -102,7 +102,7 @@ def binary(
             if kernel in _PYTHON_ARITHMETIC and _would_be_python_floats(a, b):
                 return WeakFloat(function(getattr(a, "exact", a), getattr(b, "exact", b)))
             a, b = promote(kernel, a, b, inexact=inexact)
-        return dispatch(kernel, {"a": a, "b": b}, _NO_ATTRS)
+        return dispatch_binary(kernel, a, b)
 
     _named(function, name, doc)
     return function

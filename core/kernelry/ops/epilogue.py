@@ -14,7 +14,13 @@ from kernelry.engine.op_registry import Decomposition, Samples, register_op
 from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, map_inputs
 from kernelry.engine.tensor import Tensor
 from kernelry.ops import activations
-from kernelry.ops.arguments import one_of, real_number, require_broadcasts_to, with_rank
+from kernelry.ops.arguments import (
+    one_of,
+    real_number,
+    require_broadcasts_to,
+    require_float,
+    with_rank,
+)
 from kernelry.ops.manipulation import broadcast_to, operand_as
 from kernelry.ops.promotion import shared_dtype
 from kernelry.ops.sample_data import Rng, values
@@ -161,6 +167,7 @@ def declare_product(
 
 def _check_epilogue(op: str, inputs: Inputs, attrs: Attrs, result: Spec) -> None:
     activation = Epilogue.checked(op, inputs, *map(attrs.get, DEFAULT_ATTRS)).activation
+    require_float(op, "leakyrelu_alpha", attrs["leakyrelu_alpha"])
     if "prelu_weights" in inputs and activation != "prelu":
         raise ArgumentError(
             f"{op}: the kernel takes prelu_weights only with activation 'prelu', "

@@ -13,7 +13,7 @@ from kernelry.engine.errors import IndexingError, TraceError
 from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
-from kernelry.ops.arguments import integers, normalize_axis, require_canonical
+from kernelry.ops.arguments import MAX_STEP, integers, normalize_axis, require_canonical
 from kernelry.ops.manipulation import movement_samples, reshape, result_as
 from kernelry.ops.sample_data import Rng, values
 
@@ -83,9 +83,7 @@ def _infer_slice(inputs: Inputs, attrs: Attrs) -> Spec:
         require_canonical("Slice", name, given, integers("Slice", name, given))
     begin, size, strides = attrs["begin"], attrs["size"], attrs["strides"]
     fits = len(begin) == len(size) == len(strides) == x.ndim and all(
-        step != 0 and (count == 0 or (count > 0 and 0 <= min(ends) <= max(ends) < length))
-        for first, count, step, length in zip(begin, size, strides, x.shape, strict=True)
-        for ends in [(first, first + (count - 1) * step)]
+        map(_lies_within, begin, size, strides, x.shape)
     )
     if not fits:
         raise IndexingError(
@@ -93,6 +91,14 @@ def _infer_slice(inputs: Inputs, attrs: Attrs) -> Spec:
             f"{x.shape}. Give each one entry for each axis."
         )
     return Spec(size, x.dtype)
+
+
+def _lies_within(first: int, count: int, step: int, length: int) -> bool:
+    if count < 0 or not 0 < abs(step) <= max(length, MAX_STEP):
+        return False
+    if count == 0:
+        return 0 <= first <= length
+    return 0 <= first < length and 0 <= first + (count - 1) * step < length
 
 
 def _infer_gather(inputs: Inputs, attrs: Attrs) -> Spec:

@@ -20,6 +20,8 @@ from kernelry.ops.arguments import normalize_axes, normalize_axis, require_canon
 from kernelry.ops.promotion import promote, shared_dtype
 from kernelry.ops.sample_data import Rng, values
 
+_NOTHING_TO_JOIN = "Concat: there is nothing to join. Pass at least one array."
+
 
 def reshape(x: Any, /, shape: Any) -> Tensor:
     """The same elements under `shape`, in which one length may be -1."""
@@ -98,7 +100,7 @@ def tile(x: Any, repetitions: Any, /) -> Tensor:
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
     """The arrays joined along `axis`, or flattened and joined for None."""
     if len(arrays) == 0:
-        raise ShapeError("Concat: there is nothing to join. Pass at least one array.")
+        raise ShapeError(_NOTHING_TO_JOIN)
     tensors = promote("Concat", *arrays)
     if axis is None:
         tensors, axis = [reshape(x, x.size) for x in tensors], 0
@@ -151,6 +153,8 @@ def _infer_broadcast(inputs: Inputs, attrs: Attrs) -> Spec:
 
 
 def _infer_concat(inputs: Inputs, attrs: Attrs) -> Spec:
+    if not inputs["tensors"]:
+        raise ShapeError(_NOTHING_TO_JOIN)
     dtype = shared_dtype("Concat", inputs, ALL)
     shapes = [spec.shape for spec in inputs["tensors"]]
     axis = normalize_axis("Concat", attrs["axis"], len(shapes[0]))
@@ -168,8 +172,11 @@ def _infer_pad(inputs: Inputs, attrs: Attrs) -> Spec:
     x = inputs["x"]
     paddings = arguments.pairs("PadV2", "paddings", attrs["paddings"], x.ndim)
     require_canonical("PadV2", "paddings", attrs["paddings"], paddings)
-    if x.dtype.kind != "c":
-        arguments.real_number("PadV2", "constant_value", attrs["constant_value"])
+    fill = attrs["constant_value"]
+    is_number = isinstance(fill, int | float | complex)
+    held = as_tensor("PadV2", fill, x.dtype).numpy().item() if is_number else None
+    if held is None or (x.dtype.kind in "biu" and held != fill):
+        raise ArgumentError(f"PadV2: constant_value is {fill!r}. Use one {x.dtype} number.")
     return Spec(tuple(n + sum(pair) for n, pair in zip(x.shape, paddings, strict=True)), x.dtype)
 
 

@@ -12,7 +12,7 @@ from kernelry.engine.dtypes import NUMERIC
 from kernelry.engine.errors import ShapeError
 from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.tensor import Tensor
-from kernelry.ops.arguments import broadcast_shapes
+from kernelry.ops.arguments import broadcast_shapes, require_canonical
 from kernelry.ops.epilogue import Epilogue, declare_product
 from kernelry.ops.manipulation import broadcast_to, operand_as, result_as
 from kernelry.ops.promotion import promote, promote_named, shared_dtype
@@ -98,6 +98,8 @@ def _infer(op: str, inputs: Inputs, attrs: Attrs) -> Spec:
             f"{op}: the kernel takes a and b of rank 3, not {a} and {b}. "
             "kr.matmul and kr.fused.matmul take any rank."
         )
+    for name in ("transpose_a", "transpose_b"):
+        require_canonical(op, name, attrs[name], bool(attrs[name]))
     batch = broadcast_shapes(op, {"the batch axis of a": a[:1], "of b": b[:1]})
     size = _product_size(op, a, b, a[1:], b[1:], attrs)
     return Spec((*batch, *size), shared_dtype(op, inputs, NUMERIC))

@@ -60,7 +60,7 @@ def softmax(x: Any, /, axis: int = -1) -> Tensor:
 
 def _infer_batch_norm(inputs: Inputs, attrs: Attrs) -> Spec:
     op, x = "FusedBatchNorm", inputs["x"]
-    arguments.real_number(op, "epsilon", attrs["epsilon"])
+    arguments.require_float(op, "epsilon", attrs["epsilon"])
     for name, spec in inputs.items():
         arguments.require_broadcasts_to(op, name, spec.shape, "x", x.shape)
     return Spec(x.shape, shared_dtype(op, inputs, FLOATING))

@@ -60,16 +60,25 @@ def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
         yield {"x": values(rng, shape, dtype)}, padded
 
 
+def _misses_image(axis: int, length: int, outputs: int, attrs: Attrs) -> bool:
+    """Whether a window's cells straddle the image, which takes a dilation above its length."""
+    dilation, before = attrs["dilations"][axis], attrs["padding"][axis][0]
+    starts = (i * attrs["strides"][axis] - before for i in range(outputs))
+    return length < dilation and any(start % dilation >= length for start in starts)
+
+
 def _declare(name: str, allowed: tuple[DType, ...], scaling: str, doc: str) -> None:
     def infer(inputs: Inputs, attrs: Attrs) -> Spec:
         x, window = inputs["x"].shape, windows.size_pair(name, "window", attrs["window"])
         require_canonical(name, "window", attrs["window"], window)
         size = windows.output_size(name, x, window, attrs)
         extents = tuple(map(windows.extent, window, attrs["dilations"]))
-        if any(max(pair) >= n for pair, n in zip(attrs["padding"], extents, strict=True)):
+        too_wide = any(max(pair) >= n for pair, n in zip(attrs["padding"], extents, strict=True))
+        if too_wide or any(_misses_image(axis, x[1 + axis], size[axis], attrs) for axis in (0, 1)):
             raise ArgumentError(
-                f"{name}: padding {attrs['padding']} leaves windows that hold only padding. "
-                f"Use less than the window's extent {extents}."
+                f"{name}: padding {attrs['padding']} around x {x} leaves windows that hold only "
+                f"padding. Use less than the window's extent {extents}, and dilations no larger "
+                "than the image."
             )
         return Spec((x[0], *size, x[3]), shared_dtype(name, inputs, allowed))
 

@@ -55,6 +55,7 @@ def _declare(
         x = inputs["x"]
         axes = tuple(sorted(normalize_axes(name, attrs["axes"], x.ndim)))
         require_canonical(name, "axes", attrs["axes"], axes)
+        require_canonical(name, "keep_dims", attrs["keep_dims"], bool(attrs["keep_dims"]))
         if not takes_empty and any(x.shape[axis] == 0 for axis in axes):
             raise ShapeError(
                 f"{name}: x {x.shape} is empty along axes {axes}, so there is no element to "

@@ -6,7 +6,7 @@ from typing import Any
 from kernelry.engine.errors import ArgumentError, ShapeError
 from kernelry.engine.spec import Attrs, Shape
 from kernelry.engine.tensor import Tensor
-from kernelry.ops.arguments import integers, one_of, pairs, require_canonical
+from kernelry.ops.arguments import MAX_STEP, integers, one_of, pairs, require_canonical
 from kernelry.ops.manipulation import operand_as, pad, permute_dims, result_as
 
 NO_PADDING = ((0, 0), (0, 0))
@@ -53,6 +53,11 @@ def output_size(op: str, x: Shape, window: Shape, attrs: Attrs) -> Shape:
         require_canonical(op, name, attrs[name], canonical)
     padded = tuple(n + sum(pair) for n, pair in zip(x[1:3], attrs["padding"], strict=True))
     extents = tuple(map(extent, window, attrs["dilations"]))
+    if max(*padded, *extents, *attrs["strides"], *attrs["dilations"]) > MAX_STEP:
+        raise ShapeError(
+            f"{op}: x {x} with {', '.join(f'{name} {attrs[name]}' for name in DEFAULT_ATTRS)} "
+            f"and a window of {window} reaches too far. Keep sizes and steps within {MAX_STEP}."
+        )
     if any(0 < have < need for have, need in zip(padded, extents, strict=True)):
         raise ShapeError(
             f"{op}: the window covers {extents} pixels, but x {x} has only {padded} with its "
