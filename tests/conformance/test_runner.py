@@ -80,6 +80,12 @@ def test_a_broken_kernel_is_caught(npu, fault):
     assert report.kernels[0].passed, "the fault should spare some samples"
 
 
+def test_numpy_warnings_about_the_samples_are_no_fault(npu):
+    kr.register_kernel("Log", "npu")(lambda call: npu.upload(np.log(call.inputs["x"].numpy())))
+    report = check_backend("npu")
+    assert report, report
+
+
 def test_the_small_route_does_not_hide_a_kernel(make_backend):
     make_backend(small_call_limit=10**9).implement("Add", np.subtract)
     assert "elements are wrong" in problem_of(check_backend("npu"))

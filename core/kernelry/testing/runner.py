@@ -52,7 +52,8 @@ def check_backend(
     settings = flags.override(
         small_route=False, strict=True, check_numerics=False, fallback="allow"
     )
-    with use_backend(backend), settings:
+    # The samples hold NaN and infinity on purpose, so a NumPy kernel's warnings are no fault.
+    with use_backend(backend), settings, np.errstate(all="ignore"):
         names = [kernels] if isinstance(kernels, str) else kernels
         return Report(backend, tuple(map(checker.check_kernel, names)))
 
