@@ -97,6 +97,8 @@ def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> li
         known = _folded.get((recipe, index))
         if known is None:
             known = _folded[recipe, index] = Folded(spec, op, inputs, attrs, index)
+            if op == "Reshape" and (source := inputs["x"].host) is not None:
+                known.host = source.reshape(spec.shape)
         results.append(known)
     return results
 

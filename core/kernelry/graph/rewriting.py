@@ -1,6 +1,8 @@
 """Building a new graph from an old one, with replacements written in ordinary ops."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ShapeError
 from kernelry.engine.op_registry import op_named
 from kernelry.engine.routing import Request
-from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
+from kernelry.engine.scope import revision
+from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.tensor import Tensor
 from kernelry.graph import constants
 from kernelry.graph.ir import Graph, Node, Value
@@ -19,6 +22,17 @@ from kernelry.graph.tracing import Trace
 
 # Folding may add at most this many elements to those that the call's inputs already hold.
 MAX_GROWTH = 1 << 18
+
+_spec_of, _storage_of = attrgetter("spec"), attrgetter("_storage")
+
+
+@lru_cache(maxsize=4096)
+def _inferred(
+    op: str, inputs: tuple[Any, ...], attrs: tuple[Any, ...]
+) -> tuple[tuple[Spec, ...], Callable[[object], bool]]:
+    """A call's outputs, and whether it can be folded at a given revision of the registry."""
+    request = Request(op, dict(inputs), dict(attrs))
+    return request.outputs, lru_cache(maxsize=1)(lambda _: constants.can_evaluate(request))
 
 
 class Rewriter(Trace):
@@ -48,20 +62,30 @@ class Rewriter(Trace):
 
     def repeat(self, node: Node, attrs: Attrs | None = None, /, **inputs: Tensor) -> Tensor:
         """Call an old node's kernel again, with some attributes and inputs changed."""
-        tensors = self.inputs_of(node) | inputs
-        if len(tensors) > len(node.inputs):
-            tensors = op_named(node.op).bind_inputs(tensors, lambda tensor: tensor)
-        result: Tensor = self._intercept(node.op, tensors, {**node.attrs, **(attrs or {})})
+        values = map_inputs(self.renamed, node.inputs) | map_inputs(self.value_of, inputs)
+        if len(values) > len(node.inputs):
+            values = op_named(node.op).bind_inputs(values, lambda value: value)
+        result: Tensor = self._tensors(self.add(node.op, values, {**node.attrs, **(attrs or {})}))
         return result
 
-    def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
-        if all(self.value_of(tensor).is_constant for tensor in each_input(inputs)):
-            held = sum(s.spec.size for s in {t._storage for t in each_input(inputs)})
-            if sum(spec.size for spec in request.outputs) <= held + MAX_GROWTH:
-                folded = self.folded(request, inputs)
-                if folded is not None:
-                    return [Tensor(storage, self._backend) for storage in folded]
-        return super().call(request, inputs)
+    def add(self, op: str, inputs: Inputs, attrs: Attrs) -> tuple[Value, ...]:
+        """Call a kernel on values of the new graph, without the cost of making tensors."""
+        specs = tuple(map_inputs(_spec_of, inputs).items())
+        outputs, foldable = _inferred(op, specs, tuple(attrs.items()))
+        if all(value.is_constant for value in each_input(inputs)):
+            held = sum(s.spec.size for s in map(_storage_of, set(each_input(inputs))))
+            if sum(spec.size for spec in outputs) <= held + MAX_GROWTH and foldable(revision.token):
+                folded = constants.fold(op, map_inputs(_storage_of, inputs), attrs, outputs)
+                return tuple([self._constants.setdefault(s, Value(s.spec, s)) for s in folded])
+        node = Node(op, inputs, attrs, tuple(map(Value, outputs)))
+        self.nodes.append(node)
+        return node.outputs
+
+    def _intercept(self, name: str, inputs: Inputs, attrs: Attrs) -> Any:
+        return self._tensors(self.add(name, map_inputs(self.value_of, inputs), attrs))
+
+    def _tensors(self, values: tuple[Value, ...]) -> Any:
+        return self.tensor_of(values[0]) if len(values) == 1 else tuple(map(self.tensor_of, values))
 
     def _keep(self, node: Node) -> None:
         if not self._renamed.keys().isdisjoint(node.operands()):
@@ -69,7 +93,10 @@ class Rewriter(Trace):
         self.nodes.append(node)
 
     def _replace(self, node: Node, replacement: Any) -> None:
-        values = [self.value_of(as_tensor("rewrite", each)) for each in as_tuple(replacement)]
+        values = [
+            each if isinstance(each, Value) else self.value_of(as_tensor("rewrite", each))
+            for each in as_tuple(replacement)
+        ]
         if [value.spec for value in values] != [value.spec for value in node.outputs]:
             have, need = (", ".join(str(v.spec) for v in each) for each in (values, node.outputs))
             raise ShapeError(
@@ -81,7 +108,7 @@ class Rewriter(Trace):
 
 # Returns a node's replacement (a tensor, or a tuple for several outputs), or None to keep it.
 Rule = Callable[[Node, Rewriter], Any]
-Replacement = Callable[[Rewriter], Tensor]
+Replacement = Callable[[Rewriter], Tensor | Value]
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:

@@ -1,7 +1,7 @@
 """Replace calls on constants by their results, unless that would grow the graph too much."""
 
-from kernelry.engine.tensor import Tensor
-from kernelry.graph.ir import Graph, Node
+from kernelry.engine.spec import map_inputs
+from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Rewriter, rewrite
 
 
@@ -12,7 +12,7 @@ def fold_constants(graph: Graph) -> Graph:
     return rewrite(graph, _fold)
 
 
-def _fold(node: Node, new: Rewriter) -> Tensor | None:
+def _fold(node: Node, new: Rewriter) -> tuple[Value, ...] | None:
     if all(new.renamed(value).is_constant for value in node.operands()):
-        return new.repeat(node)
+        return new.add(node.op, map_inputs(new.renamed, node.inputs), node.attrs)
     return None

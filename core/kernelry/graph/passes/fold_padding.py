@@ -11,6 +11,8 @@ from kernelry.ops.arguments import with_rank
 from kernelry.ops.manipulation import operand_as
 
 Paddings = tuple[tuple[int, int], ...]
+# Many convolutions may follow one long run of pads, and each looks back along it.
+_MAX_PADS = 4
 
 
 def fold_padding(graph: Graph) -> Graph:
@@ -22,11 +24,14 @@ def _match(graph: Graph, convolution: Node) -> Replacement | None:
     # An NCHW image reaches the kernel through a transpose, and one of rank 3 through a reshape.
     node, perm = graph.producer(convolution.inputs["x"]), None
     if node and node.op == "Transpose":
-        node, perm = graph.producer(node.inputs["x"]), node.attrs["perm"]
+        perm, node = node.attrs["perm"], graph.producer(node.inputs["x"])
     if node and node.op == "Reshape" and node.output.shape == (1, *node.inputs["x"].shape):
         node = graph.producer(node.inputs["x"])
-    pads, source = [], None
-    while node and node.op == "PadV2" and node.attrs["constant_value"] == 0 and len(pads) < 4:
+    pads: list[Paddings] = []
+    source = None
+    while (
+        node and node.op == "PadV2" and node.attrs["constant_value"] == 0 and len(pads) < _MAX_PADS
+    ):
         given = (((0, 0),) + node.attrs["paddings"])[-4:]
         batch, height, width, channels = given if perm is None else (given[i] for i in perm)
         if batch != (0, 0) or channels != (0, 0) or 0 in node.inputs["x"].shape:

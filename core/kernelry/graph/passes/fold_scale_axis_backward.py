@@ -43,7 +43,7 @@ def fold_scale_axis_backward(graph: Graph) -> Graph:
         if node in leaving:
             x, own = leaving[node]
             owed[x] = own if scale is None else own * scale
-            matches[node] = partial(Rewriter.__getitem__, old=x)
+            matches[node] = partial(Rewriter.renamed, old=x)
         elif scale is None:
             continue
         elif isinstance(route, Product):

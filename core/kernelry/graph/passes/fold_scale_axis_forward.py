@@ -43,7 +43,7 @@ def fold_scale_axis_forward(graph: Graph) -> Graph:
                 total = found[1] if scale is None else found[1] * scale
             if capacity.accepts(total):
                 lacking[node.output] = total
-                matches[node] = partial(Rewriter.__getitem__, old=found[0])
+                matches[node] = partial(Rewriter.renamed, old=found[0])
     return replace_matches(graph, matches)
 
 

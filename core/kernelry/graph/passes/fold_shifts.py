@@ -54,7 +54,7 @@ def fold_shifts(graph: Graph) -> Graph:
             total = own if shift is None else own + shift
             if varying_axes(total.shape) <= room.axes and np.abs(total).max() <= room.limit:
                 lacking[node.output] = total
-                matches[node] = partial(Rewriter.__getitem__, old=x)
+                matches[node] = partial(Rewriter.renamed, old=x)
     return replace_matches(graph, matches)
 
 
@@ -63,8 +63,8 @@ def _biases(graph: Graph) -> set[Value]:
     found = set()
     for node in graph.nodes:
         if node.op in (*VIEWS, "Add", "Sub"):
-            x, *others = [value for value in node.operands() if not value.is_constant] or [None]
-            if not others and x is not None and x in found and graph.sole_consumer(x):
+            flowing = [value for value in node.operands() if not value.is_constant]
+            if len(flowing) == 1 and flowing[0] in found and graph.sole_consumer(flowing[0]):
                 found.add(node.output)
         elif node.op in PRODUCTS and activation_of(node) == "linear":
             found.add(node.output)

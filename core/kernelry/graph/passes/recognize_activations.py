@@ -124,7 +124,7 @@ def _as_selection(graph: Graph, node: Node) -> tuple[Value, _Slope] | None:
         above, below = ("a", "b") if _COMPARISONS[test.op] == is_first else ("b", "a")
         if node.inputs[above] is x and uniform_value(zero) == 0:
             factor = _multiplier(graph, node.inputs[below], x)
-            return factor and (x, _Slope(1, (factor,)))
+            return (x, _Slope(1, (factor,))) if factor else None
     return None
 
 

@@ -1,13 +1,9 @@
 """Put off each transpose for as long as possible, so that it meets its inverse.
 
-A value is carried as a tensor and the permutation that is still to be applied to it.
+A value is carried as another value and the permutation that is still to be applied to it.
 """
 
-from typing import Any
-
-from kernelry.engine.dispatch import dispatch
 from kernelry.engine.spec import Attrs, Shape, map_inputs
-from kernelry.engine.tensor import Tensor
 from kernelry.graph.analysis.axes import Axes
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
@@ -60,13 +56,13 @@ class _Sinker:
         self._graph, self._hopeful = graph, hopeful
         # An old value is this new value, transposed by this permutation.
         self._carried: dict[Value, tuple[Value, Axes]] = {}
-        self._transposed: dict[tuple[Value, Axes], Tensor] = {}
+        self._transposed: dict[tuple[Value, Axes], Value] = {}
         self._needed = set(graph.outputs)
         for node in graph.nodes:
             if node.op != "Transpose" and not _works_in_any_layout(node):
                 self._needed.update(node.operands())
 
-    def visit(self, node: Node, new: Rewriter) -> Any:
+    def visit(self, node: Node, new: Rewriter) -> Value | None:
         if node.op == "Transpose":
             source, perm = self._source(node.inputs["x"], node.attrs["perm"], new)
             return self._carry(node, source, perm, new)
@@ -75,23 +71,23 @@ class _Sinker:
         chosen = self._layout_for(node, new)
         if chosen is None:
             inputs = map_inputs(lambda x: self._view(x, _identity(len(x.shape)), new), node.inputs)
-            return dispatch(node.op, inputs, node.attrs)
+            return new.add(node.op, inputs, node.attrs)[0]
         inverse = _inverse(chosen)
         inputs = map_inputs(lambda x: self._view(x, inverse, new), node.inputs)
-        result = dispatch(node.op, inputs, _permuted_attrs(node, chosen))
+        (result,) = new.add(node.op, inputs, _permuted_attrs(node, chosen))
         if node.op in REDUCTIONS and not node.attrs["keep_dims"]:
             kept = [axis for i, axis in enumerate(chosen) if i not in node.attrs["axes"]]
             chosen = tuple(map(sorted(kept).index, kept))
-        return self._carry(node, new.value_of(result), chosen, new)
+        return self._carry(node, result, chosen, new)
 
-    def _carry(self, node: Node, source: Value, perm: Axes, new: Rewriter) -> Tensor:
+    def _carry(self, node: Node, source: Value, perm: Axes, new: Rewriter) -> Value:
         if perm == _identity(len(perm)):
-            return new.tensor_of(source)
+            return source
         self._carried[node.output] = source, perm
         if node.output in self._needed:
             return self._transpose(source, perm, new)
         # Every consumer looks in `_carried`, so nothing uses this.
-        return new.tensor_of(Value(node.output.spec))
+        return Value(node.output.spec)
 
     def _layout_for(self, node: Node, new: Rewriter) -> Axes | None:
         """The permutation to put off until after `node`, if that is likely to pay."""
@@ -120,20 +116,20 @@ class _Sinker:
         source, perm = self._source(x, perm, new)
         return source.is_constant or _keeps_order(with_rank(source.shape, len(perm)), perm)
 
-    def _view(self, x: Value, perm: Axes, new: Rewriter) -> Tensor:
+    def _view(self, x: Value, perm: Axes, new: Rewriter) -> Value:
         return self._transpose(*self._source(x, perm, new), new)
 
-    def _transpose(self, source: Value, perm: Axes, new: Rewriter) -> Tensor:
+    def _transpose(self, source: Value, perm: Axes, new: Rewriter) -> Value:
         if (source, perm) not in self._transposed:
-            tensor, shape = new.tensor_of(source), with_rank(source.shape, len(perm))
+            y, shape = source, with_rank(source.shape, len(perm))
             if not _keeps_order(shape, perm):
-                tensor = dispatch("Transpose", {"x": _reshaped(tensor, shape)}, {"perm": perm})
-            self._transposed[source, perm] = _reshaped(tensor, tuple(shape[i] for i in perm))
+                (y,) = new.add("Transpose", {"x": _reshaped(y, shape, new)}, {"perm": perm})
+            self._transposed[source, perm] = _reshaped(y, tuple(shape[i] for i in perm), new)
         return self._transposed[source, perm]
 
 
-def _reshaped(x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else dispatch("Reshape", {"x": x}, {"shape": shape})
+def _reshaped(x: Value, shape: Shape, new: Rewriter) -> Value:
+    return x if x.shape == shape else new.add("Reshape", {"x": x}, {"shape": shape})[0]
 
 
 def _identity(rank: int) -> Axes:
