@@ -18,6 +18,7 @@ MAX_WINDOW_ROWS = 448
 _LONGEST_UNROLLED_TAIL = 8
 _LINE_FLOATS = 16
 _POSITION_WORDS = 3
+Range = tuple[Int, Int]
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,21 @@ class Gemm:
     rows: str
 
     def emit(self, f: Function, a: Arguments, job: Int) -> None:
-        width = self.tile.vectors * f.lanes
         job, panel_block = divmod(job, a.panel_blocks)
         batch, row_block = divmod(job, a.row_blocks)
         first_row, first_column = row_block * a.job_rows, panel_block * a.job_columns
         end_row = (first_row + a.job_rows).at_most(a.row_count)
+        end_column = (first_column + a.job_columns).at_most(a.columns)
+        self.emit_block(f, a, batch, (first_row, end_row), (first_column, end_column))
+
+    def emit_block(
+        self, f: Function, a: Arguments, batch: Int, row_range: Range, column_range: Range
+    ) -> None:
+        (first_row, end_row), width = row_range, self.tile.vectors * f.lanes
         source = a.a + batch * a.a_batch
         positions = None if self.rows == "strided" else self._positions(f, a, first_row, end_row)
         panel_size = a.total_depth * width
-
-        end_column = (first_column + a.job_columns).at_most(a.columns)
-        with f.loop(first_column, end_column, width) as columns:
+        with f.loop(*column_range, width) as columns:
             column = columns.index
             panel = a.b + (batch * a.b_batch + column * a.total_depth)
             channel = batch * a.channel_batch + column

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import kernelry as kr
 from kernelry.graph import Graph, Node, Value
-from kernelry_cpu.kernels import elementwise, products, reduction, windows
+from kernelry_cpu.kernels import elementwise, products, reduction, windows, winograd
 from kernelry_cpu.kernels.formulas import HEAD, OPERATIONS, Expression, Finish, Reference, Tail
 from kernelry_cpu.kernels.grouping import Group, groups_of, operand_kind
 from kernelry_cpu.kernels.movement import MOVEMENTS
@@ -13,12 +13,16 @@ from kernelry_cpu.kernels.program import Program
 from kernelry_cpu.kernels.views import Shape, View
 from kernelry_cpu.simd.targets import Target
 
+kr.flags.define(
+    "winograd", True, "Faster 3 by 3 convolution in plans; a NaN spreads to a few more pixels."
+)
+
 # Kernels that can apply a tail to their result.
 HEADS: dict[str, Callable[[Program, Node, Finish], None]] = {
     "BatchMatMul": products.matmul,
     "_FusedMatMul": products.matmul,
-    "Conv2D": products.conv2d,
-    "FusedConv2D": products.conv2d,
+    "Conv2D": winograd.conv2d,
+    "FusedConv2D": winograd.conv2d,
     "DepthwiseConv2dNative": windows.depthwise_conv2d,
     "FusedDepthwiseConv2D": windows.depthwise_conv2d,
     "MaxPool": windows.pool,
@@ -42,8 +46,11 @@ def can_lower(node: Node) -> bool:
     return node.op in KERNELS and all(value.dtype == kr.float32 for value in values)
 
 
-def lower(graph: Graph, target: Target, threads: int, weights: Iterable[Value] = ()) -> Program:
-    program = Program(target, threads, weights)
+def lower(
+    graph: Graph, target: Target, threads: int, weights: Iterable[Value] = (), exact: bool = False
+) -> Program:
+    """If `exact`, the program must not depend on NumPy's arithmetic, which varies by machine."""
+    program = Program(target, threads, weights, winograd=kr.flags.winograd and not exact)
     for group in groups_of(graph, _ELEMENTWISE, HEADS):
         last = group.nodes[-1]
         program.label = (group.head or last).op

@@ -112,7 +112,7 @@ def choose_tile(target: Target, rows: int, columns: int) -> Tile:
 
     tallest = min(target.tiles, key=panel_time)
     # Few heights, since each is compiled; the shorter ones waste less on few rows.
-    heights = (tallest.rows, tallest.rows * 5 // 6, 1)
+    heights = (tallest.rows, tallest.rows * 5 // 6, tallest.rows * 2 // 3, 1)
     options = [Tile(height, tallest.vectors) for height in heights]
     return min(options, key=lambda tile: ceil_div(rows, tile.rows) * max(time(tile), 10))
 

@@ -30,7 +30,10 @@ class Step:
 class Program:
     """`weights` are inputs that, like constants, keep a packed copy from call to call."""
 
-    def __init__(self, target: Target, threads: int, weights: Iterable[Value] = ()) -> None:
+    def __init__(
+        self, target: Target, threads: int, weights: Iterable[Value], winograd: bool
+    ) -> None:
+        self.winograd = winograd
         self.target = target
         self.threads = threads
         self.steps: list[Step] = []

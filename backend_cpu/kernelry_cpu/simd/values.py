@@ -125,6 +125,9 @@ class Pointer(Value):
     def __add__(self, floats: IntLike) -> "Pointer":
         return self._offset("float", floats)
 
+    def as_int(self) -> Int:
+        return self.f.emit(Int, self.f.word, f"ptrtoint {self} to {self.f.word}")
+
     def words_on(self, words: IntLike) -> "Pointer":
         return self._offset(self.f.word, words)
 
