@@ -7,6 +7,7 @@ from kernelry.engine.spec import Attrs, Shape, map_inputs
 from kernelry.graph.analysis.axes import Axes
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
+from kernelry.graph.passes.fold_flattening import fold_flattening
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.ops.arguments import with_rank
 from kernelry.ops.elementwise import ELEMENTWISE
@@ -25,9 +26,11 @@ def sink_transposes(graph: Graph) -> Graph:
     graph = fold_constants(graph)
     if not (before := _count(graph)):
         return graph
-    bold = rewrite(graph, _Sinker(graph, _values_before_transposes(graph)).visit)
+    sunk = fold_flattening(rewrite(graph, _Sinker(graph, _values_before_transposes(graph)).visit))
+    if _count(sunk) <= before:
+        return sunk
     # Without hopes of a later transpose, each one moves along a single path and cannot multiply.
-    return bold if _count(bold) <= before else rewrite(graph, _Sinker(graph, set()).visit)
+    return fold_flattening(rewrite(graph, _Sinker(graph, set()).visit))
 
 
 def _count(graph: Graph) -> int:
