@@ -18,6 +18,8 @@ class Backend:
     host_memory: bool = False
     #: Calls whose arrays are on the host and have fewer elements than this go to `forward_to`.
     small_call_limit: int = 0
+    #: If False, calls with a float64 array are forwarded, and the first one warns.
+    has_float64: bool = True
 
     def upload(self, array: Array) -> Any:
         """Turn a read-only C-contiguous array into a handle of your own."""

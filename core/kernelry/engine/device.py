@@ -44,6 +44,7 @@ class Device:
         self.backend = backend
         self.host_memory = backend.host_memory
         self.serial = not backend.thread_safe
+        self.warned_of_float64 = False
         self.reset_lock()
         self._unfreed: deque[Any] = deque()
         self._buffers = weakref.WeakValueDictionary[Hashable, Buffer]()

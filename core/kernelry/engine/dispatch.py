@@ -17,7 +17,7 @@ from kernelry.engine.kernel_registry import Call, Kernel
 from kernelry.engine.op_registry import Decomposition, op_named
 from kernelry.engine.profile import Record, Stopwatch, report
 from kernelry.engine.results import adopt_results, check_numerics
-from kernelry.engine.routing import Request, Route, main_route, small_route
+from kernelry.engine.routing import NO_FLOAT64, Request, Route, main_route, small_route
 from kernelry.engine.scope import changed, current_scope, revision
 from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.storage import Operand, Storage
@@ -81,6 +81,8 @@ def _resolve(request: Request) -> Runner:
     leaves = route.hop == "forwarded" and not _relies_on_forwarding(device)
     if leaves and scope.first_hop is None and flags.fallback != "allow":
         main = partial(_complain, request, route, main)
+    elif leaves and route.reason == NO_FLOAT64:
+        main = partial(_mention_float64, request, route, device, main)
     small = small_route(request, device, scope.decomposing) if flags.small_route else None
     if small is None:
         return main
@@ -128,6 +130,20 @@ def _complain(request: Request, route: Route, run: Runner, inputs: Inputs, attrs
     if flags.fallback == "error":
         raise KernelNotFoundError(f"{message} Register a kernel for it, or set fallback='allow'.")
     warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return run(inputs, attrs)
+
+
+def _mention_float64(
+    request: Request, route: Route, device: Device, run: Runner, inputs: Inputs, attrs: Attrs
+) -> Any:
+    if not device.warned_of_float64:
+        device.warned_of_float64 = True
+        message = (
+            f"{request} is forwarded from {device.name!r} to {route.device.name!r}, because "
+            f"{route.reason}. NumPy makes float64 by default: convert with astype('float32'). "
+            "This is said only once."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return run(inputs, attrs)
 
 

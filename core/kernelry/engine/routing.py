@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelry.engine.backends import device_of
 from kernelry.engine.device import Device
+from kernelry.engine.dtypes import float64
 from kernelry.engine.errors import BackendError, KernelNotFoundError, TraceError
 from kernelry.engine.kernel_registry import Call, Kernel, kernels_for
 from kernelry.engine.op_registry import Decomposition, op_named
@@ -16,6 +17,7 @@ from kernelry.engine.tensor import Tensor
 
 # Ends decompositions that recurse forever on ever new shapes.
 _MAX_NESTING = 24
+NO_FLOAT64 = "the device has no float64"
 
 
 class Request:
@@ -86,8 +88,13 @@ def is_overridden(request: Request, device: Device) -> bool:
 def _native(request: Request, device: Device) -> tuple[Kernel | None, str]:
     name = request.op.name
     call = Call(name, request.inputs, request.attrs, request.outputs, device.backend)
+    specs = (*each_input(request.inputs), *request.outputs)
+    too_wide = not device.backend.has_float64 and any(spec.dtype == float64 for spec in specs)
     reasons = []
     for kernel in kernels_for(name, device.name):
+        if too_wide and not kernel.overrides:
+            reasons.append(NO_FLOAT64)
+            continue
         with device:
             refusal = kernel.refusal(call)
         if refusal is None:
