@@ -1,0 +1,73 @@
+"""The backend's class, and the registration of its kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import kernelry as kr
+from kernelry_gpu.encoder import Encoder
+from kernelry_gpu.kernels import KERNELS, Task, encode
+from kernelry_gpu.layout import Array, Block, DType, Shape, padding_for
+from kernelry_gpu.limits import Tuning
+from kernelry_gpu.plan import Plan, Scratch
+
+
+class GpuBackend(kr.Backend):
+    """Runs on the best OpenCL device that works, or on the one that `gpu_device` names."""
+
+    forward_to = "cpu"
+
+    def __init__(self) -> None:
+        try:
+            from kernelry_gpu import runtime
+        except ImportError as error:
+            raise kr.BackendError(
+                f"pyopencl does not load ({error}). Run pip install pyopencl, and install an "
+                "OpenCL driver (on Debian and Ubuntu, pocl-opencl-icd runs on any CPU)."
+            ) from error
+        self.runtime = runtime.start(kr.flags.gpu_device)
+        self._scratch = Scratch(self.runtime)
+
+    @property
+    def small_call_limit(self) -> int:  # type: ignore[override]
+        return kr.flags.gpu_cpu_forward_threshold if kr.flags.gpu_cpu_forward else 0
+
+    @property
+    def has_float64(self) -> bool:  # type: ignore[override]
+        return self.runtime.limits.has_float64 and kr.flags.gpu_float64
+
+    def upload(self, array: Array) -> Block:
+        return self.runtime.upload(array, padding_for(array.shape, array.dtype, self.tuning()))
+
+    def download(self, data: Block, shape: Shape, dtype: DType) -> Array:
+        self.runtime.require_usable()
+        return self.runtime.download(data, shape, dtype)
+
+    def synchronize(self) -> None:
+        self.runtime.require_usable()
+        self.runtime.finish()
+
+    def can_compile(self, node: Any) -> bool:
+        kernel = KERNELS.get(node.op)
+        return kernel is not None and kernel.compiles(node, self)
+
+    def compile(self, graph: Any) -> Callable[..., tuple[Block, ...]]:
+        return Plan(graph, Encoder(self.runtime, self.tuning()), self._scratch)
+
+    def tuning(self) -> Tuning:
+        self.runtime.require_usable()
+        return Tuning.current(self.runtime.limits)
+
+
+def _run(call: kr.Call) -> Block:
+    backend = call.backend
+    result = encode(Encoder(backend.runtime, backend.tuning()), Task.of_call(call))
+    backend.runtime.flush()
+    return result.block
+
+
+def _supports(call: kr.Call) -> bool:
+    return KERNELS[call.name].supports(Task.of_call(call), call.backend)
+
+
+for _name, _kernel in KERNELS.items():
+    kr.register_kernel(_name, "gpu", dtypes=_kernel.dtypes, supports=_supports)(_run)

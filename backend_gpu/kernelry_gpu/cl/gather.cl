@@ -1,0 +1,16 @@
+// y[outer, i, inner] = x[outer, indices[i], inner]. The host has checked the indices.
+
+// Where an element lies, among rows of `length` elements that start `pitch` apart.
+INLINE int stored_at(int element, int length, int pitch) {
+    return length == pitch ? element : element / length * pitch + element % length;
+}
+
+kernel void gather(global const T* x, global const INDEX* indices, global T* y, int4 sizes,
+                   int4 rows) {
+    const int count = sizes.s0, picks = sizes.s1, length = sizes.s2, inner = sizes.s3;
+    if (get_global_id(0) >= (size_t)count) return;
+    const int id = get_global_id(0), slice = id / inner;
+    const int index = (int)indices[slice % picks];
+    const int from = (slice / picks * length + (index < 0 ? index + length : index)) * inner;
+    y[stored_at(id, rows.s2, rows.s3)] = x[stored_at(from + id % inner, rows.s0, rows.s1)];
+}

@@ -1,0 +1,59 @@
+// y = EXPRESSION of strided inputs, over up to eight axes of which s0 is the innermost.
+// A work-item covers a patch of the two innermost. INPUTS(X) lists X(name, type, access).
+
+#define LOAD_SCALAR(name, type, at) const type name = name##_data[at];
+#define LOAD_HALF(name, type, at) const float name = vload_half(at, name##_data);
+#define LOAD_VECTOR(name, type, at) \
+    const V name = name##_step.s0 ? READ(name##_data + (at)) : (V)(name##_data[at]);
+#define STORE_SCALAR(at, value) y_data[at] = (OUTPUT)(value)
+#define STORE_HALF(at, value) vstore_half((float)(value), at, y_data)
+#define STORE_VECTOR(at, value) WRITE(y_data + (at), value)
+
+#define PARAMETER(name, type, access) global const type* name##_data, int name##_at, int8 name##_step,
+#define AT(name) (name##_at + i * name##_step.s0 + j * name##_step.s1)
+#define LOAD(name, type, access) LOAD_##access(name, type, AT(name))
+#define ADVANCE(name, type, access) \
+    name##_at += index.s2 * name##_step.s2 + index.s3 * name##_step.s3 + index.s4 * name##_step.s4 \
+               + index.s5 * name##_step.s5 + index.s6 * name##_step.s6 + index.s7 * name##_step.s7;
+
+// Removes the lowest digit from a number of mixed bases. Most are 0, and division is slow.
+INLINE int next_digit(uint* number, uint base) {
+    const uint whole = *number;
+    *number = 0;
+    if (whole >= base) *number = whole / base;
+    return whole - *number * base;
+}
+
+// Under a negative exponent, all but 1 and -1 round to 0.
+#define INTEGER_POWER(a, b) \
+    (b >= 0 ? power(a, b) : abs(a) == 1 ? power(a, b & 1) : 0)
+INLINE WRAPPING power(WRAPPING base, WRAPPING exponent) {
+    WRAPPING product = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) product *= base;
+    return product;
+}
+
+kernel void map(global OUTPUT* y_data, int y_at, int8 y_step, INPUTS(PARAMETER) SCALARS
+                int8 size, int2 patch, int count) {
+    uint id = get_global_id(0);
+    if (id >= (uint)count) return;
+    int8 index;
+    index.s0 = patch.s0 * next_digit(&id, patch.s0 == 1 ? size.s0 : (size.s0 - 1) / patch.s0 + 1);
+    index.s1 = patch.s1 * next_digit(&id, patch.s1 == 1 ? size.s1 : (size.s1 - 1) / patch.s1 + 1);
+    index.s2 = next_digit(&id, size.s2);
+    index.s3 = next_digit(&id, size.s3);
+    index.s4 = next_digit(&id, size.s4);
+    index.s5 = next_digit(&id, size.s5);
+    index.s6 = next_digit(&id, size.s6);
+    index.s7 = id;
+    ADVANCE(y, OUTPUT, NONE)
+    INPUTS(ADVANCE)
+    const int2 end = min(index.s01 + patch, size.s01);
+    for (int j = index.s1; j < end.s1; j++) {
+        for (int i = index.s0; i < end.s0; i++) {
+            INPUTS(LOAD)
+            STORE(AT(y), EXPRESSION);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+"""The kernels. Each family adds its rows to the table when imported."""
+
+from kernelry_gpu.kernels import (  # noqa: F401
+    elementwise,
+    movement,
+    normalization,
+    products,
+    reduction,
+    windows,
+)
+from kernelry_gpu.kernels.table import KERNELS, Task, encode
+
+__all__ = ["KERNELS", "Task", "encode"]

@@ -1,0 +1,81 @@
+"""Reductions, as passes that each shorten one run of axes by a constant factor."""
+
+import math
+from itertools import groupby
+
+import numpy as np
+
+from kernelry_gpu.encoder import Encoder
+from kernelry_gpu.kernels.mapping import fill, reshaped, scalar
+from kernelry_gpu.kernels.table import FLOATS, NUMBERS, ORDERED, Task, kernel
+from kernelry_gpu.layout import DType, Shape, View, ceil_div
+from kernelry_gpu.sources import source
+
+# What one work-item adds up. Short chains keep a GPU busy, and rounding errors from piling up.
+_CHAIN = 64
+_COMBINE = {"Sum": "SUMMED", "Mean": "SUMMED", "Max": "LARGER", "Min": "SMALLER"}
+
+
+def extreme(dtype: DType, sign: int) -> np.generic:
+    """The highest value of `dtype` for a sign of 1, and the lowest for -1."""
+    if dtype.kind == "f":
+        return scalar(sign * math.inf, dtype)
+    if dtype.kind == "b":
+        return np.uint8(sign > 0)
+    return scalar(np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min, dtype)
+
+
+def reduce(encoder: Encoder, name: str, x: View, axes: Shape) -> View:
+    """`x`, which is a whole block and not empty, with length 1 along `axes`."""
+    runs = [[*run] for reduced, run in groupby(range(len(x.shape)), axes.__contains__) if reduced]
+    count = math.prod(x.shape[axis] for axis in axes)
+    for run in runs:
+        # Padding lanes part the last axis from the one before it.
+        apart = run[-1] == len(x.shape) - 1 and x.block.padding and len(run) > 1
+        for part in (run[-1:], run[:-1]) if apart else (run,):
+            while math.prod(x.shape[axis] for axis in part) > 1:
+                left = math.prod(x.shape[axis] for axis in axes)
+                x = _shorten(encoder, name, x, part, left, count if name == "Mean" else 1)
+    return x
+
+
+def _shorten(encoder: Encoder, name: str, x: View, run: list[int], left: int, divisor: int) -> View:
+    """One pass over adjacent axes. The pass that ends the whole reduction divides."""
+    before, after = x.shape[: run[0]], x.shape[run[-1] + 1 :]
+    length = math.prod(x.shape[axis] for axis in run)
+    tuning, dtype = encoder.tuning, x.dtype
+    # The elements from one index of the run to the next, or if it ends the shape, in all of it.
+    span = x.strides[run[-1]] if after else length + x.block.padding
+    packed = tuning.pack and dtype == np.float32 and span % tuning.lanes == 0
+    lanes = tuning.lanes if packed else 1
+    steps = length if after else ceil_div(length, lanes)
+    pieces = ceil_div(steps, _CHAIN)
+    shape = (*before, *[1] * (len(run) - 1), pieces, *after)
+    y = encoder.empty(shape, dtype, x.block.padding if after else 0)
+    width = span // lanes if after else 1
+    count = math.prod(before) * pieces * width
+    # Neighbouring work-items of a GPU should read neighbouring addresses.
+    interleaved = not tuning.coarse and pieces > 1
+    walk = (1, pieces) if interleaved else (_CHAIN, 1)
+    combine = _COMBINE[name]
+    start = scalar(0, dtype) if combine == "SUMMED" else extreme(dtype, 1 if name == "Min" else -1)
+    if combine == "SUMMED" and dtype.kind == "i":
+        dtype = np.dtype(f"u{dtype.itemsize}")  # signed overflow is undefined in C
+    program = source("reduce", dtype=dtype, lanes=lanes, COMBINE=combine)
+    sizes = (count, pieces, width, steps, _CHAIN, *walk, 0 if after else length)
+    strides = (span * length, span) if after else (span, lanes)
+    final = scalar(divisor if left // length * pieces == 1 else 1, dtype)
+    encoder.launch(program, count, x.block, y.block, sizes, strides, start, final)
+    return y
+
+
+def _reduction(encoder: Encoder, task: Task) -> View:
+    x, (shape, dtype) = encoder.view(task.inputs["x"]), (task.output.shape, task.output.dtype)
+    if x.size == 0:
+        return fill(encoder, encoder.empty(shape, dtype), math.nan if task.name == "Mean" else 0)
+    return reshaped(encoder, reduce(encoder, task.name, x, task.attrs["axes"]), shape)
+
+
+kernel("Sum", dtypes=NUMBERS)(_reduction)
+kernel("Mean", dtypes=FLOATS)(_reduction)
+kernel("Max", "Min", dtypes=ORDERED)(_reduction)

@@ -1,0 +1,182 @@
+"""One OpenCL device at work: its queue, its buffers and its transfers."""
+
+import atexit
+import ctypes
+import os
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import pyopencl as cl
+
+import kernelry as kr
+from kernelry_gpu import devices
+from kernelry_gpu.layout import FLOAT32, Array, Block, DType, Shape, pack, stored_size, unpack
+from kernelry_gpu.limits import MAX_ELEMENTS
+from kernelry_gpu.pool import Pool
+from kernelry_gpu.programs import Programs
+from kernelry_gpu.sources import source
+
+Result = TypeVar("Result")
+# How far the host may run ahead of the device, which bounds what the queue holds on to.
+_MAX_QUEUED_COMMANDS = 2048
+_MAX_QUEUED_BYTES = 1 << 28
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
+
+
+def start(wanted: str) -> "Runtime":
+    """The best device that can build and run a kernel."""
+    failures = []
+    for device in devices.candidates(wanted):
+        try:
+            runtime = Runtime(device)
+            runtime.probe()
+        except (cl.Error, kr.BackendError) as error:
+            failures.append(f"{device.name.strip()}: {' '.join(str(error).split())[:400]}")
+        else:
+            runtime.guard_process()
+            return runtime
+    raise kr.BackendError(
+        f"no OpenCL device can run a kernel ({'; '.join(failures)}). {devices.INSTALL}"
+    )
+
+
+class Runtime:
+    """Not thread-safe: the engine lets one thread at a time into the backend."""
+
+    def __init__(self, device: Any) -> None:
+        self.limits = devices.limits_of(device)
+        self.context = cl.Context([device])
+        self.queue = cl.CommandQueue(self.context, device)
+        self.programs = Programs(self.context, device)
+        self.pool = Pool(self.new_buffer, self.limits.largest_buffer, self.limits.memory)
+        # An upload's event keeps its host array alive, and would wait if it were dropped.
+        self._queued: deque[tuple[Any, int]] = deque()
+        self._queued_bytes = 0
+
+    def probe(self) -> None:
+        block = self.upload(np.array([1, 2, 3], FLOAT32), 0)
+        kernel = self.programs.get(source("probe", dtype=FLOAT32)).shared_kernel
+        self.bind(kernel, enumerate([block]))
+        self.enqueue(kernel, 3, 1)
+        if self.download(block, (3,), FLOAT32).tolist() != [1, 3, 5]:
+            raise kr.BackendError("it computed a wrong result.")
+
+    def guard_process(self) -> None:
+        process = os.getpid()
+
+        def drain() -> None:
+            # A driver that is still compiling or running can crash the exiting process.
+            if os.getpid() == process:
+                self.queue.finish()
+
+        def abandon() -> None:
+            # Releasing OpenCL objects in a forked child can wait forever, so never let it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+        atexit.register(drain)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=abandon)
+
+    def require_usable(self) -> None:
+        devices.require_own_process()
+        if not devices.is_named(self.limits.name, kr.flags.gpu_device):
+            raise kr.BackendError(
+                f"gpu_device is {kr.flags.gpu_device!r}, but 'gpu' has already started on "
+                f"{self.limits.name!r}. Set the flag before the backend's first use."
+            )
+
+    def block(self, shape: Shape, dtype: DType, padding: int) -> Block:
+        """A block that has no buffer yet, but is known to fit one."""
+        block = Block(shape, dtype, padding)
+        limit = min(self.limits.largest_buffer, MAX_ELEMENTS * dtype.itemsize)
+        if block.stored_bytes > limit:
+            raise kr.BackendError(
+                f"A {dtype} tensor of shape {shape} needs {block.stored_bytes} bytes, but a buffer "
+                f"on {self.limits.name!r} holds at most {limit}. Split it, or use 'cpu'."
+            )
+        return block
+
+    def allocate(self, shape: Shape, dtype: DType, padding: int) -> Block:
+        block = self.block(shape, dtype, padding)
+        block.borrow(self.pool)
+        return block
+
+    def new_buffer(self, nbytes: int) -> Any:
+        return self._attempt(cl.Buffer, self.context, cl.mem_flags.READ_WRITE, nbytes)
+
+    def upload(self, array: Array, padding: int) -> Block:
+        block = self.allocate(array.shape, array.dtype, padding)
+        if block.stored_bytes:
+            stored = pack(array, padding).reshape(-1)
+            copy: Any = cl.enqueue_copy
+            event = self._attempt(copy, self.queue, block.buffer, stored, is_blocking=False)
+            self._track(event, block.stored_bytes)
+        return block
+
+    def download(self, block: Block, shape: Shape, dtype: DType) -> Array:
+        stored = np.empty(stored_size(shape, block.padding), dtype)
+        if stored.size:
+            self._attempt(cl.enqueue_copy, self.queue, stored, block.buffer)
+            self._forget_queued()
+        return unpack(stored, shape, block.padding)
+
+    def bind(self, kernel: Any, arguments: Iterable[tuple[int, Any]]) -> None:
+        """Set arguments by position: blocks, ints, tuples of ints (as vectors), NumPy scalars."""
+        for index, argument in arguments:
+            kind = type(argument)
+            if kind is Block:
+                argument = argument.buffer
+            elif kind is tuple:
+                argument = struct.pack(f"={len(argument)}i", *argument)
+            elif kind is int or kind is bool:
+                argument = struct.pack("=i", argument)
+            self._attempt(kernel.set_arg, index, argument)
+
+    def enqueue(self, kernel: Any, items: int, group: int) -> None:
+        event = self._attempt(cl.enqueue_nd_range_kernel, self.queue, kernel, (items,), (group,))
+        self._track(event, 0)
+
+    def flush(self) -> None:
+        """Some drivers start nothing until told to."""
+        self._attempt(self.queue.flush)
+
+    def finish(self) -> None:
+        self._attempt(self.queue.finish)
+        self._forget_queued()
+
+    def _track(self, event: Any, nbytes: int) -> None:
+        self._queued.append((event, nbytes))
+        self._queued_bytes += nbytes
+        while len(self._queued) > _MAX_QUEUED_COMMANDS or (
+            self._queued_bytes - nbytes > _MAX_QUEUED_BYTES
+        ):
+            oldest, size = self._queued.popleft()
+            self._queued_bytes -= size
+            self._attempt(oldest.wait)
+
+    def _forget_queued(self) -> None:
+        self._queued.clear()
+        self._queued_bytes = 0
+
+    def _attempt(self, function: Callable[..., Result], *args: Any, **options: Any) -> Result:
+        try:
+            try:
+                return function(*args, **options)
+            except cl.Error as error:
+                if error.code not in _OUT_OF_MEMORY:
+                    raise
+            # Drivers allocate at a buffer's first use, so any command can run out of memory.
+            self.queue.finish()
+            self.pool.clear()
+            return function(*args, **options)
+        except cl.Error as error:
+            full = error.code in _OUT_OF_MEMORY
+            fix = " Its memory may be full: release tensors, or use smaller ones." if full else ""
+            raise kr.BackendError(f"OpenCL failed on {self.limits.name!r}: {error}.{fix}") from None
