@@ -85,27 +85,35 @@ class EagerPrograms:
 
     def run(self, call: kr.Call, settings: Hashable) -> Any:
         """`settings` is whatever else `build` depends on."""
-        given = call.inputs.values()
-        operands = [x for one in given for x in (one if type(one) is tuple else [one])]
+        inputs = call.inputs
+        operands = [x for one in inputs.values() for x in (one if type(one) is tuple else [one])]
+        weights = [n for n in _WEIGHT_NAMES if n in inputs and not inputs[n].is_temporary]
         # repr tells 0.0 from -0.0, and finds NaN equal to itself.
-        key = (settings, call.name, repr(call.attrs), *call.inputs, *[x.shape for x in operands])
+        key = (
+            settings,
+            call.name,
+            repr(call.attrs),
+            *inputs,
+            *weights,
+            *[x.shape for x in operands],
+        )
         program = self._programs.get(key)
         if program is None:
             if len(self._programs) >= _MAX_EAGER_PROGRAMS:
                 self._programs.clear()
-            program = self._programs[key] = self._build(*_graph_of(call))
+            program = self._programs[key] = self._build(*_graph_of(call, weights))
         return program.on_operands(operands)[0]
 
 
-def _graph_of(call: kr.Call) -> tuple[Graph, list[Value]]:
-    """The call as a graph of one node, and those of its inputs that are weights."""
+def _graph_of(call: kr.Call, weights: list[str]) -> tuple[Graph, list[Value]]:
+    """The call as a graph of one node, and the values of its inputs named in `weights`."""
 
-    def value(given: Any) -> Any:
-        if type(given) is tuple:
-            return tuple(map(value, given))
-        return Value(call.outputs[0]._replace(shape=given.shape, dtype=given.dtype))
+    def value(operand: Any) -> Value:
+        return Value(call.outputs[0]._replace(shape=operand.shape, dtype=operand.dtype))
 
-    inputs = {name: value(given) for name, given in call.inputs.items()}
+    inputs: dict[str, Any] = {
+        name: tuple(map(value, given)) if type(given) is tuple else value(given)
+        for name, given in call.inputs.items()
+    }
     node = Node(call.name, inputs, dict(call.attrs), tuple(map(Value, call.outputs)))
-    weights = [inputs[name] for name in _WEIGHT_NAMES if name in inputs]
-    return Graph(list(node.operands()), [node], node.outputs), weights
+    return Graph(list(node.operands()), [node], node.outputs), [inputs[name] for name in weights]

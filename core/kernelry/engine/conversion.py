@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine import dtypes
-from kernelry.engine.backends import get_backend
+from kernelry.engine.backends import current_device, get_backend
 from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ArgumentError, DTypeError, KernelryError, ShapeError
+from kernelry.engine.scope import current_scope
 from kernelry.engine.spec import Spec
-from kernelry.engine.storage import Storage
+from kernelry.engine.storage import Lent, Storage
 from kernelry.engine.tensor import Tensor
 
 PYTHON_NUMBERS = frozenset({bool, int, float, complex})
@@ -45,13 +46,23 @@ def as_tensor(op: str, data: Any, dtype: DType | None = None) -> Tensor:
     return borrow(op, array)
 
 
-def borrow(op: str, array: Array) -> Tensor:
+def borrow(op: str, array: Array, kind: type[Storage] = Storage) -> Tensor:
     """A tensor over `array`, copied only if its layout requires it. Nobody may write to it."""
     dtype = dtypes.as_dtype(op, array.dtype)
     host = np.asarray(array, dtype, order="C")
     host = host.view() if host.flags.aligned else host.copy()
     host.setflags(write=False)
-    return Tensor(Storage(Spec(host.shape, dtype), host), get_backend())
+    return Tensor(kind(Spec(host.shape, dtype), host), get_backend())
+
+
+def lend(op: str, data: Any) -> Any:
+    """Spare an array its copy, for an op whose result shares no memory with its inputs.
+
+    A trace would keep the array, and a device may read it after the op has returned.
+    """
+    if type(data) is not np.ndarray or current_scope().interceptors:
+        return data
+    return borrow(op, data, Lent) if current_device().host_memory else data
 
 
 def _only_python_numbers(data: Any) -> bool:

@@ -55,7 +55,7 @@ class Storage:
     def is_on(self, device: Device) -> bool:
         return (device, _PLAIN) in self.copies
 
-    def alias(self, shape: Shape) -> "Alias":
+    def alias(self, shape: Shape) -> "Storage":
         """The host copy under another shape, remembered so that its own copies are made once."""
         if self.aliases is None:
             self.aliases = {}
@@ -88,6 +88,15 @@ class Alias(Storage):
     """Counts as a copy of its source, not as a tensor."""
 
     __slots__ = ()
+
+
+class Lent(Storage):
+    """A caller's NumPy array, for the length of one op."""
+
+    __slots__ = ()
+
+    def alias(self, shape: Shape) -> Storage:
+        return Lent(Spec(shape, self.spec.dtype), self.read().reshape(shape))
 
 
 class Absent(Storage):
@@ -127,6 +136,11 @@ class Operand:
     @property
     def dtype(self) -> DType:
         return self._storage.spec.dtype
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether no later call can see this tensor, so that `cached` would gain nothing."""
+        return type(self._storage) is Lent
 
     def numpy(self) -> Array:
         """The data as a read-only array, with no upload."""

@@ -15,14 +15,14 @@ from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import broadcast_shapes, require_canonical
 from kernelry.ops.epilogue import Epilogue, declare_product
 from kernelry.ops.manipulation import broadcast_to, operand_as, result_as
-from kernelry.ops.promotion import promote, promote_named, shared_dtype
+from kernelry.ops.promotion import promote_named, shared_dtype
 from kernelry.ops.sample_data import Rng, values, with_one
 
 
 def matmul(a: Any, b: Any, /) -> Tensor:
     """The matrix product over the last two axes; the others broadcast."""
     attrs = {"transpose_a": False, "transpose_b": False}
-    a, b = promote("BatchMatMul", a, b)
+    a, b = promote_named("BatchMatMul", {"a": a, "b": b}).values()
     inputs, shape = _as_batches("BatchMatMul", a, b, attrs)
     return result_as(dispatch("BatchMatMul", inputs, attrs), shape)
 

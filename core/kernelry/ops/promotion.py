@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine import dtypes
-from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor
+from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor, lend
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import DTypeError
@@ -47,9 +47,9 @@ def promote(op: str, *operands: Any, inexact: bool = False) -> list[Tensor]:
 
 
 def promote_named(op: str, required: Inputs, **optional: Any) -> dict[str, Tensor]:
-    """`promote` for a kernel's inputs. Optional ones that are None are left out."""
+    """`promote` for the inputs of a kernel that computes a new array. None means absent."""
     present = {**required, **{name: x for name, x in optional.items() if x is not None}}
-    return dict(zip(present, promote(op, *present.values()), strict=True))
+    return dict(zip(present, promote(op, *(lend(op, x) for x in present.values())), strict=True))
 
 
 def shared_dtype(op: str, inputs: Inputs, allowed: tuple[DType, ...]) -> DType:
