@@ -13,8 +13,16 @@ PRODUCTS = {
 }
 POOLS = {"MaxPool", "AvgPool"}
 BUILT_IN = {name for name in list_ops() if op_named(name).infer.__module__.startswith("kernelry.")}
+FLOAT32_FAMILIES = {
+    *("Add", "Sub", "Multiply", "RealDiv", "Pow", "Maximum", "Minimum", "ClipByValue"),
+    *("Abs", "Neg", "Square", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Tanh", "Floor"),
+    *("Relu", "Relu6", "Elu", "Prelu", "LeakyRelu", "Sigmoid", "FusedBatchNorm", "Softmax"),
+    *("Sum", "Mean", "Max", "Min"),
+    *("Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", "Concat", "GatherV2"),
+}
 # The kernels that each backend must run itself, on float32 arrays that are not empty.
 NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS, "gpu": BUILT_IN}
+NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES
 
 
 def run(kernel, function, *args, **kwargs):

@@ -1,0 +1,6 @@
+"""The `wasm` backend: generated WebAssembly with 128-bit SIMD, run by wasmtime."""
+
+from kernelry_wasm.backend import WasmBackend
+from kernelry_wasm.user_modules import Module
+
+__all__ = ["Module", "WasmBackend"]

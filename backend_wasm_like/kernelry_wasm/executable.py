@@ -1,0 +1,84 @@
+"""A program loaded into the sandbox, and run by one call."""
+
+import ctypes
+import time
+from functools import partial
+from typing import Any
+
+import wasmtime
+
+from kernelry_cpu.code_cache import cached_object
+from kernelry_cpu.kernels.layout import Layout
+from kernelry_cpu.kernels.program import Program
+from kernelry_cpu.simd.compiler import Machine, compile_object
+from kernelry_cpu.simd.function import ENTRY
+from kernelry_cpu.simd.kernel import Kernel
+from kernelry_cpu.simd.runner import SerialRunner
+from kernelry_cpu.simd.targets import WASM
+from kernelry_wasm.heap import Block
+from kernelry_wasm.sandbox import Sandbox, as_i32
+
+_WORD_BYTES = _FLOAT_BYTES = 4
+
+
+def _function(sandbox: Sandbox, generated: Kernel | SerialRunner) -> Any:
+    def module() -> wasmtime.Module:
+        machine = Machine(generated.target.triple, generated.target.features)
+        code = cached_object(repr(generated), lambda: compile_object(generated.source(), machine))
+        return wasmtime.Module(sandbox.engine, code)
+
+    return sandbox.exports(generated, module)[ENTRY]
+
+
+class Executable:
+    def __init__(self, sandbox: Sandbox, program: Program) -> None:
+        self._sandbox, self._program, self._layout = sandbox, program, Layout(program)
+        self.given = self._layout.given
+        self._bases = sandbox.allocate(_WORD_BYTES * (1 + len(program.outputs) + len(self.given)))
+        self._link()
+
+    def _link(self) -> None:
+        sandbox = self._sandbox
+        sandbox.renew_if_crowded()
+        words = self._layout.words(lambda k: sandbox.index_of(k, partial(_function, sandbox, k)))
+        self._words = sandbox.allocate(_WORD_BYTES * len(words))
+        self._write(self._words, words)
+        self._runner = _function(sandbox, SerialRunner(WASM))
+        self._generation = sandbox.generation
+
+    def _write(self, block: Block, words: list[int]) -> None:
+        self._sandbox.write(block.address, (ctypes.c_uint32 * len(words))(*words), block.nbytes)
+
+    @staticmethod
+    def address_of(handle: Block) -> int:
+        return handle.address
+
+    def run(self, addresses: list[int], owners: object) -> tuple[Block, ...]:
+        arena, *outputs = self._prepare(addresses)
+        self._run_steps(0, len(self._program.steps))
+        del arena
+        return tuple(outputs)
+
+    def timed(
+        self, addresses: list[int], owners: object
+    ) -> tuple[tuple[Block, ...], list[tuple[str, float]]]:
+        """One call for each step, since the sandbox has no clock."""
+        blocks, seconds = self._prepare(addresses), []
+        for i, step in enumerate(self._program.steps):
+            start = time.perf_counter()
+            self._run_steps(i, i + 1)
+            seconds.append((step.name, time.perf_counter() - start))
+        return tuple(blocks[1:]), seconds
+
+    def _prepare(self, addresses: list[int]) -> list[Block]:
+        """The arena and the outputs."""
+        if self._generation != self._sandbox.generation:
+            self._link()
+        sizes = [self._layout.arena_size, *(buffer.size for buffer in self._program.outputs)]
+        blocks = [self._sandbox.allocate(_FLOAT_BYTES * size) for size in sizes]
+        self._write(self._bases, [*(block.address for block in blocks), *addresses])
+        return blocks
+
+    def _run_steps(self, first: int, end: int) -> None:
+        words, bases = as_i32(self._words.address), as_i32(self._bases.address)
+        self._sandbox.call("a generated kernel", self._runner, words, first, end, bases)
