@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import kernelry as kr
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
@@ -20,6 +22,14 @@ def shared_file(name):
     if not (SHARED / name).exists():
         missing(f"needs ../shared/{name} beside the checkout")
     return SHARED / name
+
+
+def require_backend(name):
+    try:
+        with kr.use_backend(name):
+            pass
+    except kr.BackendError as error:
+        missing(str(error))
 
 
 def program(name, package):

@@ -1,0 +1,65 @@
+"""The examples in the manual and in examples/ run as written."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import image_models
+import kernelry as kr
+from requirements import require_backend, shared_file
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+def run(script, folder):
+    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if python_of(p)], ids=lambda page: page.name)
+def test_page(page, tmp_path):
+    code = python_of(page)
+    for name in ("mobilenet_v2", "resnet18", "resnet50"):
+        if f"{name}.onnx" in code:
+            (tmp_path / f"{name}.onnx").symlink_to(image_models.model_path(name))
+    if "cat.png" in code:
+        (tmp_path / "cat.png").symlink_to(shared_file("data/cat.png"))
+    if '"gpu"' in code:
+        require_backend("gpu")
+    (tmp_path / "page.py").write_text(code)
+    run("page.py", tmp_path)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_example(script, tmp_path):
+    if '"gpu"' in script.read_text():
+        require_backend("gpu")
+    run(script, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_flag_is_documented():
+    listing = "import kernelry as kr; print(*dir(kr.flags))"
+    names = subprocess.check_output([sys.executable, "-c", listing], text=True).split()
+    manual = "".join(page.read_text() for page in PAGES)
+    flags = [name for name in names if not callable(getattr(kr.flags, name))]
+    assert [name for name in flags if f"`{name}`" not in manual] == []
