@@ -46,7 +46,7 @@ class Programs:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 built = self._build(source.text())
-            kernel = cl.Kernel(built, name)
+            kernel: Any = cl.Kernel(built, name)
             limit = cl.kernel_work_group_info.WORK_GROUP_SIZE
             return Program(name, built, kernel, kernel.get_work_group_info(limit, self._device))
         except cl.Error as error:

@@ -37,12 +37,12 @@ kernel __attribute__((reqd_work_group_size(SIDE * SIDE, 1, 1))) void product_loc
     V sums[ROWS][VECTORS];
     EACH(r, ROWS) EACH(v, VECTORS) sums[r][v] = (V)(0);
 
-    // Round n fetches step n and multiplies step n - 1.
-    const int rounds = cells * ((depth + STEP - 1) / STEP);
+    // Turn n fetches step n and multiplies step n - 1.
+    const int turns = cells * ((depth + STEP - 1) / STEP);
     int i = 0, j = 0, k = 0;
-    for (int round = 0; round <= rounds; round++) {
+    for (int turn = 0; turn <= turns; turn++) {
         V next_x = (V)(0), next_weight = (V)(0);
-        if (round < rounds) {
+        if (turn < turns) {
             const int down = top + i * dilations.x, along = left + j * dilations.y;
             if ((uint)down < (uint)image.x && (uint)along < (uint)image.y) {
                 global const T* pixel = x + ((first_line + down) * image.y + along) * x_pitch;
@@ -58,17 +58,17 @@ kernel __attribute__((reqd_work_group_size(SIDE * SIDE, 1, 1))) void product_loc
                 if (++j == window.y) j = 0, i++;
             }
         }
-        if (round > 0) {
+        if (turn > 0) {
             EACH(step, STEP) {
                 V loaded[VECTORS];
                 EACH(v, VECTORS) loaded[v] = weight_tile[step][v * SIDE + own_column];
-                EACH(quad, ROWS / 4) {
-                    const V values = x_tile[step][quad * SIDE + own_row];
+                EACH(run, ROWS / 4) {
+                    const V values = x_tile[step][run * SIDE + own_row];
                     EACH(v, VECTORS) {
-                        sums[quad * 4 + 0][v] += values.s0 * loaded[v];
-                        sums[quad * 4 + 1][v] += values.s1 * loaded[v];
-                        sums[quad * 4 + 2][v] += values.s2 * loaded[v];
-                        sums[quad * 4 + 3][v] += values.s3 * loaded[v];
+                        sums[run * 4 + 0][v] += values.s0 * loaded[v];
+                        sums[run * 4 + 1][v] += values.s1 * loaded[v];
+                        sums[run * 4 + 2][v] += values.s2 * loaded[v];
+                        sums[run * 4 + 3][v] += values.s3 * loaded[v];
                     }
                 }
             }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,10 +33,17 @@ _NONE: Mapping[str, Any] = {}
 Axis = tuple[int, Shape]
 
 
+class Choice(NamedTuple):
+    """One of several expressions that share a program."""
+
+    expressions: tuple[str, ...]
+    chosen: int
+
+
 def map_into(
     encoder: Encoder,
     y: View,
-    expression: str,
+    expression: str | Choice,
     inputs: Mapping[str, View],
     scalars: Mapping[str, np.generic] = _NONE,
     packed: bool = True,
@@ -56,8 +63,9 @@ def map_into(
     for view, strides in zip(views, zip(*(s for _, s in axes), strict=True), strict=True):
         arguments += (view.block, view.offset, strides)
     types = tuple((name, x.dtype) for name, x in inputs.items())
-    program = _source(expression, y.dtype, types, tuple(scalars), lanes)
-    encoder.launch(program, count, *arguments, *scalars.values(), sizes, patch, count)
+    expressions, chosen = ((expression,), 0) if isinstance(expression, str) else expression
+    program = _source(expressions, y.dtype, types, tuple(scalars), lanes)
+    encoder.launch(program, count, *arguments, *scalars.values(), sizes, patch, count, chosen)
     return y
 
 
@@ -164,7 +172,7 @@ def _merged(axes: list[Axis]) -> list[Axis]:
 
 @cache
 def _source(
-    expression: str,
+    expressions: tuple[str, ...],
     result: DType,
     inputs: tuple[tuple[str, DType], ...],
     scalars: tuple[str, ...],
@@ -181,7 +189,7 @@ def _source(
         "SCALARS": " ".join(f"T {name}," for name in scalars),
         "OUTPUT": c_type(result),
         "STORE": f"STORE_{access(result)}",
-        "WRAPPING": "ulong" if computed.itemsize == 8 else "uint",
-        "EXPRESSION": f"({expression})",
+        "WRAPPING": "ulong" if computed.name.endswith("int64") else "uint",
+        "EXPRESSIONS(X)": " ".join(f"X({i}, ({text}))" for i, text in enumerate(expressions)),
     }
     return source("map", dtype=FLOAT32 if computed == FLOAT16 else computed, lanes=lanes, **macros)
