@@ -20,9 +20,11 @@ FLOAT32_FAMILIES = {
     *("Sum", "Mean", "Max", "Min"),
     *("Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", "Concat", "GatherV2"),
 }
+SELECTING = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Select", "Cast"}
 # The kernels that each backend must run itself, on float32 arrays that are not empty.
-NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS, "gpu": BUILT_IN}
+NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}
 NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES
+NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING
 
 
 def run(kernel, function, *args, **kwargs):

@@ -1,6 +1,7 @@
 """Elementwise kernels and activations."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,16 @@ def prelu(x: Array, slopes: Any) -> Array:
     return np.where(x < 0, x * slopes, x)
 
 
-def _floor(x: Array) -> Any:
-    return np.floor(x) if x.dtype.kind == "f" else x
+def _unless_integer(rounding: Callable[[Array], Any], x: Array) -> Any:
+    return x if x.dtype.kind in "iu" else rounding(x)
+
+
+def _floor_divide(a: Array, b: Array) -> Any:
+    y = np.floor_divide(a, b)
+    if a.dtype.kind == "f" and (np.isinf(a).any() or np.isinf(b).any()):
+        # NumPy follows Python, in which inf // 2 is NaN and 2 // -inf is -1.
+        return np.where(np.isinf(a) | np.isinf(b), a / b, y)
+    return y
 
 
 def _power(a: Array, b: Array) -> Any:
@@ -50,7 +59,31 @@ UNARY: dict[str, Callable[..., Any]] = {
     "Log": np.log,
     "Log1p": np.log1p,
     "Tanh": np.tanh,
-    "Floor": _floor,
+    "Floor": partial(_unless_integer, np.floor),
+    "Ceil": partial(_unless_integer, np.ceil),
+    "Trunc": partial(_unless_integer, np.trunc),
+    "Round": partial(_unless_integer, np.rint),
+    "Sign": np.sign,
+    "Conj": np.conj,
+    "Real": np.real,
+    "Imag": np.imag,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Tan": np.tan,
+    "Asin": np.arcsin,
+    "Acos": np.arccos,
+    "Atan": np.arctan,
+    "Sinh": np.sinh,
+    "Cosh": np.cosh,
+    "Asinh": np.arcsinh,
+    "Acosh": np.arccosh,
+    "Atanh": np.arctanh,
+    "Log2": np.log2,
+    "Log10": np.log10,
+    "IsFinite": np.isfinite,
+    "IsInf": np.isinf,
+    "SignBit": np.signbit,
+    "BitwiseNot": np.invert,
     "Relu": relu,
     "Relu6": relu6,
     "Elu": elu,
@@ -65,6 +98,18 @@ BINARY: dict[str, Callable[..., Any]] = {
     "Maximum": np.maximum,
     "Minimum": np.minimum,
     "Prelu": prelu,
+    "FloorDiv": _floor_divide,
+    "Mod": np.remainder,
+    "Atan2": np.arctan2,
+    "Hypot": np.hypot,
+    "LogAddExp": np.logaddexp,
+    "CopySign": np.copysign,
+    "NextAfter": np.nextafter,
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseOr": np.bitwise_or,
+    "BitwiseXor": np.bitwise_xor,
+    "LeftShift": np.left_shift,
+    "RightShift": np.right_shift,
     "Equal": np.equal,
     "NotEqual": np.not_equal,
     "Less": np.less,
@@ -84,7 +129,7 @@ def leaky_relu(x: Array, alpha: float) -> Array:
 
 @implements("ClipByValue")
 def clip(x: Array, min: float, max: float) -> Any:
-    return np.minimum(np.maximum(x, min), max)
+    return np.clip(x, min, max)
 
 
 @implements("Select")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import kernelry as kr
-from kernelry_cpu.impl.backend import Array, implements
+from kernelry_cpu.impl.backend import Array, implements, widened
 
 Ints = tuple[int, ...]
 
@@ -45,12 +45,12 @@ def strided_slice(x: Array, begin: Ints, size: Ints, strides: Ints) -> Array:
     return np.array(from_begin[tuple(slice(count) for count in size)], order="C")
 
 
-def check_indices(indices: Array, shape: Ints, axis: int) -> None:
+def check_indices(indices: Array, shape: Ints, axis: int, op: str = "GatherV2") -> None:
     length = shape[axis]
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not -length <= int(index) < length:
             raise kr.IndexingError(
-                f"GatherV2: index {index} is out of range for axis {axis} of x {shape}. "
+                f"{op}: index {index} is out of range for axis {axis} of x {shape}. "
                 f"Use {-length} to {length - 1}."
             )
 
@@ -59,3 +59,16 @@ def check_indices(indices: Array, shape: Ints, axis: int) -> None:
 def gather(x: Array, indices: Array, axis: int) -> Any:
     check_indices(indices, x.shape, axis)
     return np.take(x, indices.astype(np.intp, copy=False), axis)
+
+
+@implements("Scatter")
+def scatter(x: Array, indices: Array, updates: Array, axis: int, add: bool) -> Array:
+    check_indices(indices, x.shape, axis, "Scatter")
+    where: Any = (*[slice(None)] * axis, indices.astype(np.intp, copy=False))
+    if add:
+        y = np.array(widened(x))
+        np.add.at(y, where, updates)
+    else:
+        y = np.array(x)
+        y[where] = updates
+    return y.astype(x.dtype, copy=False)

@@ -1,6 +1,8 @@
 """Reductions."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,33 @@ def sum(x: Array, axes: Axes, keep_dims: bool) -> Any:
 def mean(x: Array, axes: Axes, keep_dims: bool) -> Any:
     count = math.prod(x.shape[axis] for axis in axes)
     return (total(x, axes, keep_dims) / count).astype(x.dtype, copy=False)
+
+
+@implements("Prod")
+def prod(x: Array, axes: Axes, keep_dims: bool) -> Any:
+    return x.prod(axes, x.dtype, keepdims=keep_dims)
+
+
+@implements("All")
+def all(x: Array, axes: Axes, keep_dims: bool) -> Any:
+    return x.all(axes, keepdims=keep_dims)
+
+
+@implements("Any")
+def any(x: Array, axes: Axes, keep_dims: bool) -> Any:
+    return x.any(axes, keepdims=keep_dims)
+
+
+def _position(find: Callable[..., Any], x: Array, axes: Axes, keep_dims: bool) -> Any:
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    count = math.prod(x.shape[axis] for axis in axes)
+    rows = x.transpose(*kept, *axes) if x.ndim else x
+    y = np.asarray(find(rows.reshape(*rows.shape[: len(kept)], count), axis=-1), np.int64)
+    return np.expand_dims(y, axes) if keep_dims else y
+
+
+implements("ArgMax")(partial(_position, np.argmax))
+implements("ArgMin")(partial(_position, np.argmin))
 
 
 @implements("Max")

@@ -9,11 +9,15 @@ import numpy as np
 import kernelry  # the operators reach the ops: the one import against the layers' direction
 from kernelry.engine.backends import device_of
 from kernelry.engine.dtypes import Array, DType
-from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
+from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError, choices
 from kernelry.engine.spec import Shape
 from kernelry.engine.storage import Absent, Storage
 
 Operator = Callable[["Tensor", Any], "Tensor"]
+Method = Callable[..., "Tensor"]
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+# What NumPy's functions pass to the methods of the same name, if only as None.
+_UNLESS_NONE = ("out", "dtype")
 
 
 def _operator(name: str, reflected: bool = False) -> Operator:
@@ -23,6 +27,33 @@ def _operator(name: str, reflected: bool = False) -> Operator:
         function = getattr(kernelry, name)
         return function(other, self) if reflected else function(self, other)
 
+    return method
+
+
+def _operators(name: str) -> tuple[Operator, Operator, Operator]:
+    """The plain, the reflected and the in-place operator."""
+
+    def in_place(self: "Tensor", other: Any) -> "Tensor":
+        return self._update(name, getattr(kernelry, name)(self, other))
+
+    return _operator(name), _operator(name, True), in_place
+
+
+def _method(name: str, *positional: str) -> Method:
+    """Function `name` as a method that also takes these keywords by position, as NumPy's does."""
+
+    def method(self: "Tensor", *args: Any, **given: Any) -> Any:
+        if len(args) > len(positional):
+            raise TypeError(f"{name}: by position, it takes only {positional}. Use keywords.")
+        given.update(zip(positional, args, strict=False))
+        options = {
+            "correction" if key == "ddof" else key: value
+            for key, value in given.items()
+            if key not in _UNLESS_NONE or value is not None
+        }
+        return getattr(kernelry, name)(self, **options)
+
+    method.__doc__ = f"`kr.{name}` of this tensor."
     return method
 
 
@@ -58,12 +89,82 @@ class Tensor:
         """The backend that was current, or was asked for, when this tensor was made."""
         return self._device
 
+    @property
+    def T(self) -> "Tensor":
+        """This tensor with its axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Tensor":
+        """This tensor with its last two axes swapped."""
+        return kernelry.matrix_transpose(self)
+
+    @property
+    def real(self) -> "Tensor":
+        return kernelry.real(self)
+
+    @property
+    def imag(self) -> "Tensor":
+        return kernelry.imag(self)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ShapeError(
+                f"A tensor of shape {self.shape} is not one number. Reduce or index it first."
+            )
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        """The data as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def copy(self) -> "Tensor":
+        """The same value, to assign to without changing this tensor. No data is copied."""
+        return Tensor(self._storage, self._device)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> "Tensor":
+        return kernelry.astype(self, dtype, copy=copy)
+
+    def reshape(self, *shape: Any, order: str = "C") -> "Tensor":
+        """Takes a tuple, or the lengths one by one."""
+        if order != "C":
+            raise ArgumentError(f"Reshape: order is {order!r}. Use 'C', and transpose for 'F'.")
+        return kernelry.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def flatten(self) -> "Tensor":
+        return self.reshape(self.size)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        """Takes a tuple, or the axes one by one. With none, it reverses them."""
+        order = axes[0] if len(axes) == 1 else axes or None
+        return kernelry.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
+
+    def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> "Tensor":
+        x = self.flatten() if axis is None else self
+        return kernelry.cumulative_sum(x, axis=axis, dtype=dtype)
+
+    def cumprod(self, axis: int | None = None, *, dtype: Any = None) -> "Tensor":
+        x = self.flatten() if axis is None else self
+        return kernelry.cumulative_prod(x, axis=axis, dtype=dtype)
+
+    ravel = flatten
+    sum, prod = _method("sum", "axis", "dtype"), _method("prod", "axis", "dtype")
+    mean, std, var = _method("mean", "axis"), _method("std", "axis"), _method("var", "axis")
+    max, argmax = _method("max", "axis"), _method("argmax", "axis")
+    min, argmin = _method("min", "axis"), _method("argmin", "axis")
+    all, any = _method("all", "axis"), _method("any", "axis")
+    squeeze, argsort = _method("squeeze", "axis"), _method("argsort", "axis")
+    clip, round, conj = _method("clip", "min", "max"), _method("round"), _method("conj")
+
     def numpy(self) -> Array:
         """The data as a read-only array. `numpy.array(x)` gives a writable copy."""
         return self._storage.read().view()
 
-    def to_device(self, device: str, /) -> "Tensor":
+    def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
         """The same value, with a copy placed on backend `device`."""
+        if stream is not None:
+            raise ArgumentError(f"to_device: stream is {stream!r}, but there are no streams.")
         target = device_of(device)
         if not isinstance(self._storage, Absent):
             self._storage.handle_on(target)
@@ -72,6 +173,26 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ArgumentError(
+                f"Unknown Array API version {api_version!r}. {choices(api_version, API_VERSIONS)}"
+            )
+        return kernelry
+
+    def __dlpack__(self, /, *, copy: bool | None = None, **options: Any) -> Any:
+        # Some consumers ignore the read-only mark, so they share the data only on request.
+        array = self.numpy() if copy is False else np.array(self.numpy())
+        return array.__dlpack__(**{key: v for key, v in options.items() if v is not None})
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # the host, whichever backend holds the data
+
+    def __deepcopy__(self, memo: object = None) -> "Tensor":
+        return self.copy()
+
+    __copy__ = copy
+
     def __reduce__(self) -> tuple[Any, ...]:
         return kernelry.asarray, (self.numpy(),)
 
@@ -79,26 +200,40 @@ class Tensor:
         message = "was disposed. Call kr.dispose only after a tensor's last use."
         self._storage = Absent(self._storage.spec, ArgumentError, message)
 
-    def _scalar(self) -> Any:
-        if self.size != 1:
+    def _update(self, op: str, result: "Tensor") -> "Tensor":
+        """Take the value of `result`. Other tensors and graphs keep the old storage."""
+        if result.shape != self.shape:
             raise ShapeError(
-                f"A tensor of shape {self.shape} is not one number. Reduce or index it first."
+                f"{op}: a result of shape {result.shape} does not fit in place into {self.shape}. "
+                "Use the plain operator."
             )
-        return self.numpy().item()
+        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise DTypeError(
+                f"{op}: a result of dtype {result.dtype} does not fit in place into {self.dtype}. "
+                "Use the plain operator."
+            )
+        self._storage = kernelry.astype(result, self.dtype)._storage
+        return self
 
     def __bool__(self) -> bool:
-        return bool(self._scalar())
+        return bool(self.item())
 
     def __int__(self) -> int:
-        return int(self._scalar())
+        return int(self.item())
 
     def __float__(self) -> float:
-        return float(self._scalar())
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
             raise DTypeError(f"A {self._storage.spec} tensor is no index. Use a 0-d integer.")
-        return operator.index(self._scalar())
+        return operator.index(self.item())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -120,15 +255,28 @@ class Tensor:
     def __neg__(self) -> "Tensor":
         return kernelry.negative(self)
 
+    def __pos__(self) -> "Tensor":
+        return kernelry.positive(self)
+
+    def __invert__(self) -> "Tensor":
+        return kernelry.bitwise_invert(self)
+
     def __abs__(self) -> "Tensor":
         return kernelry.abs(self)
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from kernelry.engine.errors import ArgumentError
+
 
 class Tree(NamedTuple):
     """A structure without its leaves. Hashable if its static parts are."""
@@ -45,6 +47,33 @@ def _unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         mapping.update(zip(tree.static, children, strict=True))
         return mapping
     return tree.kind(*children) if hasattr(tree.kind, "_fields") else tree.kind(children)
+
+
+def tree_map(f: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
+    """`f` applied to corresponding leaves of nested lists, tuples and dicts. None stays None."""
+    return _map(f, (tree, *others), "")
+
+
+def _map(f: Callable[..., Any], items: tuple[Any, ...], path: str) -> Any:
+    first = items[0]
+    outlines = [_outline(item) for item in items]
+    if not isinstance(first, list | tuple | dict) and not any(outlines):
+        return None if first is None else f(*items)
+    if any(outline != outlines[0] for outline in outlines):
+        found = " and ".join(outline or "a leaf" for outline in outlines)
+        raise ArgumentError(
+            f"tree_map: at {path or 'the top'}, the trees hold {found}. "
+            "Pass trees of one structure."
+        )
+    keys = tuple(first) if isinstance(first, dict) else range(len(first))
+    children = [_map(f, tuple(item[key] for item in items), f"{path}[{key!r}]") for key in keys]
+    return unflatten(Tree(type(first), keys, (LEAF,) * len(children)), children)
+
+
+def _outline(item: Any) -> str:
+    if isinstance(item, dict):
+        return f"keys {{{', '.join(sorted(map(repr, item)))}}}"
+    return f"{len(item)} items" if isinstance(item, list | tuple) else ""
 
 
 def sequence_of(count: int) -> Tree:

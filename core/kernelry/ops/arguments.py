@@ -2,13 +2,13 @@
 
 import numbers
 import operator
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, choices
+from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, TraceError, choices
 from kernelry.engine.spec import Shape
 from kernelry.engine.tensor import Tensor
 
@@ -93,6 +93,29 @@ def pairs(op: str, name: str, given: Any, count: int) -> tuple[tuple[int, int], 
             "none negative."
         )
     return result
+
+
+def pad_pairs(op: str, given: Any, ndim: int) -> tuple[tuple[int, int], ...]:
+    """`pairs` for each axis, from the short forms that `numpy.pad` takes too."""
+    given = given.tolist() if isinstance(given, np.ndarray) else given
+    if isinstance(given, list | tuple) and len(given) == 1:
+        given = given[0]
+    if isinstance(given, list | tuple) and len(given) == 2 and np.isscalar(given[0]):
+        given = [given] * ndim
+    return pairs(op, "pad_width", given, ndim)
+
+
+@contextmanager
+def shape_from_data(op: str) -> Iterator[None]:
+    """Surrounds the reading of data that decides a shape, to explain why tracing cannot."""
+    try:
+        yield
+    except TraceError as error:
+        error.args = (
+            f"{op}: the shape of the result depends on data, which is not known under jit. "
+            "Do this outside jit, or keep the shape fixed with kr.where.",
+        )
+        raise
 
 
 def broadcast_shapes(op: str, shapes: Mapping[str, Shape]) -> Shape:

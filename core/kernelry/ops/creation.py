@@ -1,5 +1,7 @@
 """Making tensors, and changing their dtype."""
 
+import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,13 +9,14 @@ import numpy as np
 
 from kernelry.engine import dtypes
 from kernelry.engine.conversion import as_tensor, borrow
-from kernelry.engine.errors import ArgumentError, DTypeError
+from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
 from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
-from kernelry.ops.arguments import checked_shape, require_canonical
+from kernelry.ops.arguments import checked_shape, real_number, require_canonical, shape_from_data
+from kernelry.ops.arrangement import diagonal_numbers
 from kernelry.ops.manipulation import broadcast_to
-from kernelry.ops.promotion import cast
+from kernelry.ops.promotion import cast, fresh, promote
 from kernelry.ops.sample_data import Rng, values
 
 
@@ -48,10 +51,19 @@ def _require_no_copy(data: Any, dtype: Any) -> None:
     raise ArgumentError(f"asarray: copy=False is impossible, because {why}. Leave copy out.")
 
 
-def astype(x: Any, dtype: Any, /) -> Tensor:
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor from any array that exports DLPack. It is copied, as by `asarray`."""
+    if not hasattr(x, "__dlpack__"):
+        raise DTypeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__. Use kr.asarray.")
+    return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x), device=device, copy=copy)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """`x` converted to `dtype`. Floats become integers by rounding toward zero."""
     y = cast(as_tensor("astype", x), dtypes.as_dtype("astype", dtype))
-    return Tensor(y._storage, y.device)
+    if device not in (None, y.device):
+        return y.to_device(device)
+    return fresh(y) if copy else y
 
 
 def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Tensor:
@@ -68,6 +80,112 @@ def zeros(shape: Any, *, dtype: Any = None, device: str | None = None) -> Tensor
 def ones(shape: Any, *, dtype: Any = None, device: str | None = None) -> Tensor:
     """A tensor of ones, float32 unless `dtype` says otherwise."""
     return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def empty(shape: Any, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    """A tensor to be filled by assignment. It holds zeros."""
+    return zeros(shape, dtype=dtype, device=device)
+
+
+def full_like(
+    x: Any, /, fill_value: Any, *, dtype: Any = None, device: str | None = None
+) -> Tensor:
+    """`full` with the shape of `x`, and by default its dtype and device."""
+    x = as_tensor("full_like", x)
+    y = full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
+    return y if device else Tensor(y._storage, x.device)
+
+
+def zeros_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    """`full_like` with 0."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    """`full_like` with 1."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+def empty_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    """`empty` with the shape of `x`, and by default its dtype and device."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: Any = None,
+    device: str | None = None,
+) -> Tensor:
+    """A matrix with ones on diagonal `k` and zeros elsewhere."""
+    shape = checked_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    on_diagonal = diagonal_numbers(*shape) == k
+    return astype(on_diagonal, dtypes.float32 if dtype is None else dtype, device=device)
+
+
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: str | None = None
+) -> Tensor:
+    """The numbers from `start` up to but without `stop`, `step` apart; from 0, given one bound."""
+    given = (0, start, step) if stop is None else (start, stop, step)
+    with shape_from_data("arange"):
+        start, stop, step = bounds = [_python_number("arange", number) for number in given]
+    if step == 0 or not all(map(math.isfinite, bounds)):
+        raise ArgumentError(
+            f"arange: start, stop and step are {bounds}. "
+            "Use finite numbers, and a step other than 0."
+        )
+    whole = float not in map(type, bounds)
+    default = dtypes.int64 if whole else dtypes.float32
+    dtype = default if dtype is None else dtypes.as_dtype("arange", dtype)
+    count = max(0, -((start - stop) // step) if whole else math.ceil((stop - start) / step))
+    if count > sys.maxsize // 8:
+        raise ShapeError(f"arange: {bounds} would give {count} elements. Use a larger step.")
+    if whole and dtype.kind in "iu" and count:
+        as_tensor("arange", [start, start + (count - 1) * step], dtype)  # refuses what overflows
+        # Wrapping arithmetic is exact for every result that fits.
+        numbers = np.arange(count, dtype=np.uint64) * np.uint64(step % 2**64) + np.uint64(
+            start % 2**64
+        )
+    else:
+        numbers = np.arange(count) * float(step) + float(start)
+    return asarray(numbers, dtype, device)
+
+
+def _python_number(op: str, given: Any) -> int | float:
+    is_whole = isinstance(given, int) or getattr(given, "dtype", dtypes.float32).kind in "iu"
+    number = real_number(op, "a bound", given)
+    return int(given) if is_whole else number
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`, which is left out unless `endpoint`."""
+    (count,) = checked_shape("linspace", [num])
+    first, last = promote("linspace", start, stop, inexact=True)
+    dtype = first.dtype if dtype is None else dtype
+    if isinstance(start, Tensor) or isinstance(stop, Tensor):
+        share = np.linspace(0, 1, count, endpoint).reshape(-1, *[1] * max(first.ndim, last.ndim))
+        y = first * asarray(1 - share, first.dtype) + last * asarray(share, first.dtype)
+        return astype(y, dtype, device=device)
+    with np.errstate(all="ignore"):
+        return asarray(np.linspace(start * 1.0, stop * 1.0, count, endpoint), dtype, device)
+
+
+def _cast_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    dtype = inputs["x"].dtype
+    return {"x": cast(dy.real if dy.dtype.kind == "c" and dtype.kind != "c" else dy, dtype)}
 
 
 def _infer_cast(inputs: Inputs, attrs: Attrs) -> Spec:
@@ -94,6 +212,7 @@ register_op(
     ("x",),
     {"dtype": dtypes.float32},
     infer=_infer_cast,
+    grad=_cast_grad,
     samples=_cast_samples,
     doc="x converted to dtype; floats become integers by rounding toward zero.",
 )

@@ -1,120 +1,32 @@
 """Ops in which each element of the result depends on the same element of broadcast inputs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from kernelry.engine import dtypes
 from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch, dispatch_binary
+from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import ALL, FLOATING, INEXACT, NUMERIC, ORDERED, REAL, DType
 from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
-from kernelry.ops.arguments import broadcast_shapes, require_float
-from kernelry.ops.promotion import WeakFloat, promote, shared_dtype
+from kernelry.ops.arguments import broadcast_shapes
+from kernelry.ops.elementwise_family import (
+    BINARY_SHAPES,
+    flat,
+)
+from kernelry.ops.elementwise_family import ELEMENTWISE as ELEMENTWISE
+from kernelry.ops.elementwise_family import binary as binary
+from kernelry.ops.elementwise_family import declare_elementwise as declare_elementwise
+from kernelry.ops.elementwise_family import unary as unary
+from kernelry.ops.promotion import cast, fresh, promote, shared_dtype
+from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, extremes, values
 
-# The kernels that commute with any rearrangement of their inputs' axes.
-ELEMENTWISE = {"Cast", "Select", "FusedBatchNorm"}
-
 _NO_ATTRS: Attrs = {}
-_UNARY_SHAPES = [((),), ((3,),), ((2, 3, 5),), ((1003,),), ((0, 3),)]
-_BINARY_SHAPES = [
-    *(shapes * 2 for shapes in _UNARY_SHAPES),
-    ((5, 19), ()),
-    ((), (5, 19)),
-    ((2, 3, 17), (17,)),
-    ((3, 1), (1, 21)),
-    ((2, 1, 3, 1, 2, 5), (4, 1, 3, 1, 5)),
-    ((0, 3), (1, 3)),
-]
-
-
-def declare_elementwise(
-    name: str,
-    inputs: Sequence[str],
-    allowed: tuple[DType, ...],
-    doc: str,
-    *,
-    result: Callable[[DType], DType] = lambda dtype: dtype,
-    attrs: Attrs = _NO_ATTRS,
-    sample_attrs: Sequence[Attrs] = (_NO_ATTRS,),
-    **traits: Any,
-) -> None:
-    def infer(given: Inputs, attrs: Attrs) -> Spec:
-        for attr, number in attrs.items():
-            require_float(name, attr, number)
-        shape = broadcast_shapes(name, {key: spec.shape for key, spec in given.items()})
-        return Spec(shape, result(shared_dtype(name, given, allowed)))
-
-    def samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
-        for chosen in sample_attrs:
-            for shapes in _UNARY_SHAPES if len(inputs) == 1 else _BINARY_SHAPES:
-                yield {k: values(rng, s) for k, s in zip(inputs, shapes, strict=True)}, chosen
-            for length in (3, 1003):
-                yield {key: extremes(rng, (length,)) for key in inputs}, chosen
-        for dtype in (dtypes.float16, dtypes.float64, dtypes.int32, dtypes.complex64):
-            if dtype in allowed:
-                yield {key: values(rng, (4, 5), dtype) for key in inputs}, _NO_ATTRS
-
-    ELEMENTWISE.add(name)
-    register_op(name, inputs, attrs, infer=infer, samples=samples, doc=doc, **traits)
-
-
-def _named(function: Any, name: str, doc: str) -> None:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-
-
-def unary(
-    name: str, kernel: str, allowed: tuple[DType, ...], doc: str, **traits: Any
-) -> Callable[[Any], Tensor]:
-    """Declare a kernel of `x`, and return its function."""
-    declare_elementwise(kernel, ("x",), allowed, doc, **traits)
-    inexact = dtypes.int32 not in allowed
-
-    def function(x: Any, /) -> Tensor:
-        if type(x) is not Tensor or (inexact and x._storage.spec.dtype.kind not in "fc"):
-            if isinstance(x, WeakFloat) and kernel in _PYTHON_ARITHMETIC:
-                return WeakFloat(function(x.exact))
-            (x,) = promote(kernel, x, inexact=inexact)
-        return dispatch(kernel, {"x": x}, _NO_ATTRS)
-
-    _named(function, name, doc)
-    return function
-
-
-def binary(
-    name: str, kernel: str, allowed: tuple[DType, ...], doc: str, **traits: Any
-) -> Callable[[Any, Any], Tensor]:
-    """Declare a kernel of `a` and `b`, and return its function."""
-    declare_elementwise(kernel, ("a", "b"), allowed, doc, **traits)
-    inexact = dtypes.int32 not in allowed
-
-    def function(a: Any, b: Any, /) -> Tensor:
-        if (
-            type(a) is not Tensor
-            or type(b) is not Tensor
-            or (dtype := a._storage.spec.dtype) is not b._storage.spec.dtype
-            or (inexact and dtype.kind not in "fc")
-        ):
-            if kernel in _PYTHON_ARITHMETIC and _would_be_python_floats(a, b):
-                return WeakFloat(function(getattr(a, "exact", a), getattr(b, "exact", b)))
-            a, b = promote(kernel, a, b, inexact=inexact)
-        return dispatch_binary(kernel, a, b)
-
-    _named(function, name, doc)
-    return function
-
-
-# Outside `jit`, Python computes `1 - rate` in float64 and the result is still a Python float.
-_PYTHON_ARITHMETIC = {"Add", "Sub", "Multiply", "RealDiv", "Pow", "Neg", "Abs"}
-
-
-def _would_be_python_floats(a: Any, b: Any) -> bool:
-    types = {type(a), type(b)}
-    return WeakFloat in types and types <= {WeakFloat, float, int, bool}
 
 
 def _magnitude_dtype(dtype: DType) -> DType:
@@ -127,24 +39,111 @@ def _comparison(
     return binary(name, kernel, allowed, f"Where a {sign} b.", result=lambda _: dtypes.bool_)
 
 
-abs = unary("abs", "Abs", NUMERIC, "|x|.", result=_magnitude_dtype, scaling="positive")
-negative = unary("negative", "Neg", NUMERIC, "-x.", scaling="linear")
-square = unary("square", "Square", NUMERIC, "x * x.")
-sqrt = unary("sqrt", "Sqrt", INEXACT, "The square root of x.")
-exp = unary("exp", "Exp", INEXACT, "e to the power x.")
-expm1 = unary("expm1", "Expm1", INEXACT, "exp(x) - 1, accurate near 0.")
-log = unary("log", "Log", INEXACT, "The natural logarithm of x.")
-log1p = unary("log1p", "Log1p", INEXACT, "log(1 + x), accurate near 0.")
-tanh = unary("tanh", "Tanh", INEXACT, "The hyperbolic tangent of x.")
-floor = unary("floor", "Floor", REAL, "The largest whole number not above x.")
+def _abs_grad(dy: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return dy * (conj(sign(x)) if x.dtype.kind == "c" else sign(x))
 
-add = binary("add", "Add", NUMERIC, "a + b.")
-subtract = binary("subtract", "Sub", NUMERIC, "a - b.")
-multiply = binary("multiply", "Multiply", NUMERIC, "a * b.")
-divide = binary("divide", "RealDiv", INEXACT, "a / b.")
-pow = binary("pow", "Pow", NUMERIC, "a to the power b; integers round toward zero.")
-maximum = binary("maximum", "Maximum", ORDERED, "The larger of a and b; NaN if either is.")
-minimum = binary("minimum", "Minimum", ORDERED, "The smaller of a and b; NaN if either is.")
+
+def _sign_grad(dy: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.kind != "c":
+        return flat(dy)
+    return where(x == 0, 0, 1j * imag(dy * y) / where(x == 0, 1, x))
+
+
+def _base_grad(dy: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+    known = b._storage.host
+    # 0 ** 0 is flat, where the formula gives 0 * inf. A known exponent spares the test.
+    base = a if known is not None and known.all() else where((a == 0) & (b == 0), 1, a)
+    return dy * b * base ** (b - 1)
+
+
+def _exponent_grad(dy: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+    return dy * y * log(where(a == 0, 1, a))
+
+
+def _if_larger(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Operands that tie share the gradient equally."""
+    return where(a < b, 0, where(a == b, dy / 2, dy))
+
+
+abs = unary("abs", "Abs", NUMERIC, "|x|.", _abs_grad, result=_magnitude_dtype, scaling="positive")
+sign = unary("sign", "Sign", NUMERIC, "x / |x|, and 0 at 0.", _sign_grad)
+negative = unary("negative", "Neg", NUMERIC, "-x.", lambda dy, x, y: -dy, scaling="linear")
+square = unary("square", "Square", NUMERIC, "x * x.", lambda dy, x, y: dy * (2 * x))
+sqrt = unary("sqrt", "Sqrt", INEXACT, "The square root of x.", lambda dy, x, y: dy / (2 * y))
+exp = unary("exp", "Exp", INEXACT, "e to the power x.", lambda dy, x, y: dy * y)
+expm1 = unary(
+    "expm1", "Expm1", INEXACT, "exp(x) - 1, accurate near 0.", lambda dy, x, y: dy * exp(x)
+)
+log = unary("log", "Log", INEXACT, "The natural logarithm of x.", lambda dy, x, y: dy / x)
+log1p = unary(
+    "log1p", "Log1p", INEXACT, "log(1 + x), accurate near 0.", lambda dy, x, y: dy / (1 + x)
+)
+tanh = unary(
+    "tanh", "Tanh", INEXACT, "The hyperbolic tangent of x.", lambda dy, x, y: dy * (1 - y * y)
+)
+floor = unary("floor", "Floor", REAL, "The largest whole number not above x.", flat)
+
+# A complex gradient is not conjugated, so an analytic function's rule is its real one.
+conj = unary("conj", "Conj", NUMERIC, "The complex conjugate of x.", lambda dy, x, y: conj(dy))
+real = unary(
+    "real",
+    "Real",
+    NUMERIC,
+    "The real part of x.",
+    lambda dy, x, y: cast(dy, x.dtype),
+    result=_magnitude_dtype,
+)
+imag = unary(
+    "imag",
+    "Imag",
+    NUMERIC,
+    "The imaginary part of x.",
+    lambda dy, x, y: dy * -1j if x.dtype.kind == "c" else flat(dy),
+    result=_magnitude_dtype,
+)
+
+add = binary("add", "Add", NUMERIC, "a + b.", lambda dy, *_: dy, lambda dy, *_: dy)
+subtract = binary("subtract", "Sub", NUMERIC, "a - b.", lambda dy, *_: dy, lambda dy, *_: -dy)
+multiply = binary(
+    "multiply",
+    "Multiply",
+    NUMERIC,
+    "a * b.",
+    lambda dy, a, b, y: dy * b,
+    lambda dy, a, b, y: dy * a,
+)
+divide = binary(
+    "divide",
+    "RealDiv",
+    INEXACT,
+    "a / b.",
+    lambda dy, a, b, y: dy / b,
+    lambda dy, a, b, y: -(dy / b) * y,
+)
+pow = binary(
+    "pow",
+    "Pow",
+    NUMERIC,
+    "a to the power b; integers round toward zero.",
+    _base_grad,
+    _exponent_grad,
+)
+maximum = binary(
+    "maximum",
+    "Maximum",
+    ORDERED,
+    "The larger of a and b; NaN if either is.",
+    lambda dy, a, b, y: _if_larger(dy, a, b),
+    lambda dy, a, b, y: _if_larger(dy, b, a),
+)
+minimum = binary(
+    "minimum",
+    "Minimum",
+    ORDERED,
+    "The smaller of a and b; NaN if either is.",
+    lambda dy, a, b, y: _if_larger(dy, b, a),
+    lambda dy, a, b, y: _if_larger(dy, a, b),
+)
 
 equal = _comparison("equal", "Equal", ALL, "==")
 not_equal = _comparison("not_equal", "NotEqual", ALL, "!=")
@@ -152,6 +151,16 @@ less = _comparison("less", "Less", ORDERED, "<")
 less_equal = _comparison("less_equal", "LessEqual", ORDERED, "<=")
 greater = _comparison("greater", "Greater", ORDERED, ">")
 greater_equal = _comparison("greater_equal", "GreaterEqual", ORDERED, ">=")
+
+
+def positive(x: Any, /) -> Tensor:
+    """+x."""
+    return fresh(as_tensor("positive", x))
+
+
+def reciprocal(x: Any, /) -> Tensor:
+    """1 / x."""
+    return divide(1, x)
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
@@ -162,8 +171,20 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
         if not math.isnan(low) and not math.isnan(high):
             bounds = {"min": float(low), "max": float(high)}
             return dispatch("ClipByValue", {"x": y}, bounds)
-    y = Tensor(y._storage, y.device) if min is None else maximum(y, min)
-    return y if max is None else minimum(y, max)
+    y = fresh(y) if min is None else _bounded(maximum, y, min)
+    return y if max is None else _bounded(minimum, y, max)
+
+
+def _bounded(limit: Callable[[Any, Any], Tensor], x: Tensor, bound: Any) -> Tensor:
+    if type(bound) is int and x.dtype.kind in "iu":
+        extent = np.iinfo(x.dtype)
+        bound = max(bound, extent.min) if limit is maximum else min(bound, extent.max)
+    return limit(x, bound)
+
+
+def _clip_grad(dy: Tensor, x: Tensor, y: Tensor, min: float, max: float) -> Tensor:
+    """Zero at the bounds, as for relu and relu6, which the optimizer may put in its place."""
+    return where(x <= min, 0, where(x >= max, 0, dy))
 
 
 declare_elementwise(
@@ -173,6 +194,7 @@ declare_elementwise(
     "minimum(maximum(x, min), max); NaN stays NaN.",
     attrs={"min": -math.inf, "max": math.inf},
     sample_attrs=({"min": -1.0, "max": 2.5}, {"min": 0.0}, {"min": 2.0, "max": 1.0}),
+    derivatives=[_clip_grad],
 )
 
 
@@ -189,8 +211,16 @@ def _infer_select(inputs: Inputs, attrs: Attrs) -> Spec:
     return Spec(shape, shared_dtype("Select", {"a": inputs["a"], "b": inputs["b"]}, ALL))
 
 
+def _select_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    condition, a, b = inputs.values()
+    return {
+        "a": sum_to(where(condition, dy, 0), a.shape),
+        "b": sum_to(where(condition, 0, dy), b.shape),
+    }
+
+
 def _select_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
-    for a, b in _BINARY_SHAPES:
+    for a, b in BINARY_SHAPES:
         yield {"condition": values(rng, b, bool), "a": extremes(rng, a), "b": values(rng, b)}, {}
 
 
@@ -198,6 +228,7 @@ register_op(
     "Select",
     ("condition", "a", "b"),
     infer=_infer_select,
+    grad=_select_grad,
     samples=_select_samples,
     doc="a where condition is true, else b; all three broadcast.",
 )

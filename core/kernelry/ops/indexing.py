@@ -1,7 +1,9 @@
 """Ops that select elements."""
 
+import math
 import operator
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,14 @@ import numpy as np
 from kernelry.engine import dtypes
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch
-from kernelry.engine.errors import IndexingError, TraceError
+from kernelry.engine.errors import IndexingError, ShapeError, TraceError
 from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import MAX_STEP, integers, normalize_axis, require_canonical
-from kernelry.ops.manipulation import movement_samples, reshape, result_as
+from kernelry.ops.elementwise import where
+from kernelry.ops.manipulation import along, broadcast_to, movement_samples, pad, reshape, result_as
+from kernelry.ops.promotion import shared_dtype
 from kernelry.ops.sample_data import Rng, values
 
 
@@ -101,12 +105,85 @@ def _lies_within(first: int, count: int, step: int, length: int) -> bool:
     return 0 <= first < length and 0 <= first + (count - 1) * step < length
 
 
-def _infer_gather(inputs: Inputs, attrs: Attrs) -> Spec:
+def _infer_gather(inputs: Inputs, attrs: Attrs, op: str = "GatherV2") -> Spec:
     x, indices = inputs["x"], inputs["indices"]
-    dtypes.require_dtype("GatherV2 (indices)", indices.dtype, dtypes.INTEGER)
-    axis = normalize_axis("GatherV2", attrs["axis"], x.ndim)
-    require_canonical("GatherV2", "axis", attrs["axis"], axis)
+    dtypes.require_dtype(f"{op} (indices)", indices.dtype, dtypes.INTEGER)
+    axis = normalize_axis(op, attrs["axis"], x.ndim)
+    require_canonical(op, "axis", attrs["axis"], axis)
     return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _slice_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    shape = inputs["x"].shape
+    if dy.size == 0:
+        return {"x": broadcast_to(dy.dtype.type(0), shape)}
+    picks = [
+        range(first, first + count * step, step)
+        for first, count, step in zip(*attrs.values(), strict=True)
+    ]
+    if any(pick.step < 0 for pick in picks):
+        dy = dy[tuple(slice(None, None, -1 if pick.step < 0 else 1) for pick in picks)]
+    for axis, pick in enumerate(picks):
+        if len(pick) > 1 and abs(pick.step) > 1:
+            dy = _spaced(dy, axis, abs(pick.step))
+    firsts = [min(pick[0], pick[-1]) for pick in picks]
+    widths = [(first, n - first - m) for first, n, m in zip(firsts, shape, dy.shape, strict=True)]
+    return {"x": pad(dy, widths)}
+
+
+def _spaced(x: Tensor, axis: int, step: int) -> Tensor:
+    """`x` with `step - 1` zeros between its entries along `axis`."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    rows = pad(reshape(x, (-1, 1, math.prod(after))), ((0, 0), (0, step - 1), (0, 0)))
+    return along(
+        reshape(rows, (*before, length * step, *after)), axis, slice((length - 1) * step + 1)
+    )
+
+
+def _gather_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    zeros = broadcast_to(dy.dtype.type(0), inputs["x"].shape)
+    return {"x": scatter(zeros, inputs["indices"], dy, attrs["axis"], add=True)}
+
+
+def scatter(
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, *, add: bool = False
+) -> Tensor:
+    """`x`, with `updates` put into or added to the entries that `take` would select."""
+    inputs = {"x": x, "indices": indices, "updates": updates}
+    return dispatch("Scatter", inputs, {"axis": axis, "add": add})
+
+
+def _infer_scatter(inputs: Inputs, attrs: Attrs) -> Spec:
+    x, updates = inputs["x"], inputs["updates"]
+    require_canonical("Scatter", "add", attrs["add"], bool(attrs["add"]))
+    selected = _infer_gather(inputs, attrs, "Scatter")
+    if updates.shape != selected.shape:
+        raise ShapeError(
+            f"Scatter: updates {updates.shape} must have the shape of the selected entries, "
+            f"{selected.shape}."
+        )
+    return Spec(x.shape, shared_dtype("Scatter", {"x": x, "updates": updates}, dtypes.ALL))
+
+
+def _scatter_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    indices, axis, zero = inputs["indices"], attrs["axis"], dy.dtype.type(0)
+    selected = take(dy, indices, axis=axis)
+    if attrs["add"]:
+        return {"x": dy, "updates": selected}
+    # Of several updates to one entry, only the last has any effect.
+    numbers = as_tensor("Scatter", np.arange(indices.size).reshape(indices.shape))
+    last = take(scatter(broadcast_to(0, dy.shape[axis]), indices, numbers), indices) == numbers
+    effective = reshape(last, (*last.shape, *[1] * (dy.ndim - axis - 1)))
+    return {
+        "x": scatter(dy, indices, broadcast_to(zero, selected.shape), axis),
+        "updates": where(effective, selected, zero),
+    }
+
+
+def _scatter_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
+    for (inputs, attrs), add in product(_gather_samples(rng), (False, True)):
+        updates = values(rng, np.take(inputs["x"], inputs["indices"], attrs["axis"]).shape)
+        yield {**inputs, "updates": updates}, {**attrs, "add": add}
 
 
 def _gather_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
@@ -120,6 +197,7 @@ register_op(
     ("x",),
     {"begin": (), "size": (), "strides": ()},
     infer=_infer_slice,
+    grad=_slice_grad,
     samples=movement_samples(
         ((5, 21), {"begin": (1, 2), "size": (3, 17), "strides": (1, 1)}),
         ((2, 7, 6, 3), {"begin": (0, 1, 0, 0), "size": (2, 3, 3, 3), "strides": (1, 2, 2, 1)}),
@@ -133,6 +211,16 @@ register_op(
     ("x", "indices"),
     {"axis": 0},
     infer=_infer_gather,
+    grad=_gather_grad,
     samples=_gather_samples,
     doc="The entries of x at indices along axis; negative indices count from the end.",
+)
+register_op(
+    "Scatter",
+    ("x", "indices", "updates"),
+    {"axis": 0, "add": False},
+    infer=_infer_scatter,
+    grad=_scatter_grad,
+    samples=_scatter_samples,
+    doc="x with updates added to, or put in order into, the entries that GatherV2 selects.",
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from kernelry.engine.tensor import Tensor
 from kernelry.ops import arguments
 from kernelry.ops.arguments import normalize_axes, normalize_axis, require_canonical
 from kernelry.ops.promotion import promote, shared_dtype
+from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, values
 
 _NOTHING_TO_JOIN = "Concat: there is nothing to join. Pass at least one array."
 
 
-def reshape(x: Any, /, shape: Any) -> Tensor:
-    """The same elements under `shape`, in which one length may be -1."""
+def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """The same elements under `shape`, in which one length may be -1. `copy` changes nothing."""
     x = as_tensor("Reshape", x)
     lengths = arguments.integers("Reshape", "shape", shape)
     known = -math.prod(lengths)
@@ -49,6 +51,11 @@ def result_as(y: Tensor, shape: Shape) -> Tensor:
     if current_scope().interceptors or y._storage.only_on_device:
         return reshape(y, shape)
     return Tensor(Storage(Spec(shape, y.dtype), y._storage.read().reshape(shape)), y.device)
+
+
+def along(x: Tensor, axis: int, index: Any) -> Tensor:
+    """`x` indexed along one non-negative axis."""
+    return x[(*[slice(None)] * axis, index)]
 
 
 def squeeze(x: Any, /, axis: Any = None) -> Tensor:
@@ -111,13 +118,11 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
 def pad(x: Any, /, pad_width: Any, *, constant_values: Any = 0) -> Tensor:
     """`x` surrounded by one value. `pad_width` is an int, a pair, or a pair for each axis."""
     x = as_tensor("PadV2", x)
-    if isinstance(pad_width, list | tuple) and len(pad_width) == 2 and np.isscalar(pad_width[0]):
-        pad_width = [pad_width] * x.ndim
     fill = as_tensor("PadV2", constant_values, x.dtype)
     if fill.size != 1:
         raise ArgumentError(f"PadV2: constant_values has shape {fill.shape}. Use one number.")
     attrs = {
-        "paddings": arguments.pairs("PadV2", "pad_width", pad_width, x.ndim),
+        "paddings": arguments.pad_pairs("PadV2", pad_width, x.ndim),
         "constant_value": fill.numpy().item(),
     }
     return dispatch("PadV2", {"x": x}, attrs)
@@ -180,6 +185,29 @@ def _infer_pad(inputs: Inputs, attrs: Attrs) -> Spec:
     return Spec(tuple(n + sum(pair) for n, pair in zip(x.shape, paddings, strict=True)), x.dtype)
 
 
+def _reshape_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    return {"x": reshape(dy, inputs["x"].shape)}
+
+
+def _transpose_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    return {"x": permute_dims(dy, [attrs["perm"].index(axis) for axis in range(dy.ndim)])}
+
+
+def _broadcast_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    return {"x": sum_to(dy, inputs["x"].shape)}
+
+
+def _concat_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    axis = attrs["axis"]
+    edges = accumulate((x.shape[axis] for x in inputs["tensors"]), initial=0)
+    return {"tensors": tuple(along(dy, axis, slice(*ends)) for ends in pairwise(edges))}
+
+
+def _pad_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    sides = zip(attrs["paddings"], inputs["x"].shape, strict=True)
+    return {"x": dy[tuple(slice(before, before + length) for (before, _), length in sides)]}
+
+
 def movement_samples(*cases: tuple[Shape, Attrs]) -> Any:
     """Samples for a kernel that only moves the elements of `x`, so takes any dtype."""
 
@@ -209,6 +237,7 @@ register_op(
     ("x",),
     {"shape": ()},
     infer=_infer_reshape,
+    grad=_reshape_grad,
     samples=movement_samples(
         ((4, 2), {"shape": (2, 4)}),
         ((9, 1), {"shape": (3, 3, 1)}),
@@ -222,6 +251,7 @@ register_op(
     ("x",),
     {"perm": ()},
     infer=_infer_transpose,
+    grad=_transpose_grad,
     samples=movement_samples(
         ((5, 19), {"perm": (1, 0)}),
         ((2, 3, 7, 5), {"perm": (0, 2, 3, 1)}),
@@ -237,6 +267,7 @@ register_op(
     ("x",),
     {"shape": ()},
     infer=_infer_broadcast,
+    grad=_broadcast_grad,
     samples=movement_samples(
         ((3, 1), {"shape": (2, 3, 19)}),
         ((), {"shape": (5, 3)}),
@@ -250,6 +281,7 @@ register_op(
     ("tensors*",),
     {"axis": 0},
     infer=_infer_concat,
+    grad=_concat_grad,
     samples=_concat_samples,
     doc="The tensors joined along axis.",
 )
@@ -258,6 +290,7 @@ register_op(
     ("x",),
     {"paddings": (), "constant_value": 0},
     infer=_infer_pad,
+    grad=_pad_grad,
     samples=movement_samples(
         ((2, 3), {"paddings": ((1, 0), (2, 3))}),
         ((1, 4, 5, 3), {"paddings": ((0, 0), (1, 2), (0, 1), (0, 0)), "constant_value": -2.5}),

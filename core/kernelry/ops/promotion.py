@@ -22,11 +22,19 @@ class WeakFloat(Tensor):
         super().__init__(cast(exact, dtypes.float32)._storage, exact.device)
         self.exact = exact
 
+    def _update(self, op: str, result: Tensor) -> Tensor:
+        return result  # `rate *= 2` makes a new float
+
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     if isinstance(x, WeakFloat):
         x = Tensor(x._storage, x.device) if dtype is dtypes.float32 else x.exact
     return x if x.dtype is dtype else dispatch("Cast", {"x": x}, {"dtype": dtype})
+
+
+def fresh(x: Tensor) -> Tensor:
+    """`x` as a new object, for a result: assigning to it or disposing of it must leave `x`."""
+    return Tensor(x._storage, x.device)
 
 
 def promote(op: str, *operands: Any, inexact: bool = False) -> list[Tensor]:

@@ -1,0 +1,149 @@
+"""Declaring an elementwise op in one line: its checks, samples, gradient rule and function."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from kernelry.engine import dtypes
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.dispatch import dispatch, dispatch_binary
+from kernelry.engine.dtypes import DType
+from kernelry.engine.op_registry import register_op
+from kernelry.engine.spec import Attrs, Inputs, Spec
+from kernelry.engine.tensor import Tensor
+from kernelry.ops.arguments import broadcast_shapes, require_float
+from kernelry.ops.promotion import WeakFloat, promote, shared_dtype
+from kernelry.ops.reduction import sum_to
+from kernelry.ops.sample_data import Rng, extremes, values
+
+# The kernels that commute with any rearrangement of their inputs' axes.
+ELEMENTWISE = {"Cast", "Select", "FusedBatchNorm"}
+
+_NO_ATTRS: Attrs = {}
+_UNARY_SHAPES = [((),), ((3,),), ((2, 3, 5),), ((1003,),), ((0, 3),)]
+BINARY_SHAPES = [
+    *(shapes * 2 for shapes in _UNARY_SHAPES),
+    ((5, 19), ()),
+    ((), (5, 19)),
+    ((2, 3, 17), (17,)),
+    ((3, 1), (1, 21)),
+    ((2, 1, 3, 1, 2, 5), (4, 1, 3, 1, 5)),
+    ((0, 3), (1, 3)),
+]
+
+
+def declare_elementwise(
+    name: str,
+    inputs: Sequence[str],
+    allowed: tuple[DType, ...],
+    doc: str,
+    *,
+    result: Callable[[DType], DType] = lambda dtype: dtype,
+    attrs: Attrs = _NO_ATTRS,
+    sample_attrs: Sequence[Attrs] = (_NO_ATTRS,),
+    derivatives: Sequence[Callable[..., Tensor]] = (),
+    **traits: Any,
+) -> None:
+    """`derivatives` holds, for each input, its gradient as a function of `(dy, *inputs, y)`."""
+
+    def grad(dy: Tensor, given: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+        def share(key: str) -> Tensor:
+            derivative = derivatives[inputs.index(key)]
+            return sum_to(derivative(dy, *given.values(), outputs[0], **attrs), given[key].shape)
+
+        # Put off, since one of two operands is often a constant.
+        return {key: partial(share, key) if len(inputs) > 1 else share(key) for key in inputs}
+
+    def infer(given: Inputs, attrs: Attrs) -> Spec:
+        for attr, number in attrs.items():
+            require_float(name, attr, number)
+        shape = broadcast_shapes(name, {key: spec.shape for key, spec in given.items()})
+        return Spec(shape, result(shared_dtype(name, given, allowed)))
+
+    def samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
+        usual = dtypes.float32 if dtypes.float32 in allowed else allowed[0]
+        for chosen in sample_attrs:
+            for shapes in _UNARY_SHAPES if len(inputs) == 1 else BINARY_SHAPES:
+                yield (
+                    {k: values(rng, s, usual) for k, s in zip(inputs, shapes, strict=True)},
+                    chosen,
+                )
+            for length in (3, 1003) if usual is dtypes.float32 else ():
+                yield {key: extremes(rng, (length,)) for key in inputs}, chosen
+        for dtype in (dtypes.float16, dtypes.float64, dtypes.int32, dtypes.complex64):
+            if dtype in allowed:
+                yield {key: values(rng, (4, 5), dtype) for key in inputs}, _NO_ATTRS
+
+    ELEMENTWISE.add(name)
+    traits = {"samples": samples, "grad": grad if derivatives else None, **traits}
+    register_op(name, inputs, attrs, infer=infer, doc=doc, **traits)
+
+
+def flat(dy: Tensor, *_: Tensor) -> Tensor:
+    """The derivative of a function that is constant between its jumps."""
+    return dispatch("BroadcastTo", {"x": as_tensor("grad", 0, dy.dtype)}, {"shape": dy.shape})
+
+
+def _named(function: Any, name: str, doc: str) -> None:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+
+
+def unary(
+    name: str,
+    kernel: str,
+    allowed: tuple[DType, ...],
+    doc: str,
+    *derivatives: Callable[..., Tensor],
+    **traits: Any,
+) -> Callable[[Any], Tensor]:
+    """Declare a kernel of `x`, and return its function."""
+    declare_elementwise(kernel, ("x",), allowed, doc, derivatives=derivatives, **traits)
+    inexact = dtypes.int32 not in allowed
+
+    def function(x: Any, /) -> Tensor:
+        if type(x) is not Tensor or (inexact and x._storage.spec.dtype.kind not in "fc"):
+            if isinstance(x, WeakFloat) and kernel in _PYTHON_ARITHMETIC:
+                return WeakFloat(function(x.exact))
+            (x,) = promote(kernel, x, inexact=inexact)
+        return dispatch(kernel, {"x": x}, _NO_ATTRS)
+
+    _named(function, name, doc)
+    return function
+
+
+def binary(
+    name: str,
+    kernel: str,
+    allowed: tuple[DType, ...],
+    doc: str,
+    *derivatives: Callable[..., Tensor],
+    **traits: Any,
+) -> Callable[[Any, Any], Tensor]:
+    """Declare a kernel of `a` and `b`, and return its function."""
+    declare_elementwise(kernel, ("a", "b"), allowed, doc, derivatives=derivatives, **traits)
+    inexact = dtypes.int32 not in allowed
+
+    def function(a: Any, b: Any, /) -> Tensor:
+        if (
+            type(a) is not Tensor
+            or type(b) is not Tensor
+            or (dtype := a._storage.spec.dtype) is not b._storage.spec.dtype
+            or (inexact and dtype.kind not in "fc")
+        ):
+            if kernel in _PYTHON_ARITHMETIC and _would_be_python_floats(a, b):
+                return WeakFloat(function(getattr(a, "exact", a), getattr(b, "exact", b)))
+            a, b = promote(kernel, a, b, inexact=inexact)
+        return dispatch_binary(kernel, a, b)
+
+    _named(function, name, doc)
+    return function
+
+
+# Outside `jit`, Python computes `1 - rate` in float64 and the result is still a Python float.
+_PYTHON_ARITHMETIC = {"Add", "Sub", "Multiply", "RealDiv", "FloorDiv", "Mod", "Pow", "Neg", "Abs"}
+
+
+def _would_be_python_floats(a: Any, b: Any) -> bool:
+    types = {type(a), type(b)}
+    return WeakFloat in types and types <= {WeakFloat, float, int, bool}

@@ -1,0 +1,60 @@
+"""Rounding, whole division, and the parts of a floating-point number."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.dtypes import ALL, FLOATING, NUMERIC, REAL, bool_
+from kernelry.engine.spec import Attrs, Inputs
+from kernelry.engine.tensor import Tensor
+from kernelry.ops.elementwise import sign
+from kernelry.ops.elementwise_family import BINARY_SHAPES, binary, flat, unary
+from kernelry.ops.sample_data import Rng, values
+
+
+def _finite_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
+    for a, b in BINARY_SHAPES:
+        yield {"a": values(rng, a), "b": values(rng, b)}, {}
+
+
+ceil = unary("ceil", "Ceil", REAL, "The smallest whole number not below x.", flat)
+trunc = unary("trunc", "Trunc", REAL, "x rounded toward zero.", flat)
+round = unary("round", "Round", NUMERIC, "The nearest whole number; halves go to the even.", flat)
+floor_divide = binary(
+    "floor_divide", "FloorDiv", REAL, "floor(a / b); an integer over 0 is 0.", flat, flat
+)
+remainder = binary(
+    "remainder",
+    "Mod",
+    REAL,
+    "a - b * floor(a / b), which has the sign of b.",
+    lambda dy, a, b, y: dy,
+    lambda dy, a, b, y: -dy * (a // b),
+)
+
+isfinite = unary("isfinite", "IsFinite", ALL, "Where x is finite.", result=lambda _: bool_)
+isinf = unary("isinf", "IsInf", ALL, "Where x is infinite.", result=lambda _: bool_)
+signbit = unary("signbit", "SignBit", FLOATING, "Where x has a minus sign.", result=lambda _: bool_)
+copysign = binary(
+    "copysign",
+    "CopySign",
+    FLOATING,
+    "|a| with the sign of b.",
+    lambda dy, a, b, y: dy * sign(a) * sign(y),
+    flat,
+)
+nextafter = binary(
+    "nextafter",
+    "NextAfter",
+    FLOATING,
+    "The float next to a, toward b.",
+    lambda dy, a, b, y: dy,
+    flat,
+    samples=_finite_samples,
+)
+
+
+def isnan(x: Any, /) -> Tensor:
+    """Where x is NaN."""
+    y = as_tensor("isnan", x)
+    return y != y
