@@ -1,6 +1,6 @@
 """A numeric library in which every operation is a named kernel, run by a backend."""
 
-from kernelry import fused, graph, nn
+from kernelry import fused, graph, nn, random
 from kernelry.autodiff import custom_grad, grad, stop_gradient, value_and_grad
 from kernelry.engine.array_kernel import ArrayKernel
 from kernelry.engine.backend import Backend
@@ -306,6 +306,7 @@ __all__ = [
     "pow",
     "prod",
     "profile",
+    "random",
     "real",
     "reciprocal",
     "register_backend",

@@ -1,8 +1,8 @@
 """The layers of neural networks."""
 
-from kernelry.ops.activations import elu, leaky_relu, prelu, relu, relu6, sigmoid
+from kernelry.ops.activations import elu, gelu, leaky_relu, prelu, relu, relu6, sigmoid
 from kernelry.ops.convolution import conv2d, depthwise_conv2d
-from kernelry.ops.normalization import batch_norm, softmax
+from kernelry.ops.normalization import batch_norm, layer_norm, log_softmax, softmax
 from kernelry.ops.pooling import avg_pool, max_pool
 
 __all__ = [
@@ -11,7 +11,10 @@ __all__ = [
     "conv2d",
     "depthwise_conv2d",
     "elu",
+    "gelu",
+    "layer_norm",
     "leaky_relu",
+    "log_softmax",
     "max_pool",
     "prelu",
     "relu",

@@ -4,16 +4,29 @@ It serves calls that have no tuned kernel, forwarding, constant folding and, in 
 conformance suite.
 """
 
-from kernelry_cpu.impl import elementwise, movement, normalization, products, reduction, windows
+from kernelry_cpu.impl import (
+    elementwise,
+    erf,
+    gradients,
+    movement,
+    normalization,
+    products,
+    random,
+    reduction,
+    windows,
+)
 from kernelry_cpu.impl.backend import HostBackend, ReferenceBackend
 
 __all__ = [
     "HostBackend",
     "ReferenceBackend",
     "elementwise",
+    "erf",
+    "gradients",
     "movement",
     "normalization",
     "products",
+    "random",
     "reduction",
     "windows",
 ]

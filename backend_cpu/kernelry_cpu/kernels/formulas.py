@@ -43,6 +43,8 @@ OPERATIONS: dict[str, Callable[..., Vec]] = {
     "LeakyRelu": _prelu,
     "Elu": _elu,
     "Sigmoid": vector_math.sigmoid,
+    "SelectGreater": lambda a, b, then, otherwise: (a > b).select(then, otherwise),
+    "StopGradient": lambda x: x,
 }
 _LONG = {"Exp", "Expm1", "Log", "Log1p", "Pow", "Tanh", "Elu", "Sigmoid"}
 

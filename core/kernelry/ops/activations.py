@@ -1,5 +1,7 @@
 """The activation functions."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from kernelry.engine.dispatch import dispatch
@@ -9,16 +11,49 @@ from kernelry.engine.spec import Attrs, Inputs
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import real_number
 from kernelry.ops.elementwise import (
-    binary,
-    declare_elementwise,
     exp,
     expm1,
     maximum,
     minimum,
-    unary,
     where,
 )
+from kernelry.ops.elementwise_family import binary, declare_elementwise, unary
+from kernelry.ops.gating import where_greater
 from kernelry.ops.promotion import promote
+from kernelry.ops.reduction import sum_to
+
+# The gradient before an activation from the one after it, where the output is enough to tell.
+# The slope at relu's and relu6's kinks is 0, as in TensorFlow and PyTorch.
+GRADIENTS_FROM_OUTPUT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "relu": lambda dy, y: where_greater(y, 0, dy, 0),
+    "relu6": lambda dy, y: where_greater(y, 0, where_greater(6, y, dy, 0), 0),
+    "elu": lambda dy, y: where_greater(y, 0, dy, dy * (y + 1)),
+    "sigmoid": lambda dy, y: dy * (y * (1 - y)),
+}
+
+
+def _from_output(name: str) -> Callable[..., Tensor]:
+    return lambda dy, x, y: GRADIENTS_FROM_OUTPUT[name](dy, y)
+
+
+def sloped_gradient(dy: Tensor, x: Tensor, slopes: Any) -> Tensor:
+    return sum_to(where_greater(x, 0, dy, dy * slopes), x.shape)
+
+
+def slopes_gradient(dy: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
+    return sum_to(where_greater(x, 0, 0, dy * x), slopes.shape)
+
+
+def _prelu_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    x, slopes = inputs["a"], inputs["b"]
+    return {
+        "a": lambda: sloped_gradient(dy, x, slopes),
+        "b": lambda: slopes_gradient(dy, x, slopes),
+    }
+
+
+def _leaky_relu_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    return {"x": sloped_gradient(dy, inputs["x"], attrs["alpha"])}
 
 
 def _relu_by_parts(inputs: Inputs, attrs: Attrs) -> Tensor:
@@ -52,6 +87,7 @@ relu = unary(
     "Relu",
     REAL,
     "0 where x < 0, else x; NaN stays NaN.",
+    _from_output("relu"),
     scaling="positive",
     decompositions=[Decomposition(_relu_by_parts, needs=("Maximum",))],
 )
@@ -60,6 +96,7 @@ relu6 = unary(
     "Relu6",
     REAL,
     "x clamped to the range from 0 to 6; NaN stays NaN.",
+    _from_output("relu6"),
     decompositions=[Decomposition(_relu6_by_parts, needs=("Maximum", "Minimum"))],
 )
 elu = unary(
@@ -67,6 +104,7 @@ elu = unary(
     "Elu",
     FLOATING,
     "exp(x) - 1 where x < 0, else x.",
+    _from_output("elu"),
     decompositions=[Decomposition(_elu_by_parts, needs=("Less", "Expm1", "Select"))],
 )
 sigmoid = unary(
@@ -74,6 +112,7 @@ sigmoid = unary(
     "Sigmoid",
     FLOATING,
     "1 / (1 + exp(-x)).",
+    _from_output("sigmoid"),
     decompositions=[Decomposition(_sigmoid_by_parts, needs=("Neg", "Exp", "Add", "RealDiv"))],
 )
 prelu = binary(
@@ -82,8 +121,23 @@ prelu = binary(
     FLOATING,
     "a * b where a < 0, else a; the slopes b broadcast.",
     scaling="positive",
+    grad=_prelu_grad,
     decompositions=[Decomposition(_prelu_by_parts, needs=("Less", "Multiply", "Select"))],
 )
+erf = unary(
+    "erf",
+    "Erf",
+    FLOATING,
+    "The error function.",
+    lambda dy, x, y: dy * exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+)
+
+
+def gelu(x: Any, /) -> Tensor:
+    """`x` times the normal distribution function at `x`: the exact form, by the error function."""
+    (x,) = promote("gelu", x, inexact=True)
+    y: Tensor = x * ((erf(x * math.sqrt(0.5)) + 1) * 0.5)
+    return y
 
 
 def leaky_relu(x: Any, /, alpha: float = 0.2) -> Tensor:
@@ -103,5 +157,6 @@ declare_elementwise(
     attrs={"alpha": 0.2},
     sample_attrs=({}, {"alpha": -0.5}, {"alpha": 3.0}),
     scaling="positive",
+    grad=_leaky_relu_grad,
     decompositions=[Decomposition(_leaky_relu_by_parts, needs=("Prelu",))],
 )

@@ -15,7 +15,7 @@ from kernelry.engine.errors import ArgumentError, ShapeError
 from kernelry.engine.op_registry import Decomposition
 from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.tensor import Tensor
-from kernelry.ops import windows
+from kernelry.ops import window_gradients, windows
 from kernelry.ops.arguments import MAX_STEP, require_canonical
 from kernelry.ops.epilogue import FUSED_KERNELS, Epilogue, declare_product
 from kernelry.ops.manipulation import concat, operand_as, permute_dims, reshape, result_as
@@ -255,6 +255,7 @@ declare_product(
     ("x", "filter"),
     {**windows.DEFAULT_ATTRS, "groups": 1},
     infer=_infer,
+    gradients=(window_gradients.conv_input_gradient, window_gradients.conv_filter_gradient),
     decompositions=[Decomposition(_conv_by_matmul, needs=("BatchMatMul",))],
     samples=_conv_samples,
     doc="The correlation of NHWC x, padded with zeros, with filter [h, w, in / groups, out].",
@@ -265,6 +266,10 @@ declare_product(
     ("x", "filter"),
     windows.DEFAULT_ATTRS,
     infer=_infer,
+    gradients=(
+        window_gradients.depthwise_input_gradient,
+        window_gradients.depthwise_filter_gradient,
+    ),
     decompositions=[
         Decomposition(_depthwise_by_groups, needs=("Conv2D",)),
         Decomposition(_depthwise_by_cells, needs=("Slice", "Multiply", "Add")),

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from kernelry.ops.arguments import (
 )
 from kernelry.ops.manipulation import broadcast_to, operand_as
 from kernelry.ops.promotion import shared_dtype
+from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, values
 
 # Each activation, and the kernel that computes it alone.
@@ -39,6 +41,8 @@ ACTIVATIONS = {
 FUSED_KERNELS: dict[str, str] = {}
 PARAMETERS = ("bias", "prelu_weights")
 DEFAULT_ATTRS: Attrs = {"activation": "linear", "leakyrelu_alpha": 0.2}
+# The gradient of one operand of a product, from dy, both operands and the attributes.
+OperandGradient: TypeAlias = Callable[[Tensor, Tensor, Tensor, Attrs], Tensor]
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,7 @@ def declare_product(
     attrs: Attrs,
     *,
     infer: Callable[[str, Inputs, Attrs], Spec],
+    gradients: tuple[OperandGradient, OperandGradient],
     samples: Samples,
     doc: str,
     decompositions: Sequence[Decomposition] = (),
@@ -127,6 +132,17 @@ def declare_product(
     def by_unfusing(given: Inputs, chosen: Attrs) -> Tensor:
         product = dispatch(name, {k: given[k] for k in inputs}, {k: chosen[k] for k in attrs})
         return Epilogue.checked(name, given, *map(chosen.get, DEFAULT_ATTRS)).apply(product)
+
+    def grad(dy: Tensor, given: Inputs, outputs: Any, chosen: Attrs) -> Inputs:
+        a, b = (given[key] for key in inputs)
+        if 0 in (dy.size, a.size, b.size):
+            return {}
+        own = {key: chosen[key] for key in attrs}
+        return {k: partial(rule, dy, a, b, own) for k, rule in zip(inputs, gradients, strict=True)}
+
+    def fused_grad(dy: Tensor, given: Inputs, outputs: Any, chosen: Attrs) -> Inputs:
+        dz, shares = _epilogue_gradients(fused_name, dy, given, outputs[0], chosen)
+        return {**grad(dz, given, outputs, chosen), **shares}
 
     def infer_fused(given: Inputs, chosen: Attrs) -> Spec:
         result = infer(fused_name, given, chosen)
@@ -150,6 +166,7 @@ def declare_product(
         inputs,
         attrs,
         infer=lambda given, chosen: infer(name, given, chosen),
+        grad=grad,
         decompositions=[Decomposition(by_fusing, needs=(fused_name,)), *decompositions],
         samples=samples,
         doc=doc,
@@ -159,10 +176,32 @@ def declare_product(
         (*inputs, "bias?", "prelu_weights?"),
         {**attrs, **DEFAULT_ATTRS},
         infer=infer_fused,
+        grad=fused_grad,
         decompositions=[Decomposition(by_unfusing, needs=(name,))],
         samples=fused_samples,
         doc=f"activation({name} + bias); bias and prelu_weights have shape [channels].",
     )
+
+
+def _epilogue_gradients(
+    op: str, dy: Tensor, inputs: Inputs, y: Tensor, attrs: Attrs
+) -> tuple[Tensor, Inputs]:
+    """The gradient of the value before the activation, and those of the parameters."""
+    activation, shares = attrs["activation"], {}
+    if activation == "linear":
+        dz = dy
+    elif activation in activations.GRADIENTS_FROM_OUTPUT:
+        dz = activations.GRADIENTS_FROM_OUTPUT[activation](dy, y)
+    elif activation == "leakyrelu" and attrs["leakyrelu_alpha"] >= 0:
+        dz = activations.sloped_gradient(dy, y, attrs["leakyrelu_alpha"])
+    else:
+        # Under a slope that may be negative the output hides the input's sign, so recompute it.
+        operands = {name: x for name, x in inputs.items() if name != "prelu_weights"}
+        z = dispatch(op, operands, {**attrs, **DEFAULT_ATTRS})
+        slopes = inputs.get("prelu_weights", attrs["leakyrelu_alpha"])
+        dz = activations.sloped_gradient(dy, z, slopes)
+        shares["prelu_weights"] = partial(activations.slopes_gradient, dy, z, slopes)
+    return dz, {**shares, "bias": partial(sum_to, dz, y.shape[-1:])}
 
 
 def _check_epilogue(op: str, inputs: Inputs, attrs: Attrs, result: Spec) -> None:

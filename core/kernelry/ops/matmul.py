@@ -14,8 +14,9 @@ from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import broadcast_shapes, require_canonical
 from kernelry.ops.epilogue import Epilogue, declare_product
-from kernelry.ops.manipulation import broadcast_to, operand_as, result_as
+from kernelry.ops.manipulation import broadcast_to, operand_as, reshape, result_as
 from kernelry.ops.promotion import promote_named, shared_dtype
+from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, values, with_one
 
 
@@ -105,6 +106,27 @@ def _infer(op: str, inputs: Inputs, attrs: Attrs) -> Spec:
     return Spec((*batch, *size), shared_dtype(op, inputs, NUMERIC))
 
 
+def _summed_product(a: Tensor, flip_a: bool, b: Tensor, flip_b: bool, shape: Shape) -> Tensor:
+    """The gradient of an operand of `shape`, which sums over the batch if that was broadcast."""
+    if shape[0] < len(a) == len(b) and flip_a and not flip_b:
+        # The batch joins the depth, and no product of each pair is ever stored.
+        a, b = (reshape(x, (1, -1, x.shape[2])) for x in (a, b))
+    attrs = {"transpose_a": flip_a, "transpose_b": flip_b}
+    return sum_to(dispatch("BatchMatMul", {"a": a, "b": b}, attrs), shape)
+
+
+def _a_gradient(dy: Tensor, a: Tensor, b: Tensor, attrs: Attrs) -> Tensor:
+    if attrs["transpose_a"]:
+        return _summed_product(b, attrs["transpose_b"], dy, True, a.shape)
+    return _summed_product(dy, False, b, not attrs["transpose_b"], a.shape)
+
+
+def _b_gradient(dy: Tensor, a: Tensor, b: Tensor, attrs: Attrs) -> Tensor:
+    if attrs["transpose_b"]:
+        return _summed_product(dy, True, a, attrs["transpose_a"], b.shape)
+    return _summed_product(a, not attrs["transpose_a"], dy, False, b.shape)
+
+
 def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     # a's batch, b's batch, rows, depth, columns
     sizes = [(1, 1, 4, 4, 4), (3, 3, 5, 7, 3), (2, 1, 13, 9, 17), (1, 2, 1, 33, 70)]
@@ -126,6 +148,7 @@ declare_product(
     ("a", "b"),
     {"transpose_a": False, "transpose_b": False},
     infer=_infer,
+    gradients=(_a_gradient, _b_gradient),
     samples=_samples,
     doc="a[i] @ b[i] for a and b of rank 3; a batch of 1 broadcasts.",
 )

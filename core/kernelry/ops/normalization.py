@@ -1,6 +1,7 @@
-"""Batch normalization and softmax."""
+"""Batch normalization, layer normalization and softmax."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -8,16 +9,17 @@ import numpy as np
 
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import FLOATING
+from kernelry.engine.dtypes import FLOATING, float16, float32, require_dtype
 from kernelry.engine.errors import ShapeError
 from kernelry.engine.op_registry import Decomposition, register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops import arguments, reduction
-from kernelry.ops.elementwise import exp, sqrt
+from kernelry.ops.elementwise import exp, log, sqrt
 from kernelry.ops.manipulation import operand_as
-from kernelry.ops.promotion import promote_named, shared_dtype
+from kernelry.ops.promotion import cast, promote, promote_named, shared_dtype
 from kernelry.ops.sample_data import Rng, values, with_one
+from kernelry.ops.stop_gradient import held_constant
 
 
 def batch_norm(
@@ -58,6 +60,52 @@ def softmax(x: Any, /, axis: int = -1) -> Tensor:
     return dispatch("Softmax", {"x": x}, attrs)
 
 
+def log_softmax(x: Any, /, axis: int = -1) -> Tensor:
+    """`log(softmax(x))`, which stays finite where the softmax underflows."""
+    (x,) = promote("log_softmax", x, inexact=True)
+    require_dtype("log_softmax", x.dtype, FLOATING)
+    axis = arguments.normalize_axis("log_softmax", axis, x.ndim)
+    if x.size == 0:
+        return exp(x)
+    wide = _widened(x)
+    # Any shift gives the same result, so no gradient need pass through the maximum.
+    shifted = wide - held_constant(reduction.max(wide, axis=axis, keepdims=True))
+    return cast(shifted - log(reduction.sum(exp(shifted), axis=axis, keepdims=True)), x.dtype)
+
+
+def layer_norm(
+    x: Any, scale: Any = None, offset: Any = None, *, epsilon: float = 1e-5, axis: Any = -1
+) -> Tensor:
+    """`x` with mean 0 and variance 1 over `axis` (one or several), times `scale`, plus `offset`.
+
+    With one axis, 1-D parameters lie along it; others broadcast against `x`.
+    """
+    op = "layer_norm"
+    optional = {"scale": scale, "offset": offset}
+    given = {"x": x} | {name: value for name, value in optional.items() if value is not None}
+    inputs = dict(zip(given, promote(op, *given.values(), inexact=True), strict=True))
+    x = inputs.pop("x")
+    require_dtype(op, x.dtype, FLOATING)
+    axes = arguments.normalize_axes(op, axis, x.ndim)
+    for name, parameter in inputs.items():
+        own = parameter.shape
+        if len(axes) == len(own) == 1:
+            own += (1,) * (x.ndim - 1 - axes[0])
+        arguments.require_broadcasts_to(op, name, own, "x", x.shape)
+        inputs[name] = operand_as(parameter, own)
+    wide = _widened(x)
+    centered = wide - reduction.mean(wide, axis=axes, keepdims=True)
+    variance = reduction.mean(centered * centered, axis=axes, keepdims=True)
+    y = centered / sqrt(variance + arguments.real_number(op, "epsilon", epsilon))
+    y = y * inputs["scale"] if "scale" in inputs else y
+    return cast(y + inputs["offset"] if "offset" in inputs else y, x.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Sums of squares or of powers would overflow float16."""
+    return cast(x, float32) if x.dtype is float16 else x
+
+
 def _infer_batch_norm(inputs: Inputs, attrs: Attrs) -> Spec:
     op, x = "FusedBatchNorm", inputs["x"]
     arguments.require_float(op, "epsilon", attrs["epsilon"])
@@ -70,6 +118,25 @@ def _batch_norm_by_parts(inputs: Inputs, attrs: Attrs) -> Any:
     factor = inputs.get("scale", 1) / sqrt(inputs["variance"] + attrs["epsilon"])
     y = (inputs["x"] - inputs["mean"]) * factor
     return y + inputs["offset"] if "offset" in inputs else y
+
+
+def _batch_norm_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    x, mean, variance = inputs["x"], inputs["mean"], inputs["variance"] + attrs["epsilon"]
+    deviation = sqrt(variance)
+    factor = inputs.get("scale", 1) / deviation
+
+    @cache
+    def d_factor() -> Tensor:
+        return reduction.sum_to(dy * (x - mean), factor.shape)
+
+    dx = cache(lambda: dy * factor)
+    return {
+        "x": dx,
+        "mean": lambda: -reduction.sum_to(dx(), mean.shape),
+        "variance": lambda: reduction.sum_to(d_factor() * factor, variance.shape) / (-2 * variance),
+        "offset": lambda: reduction.sum_to(dy, inputs["offset"].shape),
+        "scale": lambda: reduction.sum_to(d_factor() / deviation, inputs["scale"].shape),
+    }
 
 
 def _batch_norm_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
@@ -98,6 +165,11 @@ def _softmax_by_parts(inputs: Inputs, attrs: Attrs) -> Tensor:
     return powers / reduction.sum(powers, axis=axis, keepdims=True)
 
 
+def _softmax_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    y = outputs[0]
+    return {"x": y * (dy - reduction.sum(dy * y, axis=attrs["axis"], keepdims=True))}
+
+
 def _softmax_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     for shape in ((1,), (3, 1003), (2, 3, 19), (0, 3)):
         for axis in range(len(shape)):
@@ -115,6 +187,7 @@ register_op(
     ("x", "mean", "variance", "offset?", "scale?"),
     {"epsilon": 1e-3},
     infer=_infer_batch_norm,
+    grad=_batch_norm_grad,
     decompositions=[
         Decomposition(_batch_norm_by_parts, needs=("Add", "Sub", "Multiply", "RealDiv", "Sqrt"))
     ],
@@ -126,6 +199,7 @@ register_op(
     ("x",),
     {"axis": 0},
     infer=_infer_softmax,
+    grad=_softmax_grad,
     decompositions=[
         Decomposition(_softmax_by_parts, needs=("Max", "Sub", "Exp", "Sum", "RealDiv"))
     ],

@@ -1,5 +1,6 @@
 """Pooling over a sliding window."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +16,10 @@ from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops import windows
 from kernelry.ops.arguments import require_canonical
+from kernelry.ops.gating import where_greater
 from kernelry.ops.promotion import shared_dtype
 from kernelry.ops.sample_data import Rng, values, with_one
+from kernelry.ops.window_gradients import pool_cells, spread
 
 
 def max_pool(
@@ -39,6 +42,43 @@ def _pool(op: str, x: Any, window: Any, strides: Any, padding: Any, dilations: A
     geometry = (window if strides is None else strides, padding, dilations)
     attrs = windows.window_attrs(op, layout.nhwc.shape[1:3], window, *geometry)
     return layout.restore(dispatch(op, {"x": layout.nhwc}, {"window": window, **attrs}))
+
+
+def _max_pool_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    """A window's largest is the largest of its rows' largest, so each axis is undone alone."""
+    if dy.size == 0:
+        return {}
+    rows_only = {name: ((0, 0) if name == "padding" else 1, attrs[name][1]) for name in attrs}
+    row_peaks = dispatch("MaxPool", inputs, rows_only)
+    d_row_peaks = _to_first_peak(dy, row_peaks, outputs[0], 1, attrs)
+    return {"x": _to_first_peak(d_row_peaks, inputs["x"], row_peaks, 2, attrs)}
+
+
+def _to_first_peak(dy: Tensor, x: Tensor, peaks: Tensor, axis: int, attrs: Attrs) -> Tensor:
+    """Each window's gradient goes whole to the first cell along `axis` that holds its peak."""
+    shares = []
+    for cell in pool_cells(x, axis, peaks.shape[axis], attrs, -math.inf)[:-1]:
+        shares.append(where_greater(peaks, cell, 0, dy))
+        dy = where_greater(peaks, cell, dy, 0)
+    return spread([*shares, dy], axis, x.shape[axis], attrs)
+
+
+def _avg_pool_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    if dy.size == 0:
+        return {}
+    shape = inputs["x"].shape
+    counts = np.outer(*(_real_cells(i, shape[1 + i], dy.shape[1 + i], attrs) for i in (0, 1)))
+    dx = dy * as_tensor("AvgPool", 1 / counts[..., None], dy.dtype)
+    for axis in (1, 2):
+        dx = spread([dx] * attrs["window"][axis - 1], axis, shape[axis], attrs)
+    return {"x": dx}
+
+
+def _real_cells(axis: int, length: int, outputs: int, attrs: Attrs) -> Any:
+    """How many cells of each window along `axis` are not padding."""
+    starts = np.arange(outputs) * attrs["strides"][axis] - attrs["padding"][axis][0]
+    positions = starts[:, None] + np.arange(attrs["window"][axis]) * attrs["dilations"][axis]
+    return ((positions >= 0) & (positions < length)).sum(axis=1)
 
 
 def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
@@ -67,7 +107,7 @@ def _misses_image(axis: int, length: int, outputs: int, attrs: Attrs) -> bool:
     return length < dilation and any(start % dilation >= length for start in starts)
 
 
-def _declare(name: str, allowed: tuple[DType, ...], scaling: str, doc: str) -> None:
+def _declare(name: str, allowed: tuple[DType, ...], doc: str, **traits: Any) -> None:
     def infer(inputs: Inputs, attrs: Attrs) -> Spec:
         x, window = inputs["x"].shape, windows.size_pair(name, "window", attrs["window"])
         require_canonical(name, "window", attrs["window"], window)
@@ -83,8 +123,20 @@ def _declare(name: str, allowed: tuple[DType, ...], scaling: str, doc: str) -> N
         return Spec((x[0], *size, x[3]), shared_dtype(name, inputs, allowed))
 
     attrs = {"window": (1, 1), **windows.DEFAULT_ATTRS}
-    register_op(name, ("x",), attrs, infer=infer, samples=_samples, scaling=scaling, doc=doc)
+    register_op(name, ("x",), attrs, infer=infer, samples=_samples, doc=doc, **traits)
 
 
-_declare("MaxPool", dtypes.REAL, "positive", "Each window's largest; padding is ignored.")
-_declare("AvgPool", dtypes.FLOATING, "linear", "Each window's mean; padding is not counted.")
+_declare(
+    "MaxPool",
+    dtypes.REAL,
+    "Each window's largest; padding is ignored.",
+    scaling="positive",
+    grad=_max_pool_grad,
+)
+_declare(
+    "AvgPool",
+    dtypes.FLOATING,
+    "Each window's mean; padding is not counted.",
+    scaling="linear",
+    grad=_avg_pool_grad,
+)

@@ -1,0 +1,6 @@
+"""Reverse-mode differentiation over the ops' gradient rules."""
+
+from kernelry.autodiff.custom import custom_grad, stop_gradient
+from kernelry.autodiff.transforms import grad, value_and_grad
+
+__all__ = ["custom_grad", "grad", "stop_gradient", "value_and_grad"]

@@ -1,0 +1,119 @@
+"""From a function to its gradient."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kernelry.autodiff.tape import Tape, distinct, storages_of
+from kernelry.engine.backends import get_backend
+from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor
+from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
+from kernelry.engine.scope import intercept
+from kernelry.engine.tensor import Tensor
+from kernelry.graph.arguments import is_array
+from kernelry.graph.trees import flatten, unflatten
+from kernelry.ops.arguments import integers
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The gradient of `f`, which returns a scalar, with respect to argument `argnums`.
+
+    The argument may be nested lists, tuples and dicts, and its gradient is nested alike. Several
+    `argnums` give a tuple. If `has_aux`, `f` returns `(loss, aux)`, and this `(gradient, aux)`.
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `grad`, but returns `(what f returns, gradient)` from one forward pass."""
+    if not callable(f):
+        raise DTypeError(f"grad: f is a {type(f).__name__}. Pass a function, as in kr.grad(f)(x).")
+    numbers = integers("grad", "argnums", argnums)
+
+    @functools.wraps(f, updated=())
+    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        positions = _positions(numbers, len(args))
+        chosen = tuple([_as_sources(position, args[position]) for position in positions])
+        leaves, tree = flatten(chosen, is_array)
+        sources = storages_of(leaves)
+        arguments = dict(enumerate(args)) | dict(zip(positions, chosen, strict=True))
+        tape = Tape(sources)
+        with intercept(tape):
+            result = f(*arguments.values(), **kwargs)
+        loss = _loss_of(result, has_aux)
+        value = Tensor(loss._storage, loss.device)
+        found = tape.gradients(loss._storage, as_tensor("grad", 1, loss.dtype), sources)
+        gradients = unflatten(tree, [Tensor(dx._storage, get_backend()) for dx in found])
+        return (
+            (value, result[1]) if has_aux else value,
+            gradients if isinstance(argnums, Sequence) else gradients[0],
+        )
+
+    return value_and_gradient
+
+
+def _positions(numbers: tuple[int, ...], count: int) -> list[int]:
+    for number in numbers:
+        if not -count <= number < count:
+            raise ArgumentError(
+                f"grad: argnums names argument {number}, but the call has {count} positional "
+                "arguments. Pass the arguments to differentiate by position."
+            )
+    positions = [number % count for number in numbers]
+    if len(set(positions)) < len(positions):
+        raise ArgumentError(f"grad: argnums {numbers} repeats an argument. Name each once.")
+    return positions
+
+
+def _as_sources(position: int, argument: Any) -> Any:
+    """Each leaf gets a storage of its own, as one tensor may be passed twice or closed over."""
+    leaves, tree = flatten(argument, lambda x: not isinstance(x, list | tuple | dict | None))
+    tensors = []
+    for leaf in leaves:
+        x = as_tensor("grad", leaf) if is_array(leaf) or type(leaf) in PYTHON_NUMBERS else None
+        if x is None or x.dtype.kind != "f":
+            found = x._storage.spec if x is not None and is_array(leaf) else repr(leaf)
+            kind = "an integer, " if x is not None and x.dtype.kind in "iu" else ""
+            raise DTypeError(
+                f"grad: argument {position} holds {kind}{found}, and only real floating-point "
+                "values have gradients. Convert it to a float, or leave it out of argnums."
+            )
+        tensors.append(distinct(x))
+    return unflatten(tree, tensors)
+
+
+def _loss_of(result: Any, has_aux: bool) -> Tensor:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise DTypeError(
+            f"grad: has_aux is set, but f returned a {type(result).__name__} that is not a pair. "
+            "Return (loss, aux)."
+        )
+    given = result[0] if has_aux else result
+    if not is_array(given) and type(given) not in PYTHON_NUMBERS:
+        raise DTypeError(
+            f"grad: the loss is a {type(given).__name__}, not a scalar. Return one number, or "
+            "(loss, aux) with has_aux=True."
+        )
+    loss = as_tensor("grad", given)
+    if loss.shape:
+        raise ShapeError(
+            f"grad: the loss has shape {loss.shape}, but must be a scalar, of shape (). "
+            "Reduce it with kr.sum or kr.mean."
+        )
+    if loss.dtype.kind != "f":
+        raise DTypeError(
+            f"grad: the loss has dtype {loss.dtype}, which has no gradient. "
+            "Return a real floating-point scalar."
+        )
+    return loss

@@ -1,0 +1,73 @@
+"""A comparison and a choice in one kernel, from which the gradients of kinked functions are made.
+
+It has no boolean input or result, so a backend that compiles floats alone can fuse it.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kernelry.engine.dispatch import dispatch
+from kernelry.engine.dtypes import FLOATING
+from kernelry.engine.op_registry import Decomposition, register_op
+from kernelry.engine.spec import Attrs, Inputs, Spec
+from kernelry.engine.tensor import Tensor
+from kernelry.ops.arguments import broadcast_shapes
+from kernelry.ops.elementwise import where
+from kernelry.ops.elementwise_family import ELEMENTWISE
+from kernelry.ops.promotion import promote, shared_dtype
+from kernelry.ops.reduction import sum_to
+from kernelry.ops.sample_data import Rng, extremes, values
+
+_KERNEL = "SelectGreater"
+_INPUTS = ("a", "b", "then", "otherwise")
+
+
+def where_greater(a: Any, b: Any, then: Any, otherwise: Any) -> Tensor:
+    """`where(a > b, then, otherwise)`, for floats."""
+    operands = promote(_KERNEL, a, b, then, otherwise)
+    return dispatch(_KERNEL, dict(zip(_INPUTS, operands, strict=True)), {})
+
+
+def _infer(inputs: Inputs, attrs: Attrs) -> Spec:
+    shape = broadcast_shapes(_KERNEL, {name: spec.shape for name, spec in inputs.items()})
+    return Spec(shape, shared_dtype(_KERNEL, inputs, FLOATING))
+
+
+def _grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
+    a, b, then, otherwise = inputs.values()
+    return {
+        "then": lambda: sum_to(where_greater(a, b, dy, 0), then.shape),
+        "otherwise": lambda: sum_to(where_greater(a, b, 0, dy), otherwise.shape),
+    }
+
+
+def _by_parts(inputs: Inputs, attrs: Attrs) -> Tensor:
+    a, b, then, otherwise = inputs.values()
+    return where(a > b, then, otherwise)
+
+
+def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
+    for shapes in (
+        ((),) * 4,
+        ((2, 3, 5),) * 4,
+        ((5, 19), (), (5, 19), ()),
+        ((), (3, 1), (21,), (2, 1, 1)),
+        ((0, 3), (), (3,), ()),
+    ):
+        yield {name: values(rng, shape) for name, shape in zip(_INPUTS, shapes, strict=True)}, {}
+    for length in (3, 1003):
+        yield {name: extremes(rng, (length,)) for name in _INPUTS}, {}
+    for dtype in FLOATING:
+        yield {name: values(rng, (4, 5), dtype) for name in _INPUTS}, {}
+
+
+ELEMENTWISE.add(_KERNEL)
+register_op(
+    _KERNEL,
+    _INPUTS,
+    infer=_infer,
+    grad=_grad,
+    decompositions=[Decomposition(_by_parts, needs=("Greater", "Select"))],
+    samples=_samples,
+    doc="then where a > b, else otherwise; all four broadcast.",
+)

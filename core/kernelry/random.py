@@ -1,0 +1,5 @@
+"""Random numbers from explicit keys. A key gives the same numbers everywhere, so use each once."""
+
+from kernelry.ops.random import bernoulli, key, normal, permutation, randint, split, uniform
+
+__all__ = ["bernoulli", "key", "normal", "permutation", "randint", "split", "uniform"]

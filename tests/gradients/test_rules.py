@@ -1,0 +1,109 @@
+"""Every op's gradient rule against central differences in float64, on the op's own samples."""
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+from kernelry.engine.dispatch import as_tuple
+from kernelry.engine.op_registry import op_named
+from kernelry.engine.spec import each_input, map_inputs
+from kernelry.testing import samples
+from routes import BUILT_IN
+
+STEP = 1e-6
+TOLERANCE = 1e-6
+# Ops from floats to floats that have no rule on purpose.
+WITHOUT_RULE = {"StopGradient"}
+# A sample may lie outside its op's domain. It is moved by the first of these that brings it in.
+INTO_DOMAIN = (lambda x: x, lambda x: np.abs(x) + 1.1, lambda x: 0.5 + 0.4 * np.sin(x))
+
+
+def widened(dtype):
+    return np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
+
+
+class Problem:
+    """A sample as a scalar function of real float64 arrays: two for each complex input."""
+
+    def __init__(self, name, inputs, attrs, rng):
+        self.name, self.inputs = name, inputs
+        self.attrs = {k: widened(v) if isinstance(v, np.dtype) else v for k, v in attrs.items()}
+        parts = [
+            part
+            for x in each_input(inputs)
+            for part in {"f": [x], "c": [x.real, x.imag]}.get(x.dtype.kind, [])
+        ]
+        # Away from ties, kinks and magnitudes at which a step is lost.
+        usual = [np.where(np.abs(np.float64(x)) < 1e4, np.float64(x), 1.0) for x in parts]
+        usual = [x + rng.uniform(0.01, 0.02, x.shape) for x in usual]
+        for move in INTO_DOMAIN:
+            self.point = [np.asarray(move(x)) for x in usual]
+            outputs = self.outputs(self.point)
+            if all(np.isfinite(y.numpy()).all() for y in outputs):
+                break
+        else:
+            self.point = []
+        self.weights = [rng.standard_normal(y.shape) for y in outputs]
+
+    def outputs(self, point):
+        """The op's inexact results, as real tensors."""
+        parts = map(kr.asarray, point)
+
+        def given(x):
+            if x.dtype.kind == "c":
+                return next(parts) + 1j * next(parts)
+            return next(parts) if x.dtype.kind == "f" else x
+
+        results = as_tuple(kr.run_kernel(self.name, map_inputs(given, self.inputs), self.attrs))
+        real = [y for y in results if y.dtype.kind == "f"]
+        return real + [f(y) for y in results if y.dtype.kind == "c" for f in (kr.real, kr.imag)]
+
+    def loss(self, point):
+        # Not linear, so that the gradient which reaches the op depends on its inputs too.
+        pairs = zip(self.outputs(point), self.weights, strict=True)
+        return sum(kr.sum(w * (y + kr.sqrt(1 + y * y) / 2)) for y, w in pairs)
+
+
+def problems(name, rng):
+    for index, (inputs, attrs) in enumerate(samples(name)):
+        if any(x.dtype.kind in "fc" for x in each_input(inputs)):
+            problem = Problem(name, inputs, attrs, rng)
+            if problem.point and problem.weights:
+                yield index, problem
+
+
+def check(f, point, rng, label):
+    """Along a random direction in each array alone, so that no gradient hides behind another."""
+    value, gradients = kr.value_and_grad(f)(point)
+    for i, (x, gradient) in enumerate(zip(point, gradients, strict=True)):
+        assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype), label
+        direction = rng.standard_normal(x.shape)
+        terms = gradient.numpy() * direction
+        scale = np.sqrt(np.square(terms).sum()) + 1
+        # A step may cross a kink or be too long for the curvature; a shorter one loses digits.
+        for step in (STEP, STEP / 32):
+            ahead, behind = (
+                float(f([*point[:i], x + sign * step * direction, *point[i + 1 :]]))
+                for sign in (1, -1)
+            )
+            error = abs((ahead - behind) / (2 * step) - terms.sum())
+            allowed = TOLERANCE * scale + 2e-15 * abs(float(value)) / step
+            if error <= allowed:
+                break
+        assert error <= allowed, f"{label}, array {i}: off by {error:.3g} at scale {scale:.3g}"
+
+
+@pytest.mark.parametrize("name", sorted(BUILT_IN - WITHOUT_RULE))
+def test_first_and_second_derivatives(name, rng):
+    with kr.use_backend("reference"):
+        cases = list(problems(name, rng))
+        assert cases or op_named(name).grad is None, "no sample exercises the rule"
+        for index, problem in cases:
+            check(problem.loss, problem.point, rng, f"sample {index}")
+            weights = [rng.standard_normal(x.shape) for x in problem.point]
+
+            def slope(point, problem=problem, weights=weights):
+                gradients = kr.grad(problem.loss)(point)
+                return sum(kr.sum(g * w) for g, w in zip(gradients, weights, strict=True))
+
+            check(slope, problem.point, rng, f"sample {index}, second order")
