@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from kernelry.engine.conversion import as_tensor
 from kernelry.engine.device import Device
 from kernelry.engine.errors import KernelNotFoundError, ShapeError
 from kernelry.engine.flags import flags
-from kernelry.engine.kernel_registry import Call, Kernel
+from kernelry.engine.kernel_registry import Call, Kernel, kernels_for
 from kernelry.engine.op_registry import Decomposition, op_named
 from kernelry.engine.profile import Record, Stopwatch, report
 from kernelry.engine.results import adopt_results, check_numerics
@@ -22,6 +23,7 @@ from kernelry.engine.scope import changed, current_scope, revision
 from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.storage import Operand, Storage
 from kernelry.engine.tensor import Tensor
+from kernelry.engine.views import reshaped, stage_views
 
 Runner: TypeAlias = Callable[[Inputs, Attrs], Tensor]
 _MAX_ROUTES = 4096
@@ -79,6 +81,8 @@ def _resolve(request: Request) -> Runner:
     route = main_route(request, device, scope.decomposing)
     main = _runner(request, route, device.name)
     leaves = route.hop == "forwarded" and not _relies_on_forwarding(device)
+    if leaves and request.op.name == "Reshape" and not kernels_for("Reshape", device.name):
+        return partial(_run_view, request, route, device)
     if leaves and scope.first_hop is None and flags.fallback != "allow":
         main = partial(_complain, request, route, main)
     elif leaves and route.reason == NO_FLOAT64:
@@ -126,11 +130,28 @@ class _ShortcutRunner:
 
 
 def _complain(request: Request, route: Route, run: Runner, inputs: Inputs, attrs: Attrs) -> Any:
+    _object_to_forwarding(request, route)
+    return run(inputs, attrs)
+
+
+def _object_to_forwarding(request: Request, route: Route) -> None:
     message = f"{request} is forwarded to {route.device.name!r}, because {route.reason}."
     if flags.fallback == "error":
         raise KernelNotFoundError(f"{message} Register a kernel for it, or set fallback='allow'.")
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return run(inputs, attrs)
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _run_view(
+    request: Request, route: Route, device: Device, inputs: Inputs, attrs: Attrs
+) -> Tensor:
+    def detour(download: Callable[[], object]) -> None:
+        if flags.fallback != "allow":
+            _object_to_forwarding(request, route)
+        stopwatch = Stopwatch(device)
+        download()
+        report(Record("Reshape", route.device.name, route.hop, route.reason, *stopwatch.stop()))
+
+    return Tensor(reshaped(inputs["x"]._storage, request.outputs[0], device, detour), device.name)
 
 
 def _mention_float64(
@@ -196,6 +217,7 @@ def _array_runner(request: Request, route: Route, kernel: ArrayKernel, owner: st
 
 
 def _run_observed(request: Request, route: Route, run: Runner, inputs: Inputs, attrs: Attrs) -> Any:
+    stage_views(each_input(inputs), route.device)
     stopwatch = Stopwatch(route.device)
     result = run(inputs, attrs)
     hop = current_scope().first_hop or (route.hop, route.reason)
@@ -209,11 +231,9 @@ def _run_observed(request: Request, route: Route, run: Runner, inputs: Inputs, a
 def _run_decomposition(
     request: Request, route: Route, parts: Decomposition, owner: str, inputs: Inputs, attrs: Attrs
 ) -> Any:
-    scope, name = current_scope(), request.op.name
+    name = request.op.name
     report(Record(name, route.device.name, "decomposed", route.reason))
-    hop = scope.first_hop or (None if route.hop == "decomposed" else (route.hop, route.reason))
-    busy = scope.decomposing | {request.key}
-    with changed(backend=route.device.name, decomposing=busy, first_hop=hop):
+    with among_pieces(request, route):
         storages = [as_tensor(name, y)._storage for y in as_tuple(parts.fn(inputs, attrs))]
     if tuple(storage.spec for storage in storages) != request.outputs:
         raise ShapeError(
@@ -222,6 +242,14 @@ def _run_decomposition(
         )
     tensors = tuple(Tensor(storage, owner) for storage in storages)
     return tensors[0] if len(tensors) == 1 else tensors
+
+
+def among_pieces(request: Request, route: Route) -> AbstractContextManager[None]:
+    """The scope in which the pieces of a decomposed call are routed."""
+    scope = current_scope()
+    hop = scope.first_hop or (None if route.hop == "decomposed" else (route.hop, route.reason))
+    busy = scope.decomposing | {request.key}
+    return changed(backend=route.device.name, decomposing=busy, first_hop=hop)
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:

@@ -14,7 +14,8 @@ class Record:
     """One kernel call. `route` is its first hop, and `backend` is where it ran.
 
     `bytes_moved` counts uploads and downloads. The time of a `decomposed` call is in the
-    records of its pieces, which follow it.
+    records of its pieces, which follow it with a greater `depth`. `start` is a reading of
+    `time.perf_counter`.
     """
 
     name: str
@@ -23,6 +24,8 @@ class Record:
     reason: str = ""
     seconds: float = 0.0
     bytes_moved: int = 0
+    start: float = field(default_factory=time.perf_counter)
+    depth: int = field(default_factory=lambda: len(current_scope().decomposing))
 
 
 @dataclass
@@ -74,9 +77,10 @@ class Stopwatch:
         self._wait()
         self._moved, self._start = traffic.moved, time.perf_counter()
 
-    def stop(self) -> tuple[float, int]:
+    def stop(self) -> tuple[float, int, float]:
+        """The seconds, the bytes moved, and when it started."""
         self._wait()
-        return time.perf_counter() - self._start, traffic.moved - self._moved
+        return time.perf_counter() - self._start, traffic.moved - self._moved, self._start
 
     def _wait(self) -> None:
         with self._device as backend:

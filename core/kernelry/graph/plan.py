@@ -1,19 +1,28 @@
 """A graph made ready to run on the current backend."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from kernelry.engine.backends import current_device
+from kernelry.engine.conversion import as_tensor
 from kernelry.engine.device import Device
+from kernelry.engine.dispatch import among_pieces, as_tuple
+from kernelry.engine.errors import KernelryError
 from kernelry.engine.flags import flags
+from kernelry.engine.op_registry import Decomposition
 from kernelry.engine.profile import Record, Stopwatch, report
 from kernelry.engine.results import adopt_results
-from kernelry.engine.routing import Request, is_overridden
+from kernelry.engine.routing import Request, Route, is_overridden, main_route, small_route
 from kernelry.engine.scope import current_scope
 from kernelry.engine.spec import map_inputs
 from kernelry.engine.tensor import Tensor
+from kernelry.engine.views import stage_views
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule
+from kernelry.graph.passes.fold_constants import fold_constants
+from kernelry.graph.passes.remove_dead import remove_dead
+from kernelry.graph.tracing import Trace
 from kernelry.ops.epilogue import FUSED_KERNELS
 
 
@@ -34,7 +43,7 @@ def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
             part = _subgraph(graph, list(group))
             yield Compiled(part, _CompiledRun(part, device))
         else:
-            yield from group
+            yield from (_decomposed(node, device) or node for node in group)
 
 
 def _can_compile(node: Node, device: Device) -> bool:
@@ -42,8 +51,46 @@ def _can_compile(node: Node, device: Device) -> bool:
     with device as backend:
         if flags.check_numerics or not backend.can_compile(node):
             return False
-    specs = map_inputs(lambda value: value.spec, node.inputs)
-    return not is_overridden(Request(node.op, specs, node.attrs), device)
+    return not is_overridden(_request(node), device)
+
+
+def _request(node: Node) -> Request:
+    return Request(node.op, map_inputs(lambda value: value.spec, node.inputs), node.attrs)
+
+
+def _decomposed(node: Node, device: Device) -> Compiled | None:
+    """A plan of the pieces of a node that has weights, if the backend decomposes it.
+
+    What the pieces derive from the weights is then folded, and so uploaded and converted once.
+    """
+    if not any(value.is_constant for value in node.operands()):
+        return None
+    request, busy, trace = _request(node), current_scope().decomposing, Trace()
+    try:
+        route = main_route(request, device, busy)
+        if route.hop != "decomposed" or not isinstance(route.action, Decomposition):
+            return None
+        if flags.small_route and small_route(request, device, busy):
+            return None
+        with trace.recording():
+            results = route.action.fn(map_inputs(trace.tensor_of, node.inputs), node.attrs)
+    except KernelryError:
+        return None  # it reads data, or else dispatching it will say what is wrong
+    outputs = [trace.value_of(as_tensor(node.op, y)) for y in as_tuple(results)]
+    if tuple(value.spec for value in outputs) != request.outputs:
+        return None
+    inputs = [value for value in dict.fromkeys(node.operands()) if not value.is_constant]
+    with among_pieces(request, route):
+        pieces = Plan(remove_dead(fold_constants(Graph(inputs, trace.nodes, outputs))))
+    return Compiled(
+        Graph(inputs, [node], node.outputs), partial(_run_pieces, request, route, pieces)
+    )
+
+
+def _run_pieces(request: Request, route: Route, pieces: Plan, inputs: list[Tensor]) -> list[Tensor]:
+    report(Record(request.op.name, route.device.name, route.hop, route.reason))
+    with among_pieces(request, route):
+        return pieces(inputs)
 
 
 def _subgraph(graph: Graph, nodes: list[Node]) -> Graph:
@@ -71,7 +118,10 @@ class _CompiledRun:
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         device = self._device
-        stopwatch = Stopwatch(device) if current_scope().recorders else None
+        stopwatch = None
+        if current_scope().recorders:
+            stage_views(inputs, device)
+            stopwatch = Stopwatch(device)
         # A compiled function may offer `timed`, which also returns (kernel, seconds) a step.
         timed = getattr(self._function, "timed", None) if stopwatch else None
         handles = [tensor._storage.handle_on(device) for tensor in inputs]
@@ -79,8 +129,8 @@ class _CompiledRun:
             results, steps = timed(*handles) if timed else (self._function(*handles), None)
             storages = adopt_results("A compiled graph", device, results, self._specs)
         if stopwatch:
-            seconds, moved = stopwatch.stop()
+            seconds, moved, start = stopwatch.stop()
             for name, taken in steps or [(self._name, seconds)]:
-                report(Record(name, device.name, "native", "compiled", taken, moved))
-                moved = 0
+                report(Record(name, device.name, "native", "compiled", taken, moved, start))
+                moved, start = 0, start + taken
         return [Tensor(storage, device.name) for storage in storages]
