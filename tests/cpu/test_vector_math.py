@@ -1,5 +1,7 @@
 """The generated elementary functions, against float64 over the whole range of float32."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -40,6 +42,11 @@ def test_within_three_units_in_the_last_place(name, target, rng):
     any_float = rng.integers(0, 0x7F800000, 50_000, np.int32).view(np.float32)
     x = np.concatenate([EDGES, any_float, -any_float, np.linspace(-110, 110, 50_001)])
     check(*FUNCTIONS[name], (np.float32(x),), units=3)
+
+
+def test_erf_is_within_four_units(target):
+    x = np.concatenate([EDGES, np.linspace(-5, 5, 100_001, dtype=np.float32)])
+    check(lambda x: kr.run_kernel("Erf", {"x": x}), np.vectorize(math.erf), (x,), units=4)
 
 
 def test_pow_follows_c_in_every_special_case(target):

@@ -35,6 +35,7 @@ OPERATIONS: dict[str, Callable[..., Vec]] = {
     "Log1p": vector_math.log1p,
     "Pow": vector_math.power,
     "Floor": vector_math.floor,
+    "Erf": vector_math.erf,
     "Tanh": vector_math.tanh,
     "Relu": lambda x: x.at_least(0.0),
     "Relu6": lambda x: x.at_least(0.0).at_most(6.0),
@@ -46,7 +47,7 @@ OPERATIONS: dict[str, Callable[..., Vec]] = {
     "SelectGreater": lambda a, b, then, otherwise: (a > b).select(then, otherwise),
     "StopGradient": lambda x: x,
 }
-_LONG = {"Exp", "Expm1", "Log", "Log1p", "Pow", "Tanh", "Elu", "Sigmoid"}
+_LONG = {"Exp", "Expm1", "Log", "Log1p", "Pow", "Erf", "Tanh", "Elu", "Sigmoid"}
 
 # The result of the kernel that a formula is the tail of.
 HEAD = ("head", 0)

@@ -73,6 +73,19 @@ def tanh(x: Vec) -> Vec:
     return (t / (t + 2.0)).intrinsic("copysign", x)
 
 
+# erf(x) / x as a quotient of polynomials in x², fitted to a relative error of 2e-8.
+_ERF_REACH = 3.9375
+_ERF_NUMERATOR = [1.1283791, 0.19106804, 0.05282172, 0.0037901667, 0.0002847574, 2.0359287e-06]
+_ERF_DENOMINATOR = [1.0, 0.50266236, 0.11436941, 0.015018747, 0.0011672401, 3.7939e-05]
+
+
+def erf(x: Vec) -> Vec:
+    size = abs(x).at_most(_ERF_REACH)
+    square = size * size
+    y = size * polynomial(square, _ERF_NUMERATOR) / polynomial(square, _ERF_DENOMINATOR)
+    return size.equals(_ERF_REACH).select(x.like(1.0), y.at_most(1.0)).intrinsic("copysign", x)
+
+
 def floor(x: Vec) -> Vec:
     # Plain SSE has no instruction for it.
     whole, size = float(1 << _MANTISSA_BITS), abs(x)
