@@ -6,6 +6,7 @@ tail. Padding lanes hold anything; kernels that combine lanes must mask them.
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -63,6 +64,14 @@ def unpack(stored: Array, shape: Shape, padding: int) -> Array:
     return stored.reshape(*shape[:-1], length + padding)[..., :length].reshape(shape)
 
 
+@lru_cache(maxsize=4096)
+def _strides(shape: Shape, pitch: int) -> Shape:
+    strides = [1]
+    for length in (pitch, *shape[-2:0:-1]):
+        strides.append(strides[-1] * length)
+    return tuple(strides[: len(shape)][::-1])
+
+
 class Block:
     """The backend's handle. It has no shape, so a reshape that moves nothing can share it."""
 
@@ -101,10 +110,7 @@ class View:
     def of(block: Block, shape: Shape, dtype: DType) -> "View":
         """The whole block."""
         pitch = row_length(shape) + block.padding
-        strides = [1]
-        for length in (pitch, *shape[-2:0:-1]):
-            strides.append(strides[-1] * length)
-        return View(block, dtype, shape, tuple(strides[: len(shape)][::-1]), 0, pitch)
+        return View(block, dtype, shape, _strides(shape, pitch), 0, pitch)
 
     @property
     def size(self) -> int:

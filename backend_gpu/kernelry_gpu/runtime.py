@@ -47,6 +47,21 @@ def start(wanted: str) -> "Runtime":
     )
 
 
+def _set_arguments(kernel: Any, arguments: tuple[tuple[int, Any], ...]) -> None:
+    # pyopencl's set_arg finds a value's kind by trial and error, which takes 100 times as long.
+    set_value = getattr(kernel, "_set_arg_buf", kernel.set_arg)
+    for index, argument in arguments:
+        kind = type(argument)
+        if kind is Block:
+            kernel.set_arg(index, argument.buffer)
+        elif kind is tuple:
+            set_value(index, struct.pack(f"={len(argument)}i", *argument))
+        elif kind is int or kind is bool:
+            set_value(index, struct.pack("=i", argument))
+        else:
+            set_value(index, argument)
+
+
 class Runtime:
     """Not thread-safe: the engine lets one thread at a time into the backend."""
 
@@ -129,15 +144,7 @@ class Runtime:
 
     def bind(self, kernel: Any, arguments: Iterable[tuple[int, Any]]) -> None:
         """Set arguments by position: blocks, ints, tuples of ints (as vectors), NumPy scalars."""
-        for index, argument in arguments:
-            kind = type(argument)
-            if kind is Block:
-                argument = argument.buffer
-            elif kind is tuple:
-                argument = struct.pack(f"={len(argument)}i", *argument)
-            elif kind is int or kind is bool:
-                argument = struct.pack("=i", argument)
-            self._attempt(kernel.set_arg, index, argument)
+        self._attempt(_set_arguments, kernel, tuple(arguments))
 
     def enqueue(self, kernel: Any, items: int, group: int) -> None:
         event = self._attempt(cl.enqueue_nd_range_kernel, self.queue, kernel, (items,), (group,))

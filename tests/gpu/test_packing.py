@@ -109,3 +109,36 @@ def test_results_stay_packed_and_fixed_inputs_move_once(launches, rng):
     # The convolution, the two steps of batch norm and the negation: nothing that repacks.
     assert [launch["LANES"] > 1 for launch in launches] == [True] * 4
     np.testing.assert_array_equal(second.numpy(), first)
+
+
+def random_step(rng, shape):
+    """A function of a module, NumPy or kernelry, and an array of `shape`."""
+    rank = len(shape)
+    axis, order = int(rng.integers(rank)), tuple(map(int, rng.permutation(rank)))
+    starts, steps = rng.choice([0, 0, 1, 4, 16], rank) % shape, rng.choice([1, 1, 2, -1], rank)
+    index = tuple(slice(int(b), None, int(s)) for b, s in zip(starts, steps, strict=True))
+    axes = tuple(i for i in range(rank) if rng.random() < 0.4)
+    other = np.ones([n if rng.random() < 0.6 else 1 for n in shape][axis:], np.float32)
+    choices = [
+        lambda m, x: m.permute_dims(x, order),
+        lambda m, x: m.reshape(x, tuple(shape[i] for i in order)),
+        lambda m, x: x[index],
+        lambda m, x: m.concat([x, -x], axis=axis),
+        lambda m, x: m.pad(x, [(0, 0)] * (rank - 1) + [(4 * axis, 1)], constant_values=2),
+        lambda m, x: m.sum(x, axis=axes, keepdims=True),
+        lambda m, x: m.add(other, x),
+        lambda m, x: m.take(x, np.array([-1, 0]), axis=axis),
+    ]
+    return choices[rng.integers(len(choices))]
+
+
+def test_seeded_chains_with_packing_switched_at_random(poisoned, rng):
+    for _ in range(100):
+        shape = (*rng.choice([1, 2, 3], rng.integers(3)), rng.choice([1, 3, 4, 16, 17, 32]))
+        want = rng.integers(-5, 5, shape).astype(np.float32)  # whole numbers add up exactly
+        got = kr.asarray(want)
+        for _ in range(4):
+            step = random_step(rng, want.shape)
+            with kr.flags.override(gpu_pack=bool(rng.random() < 0.8)):
+                got, want = step(kr, got), step(np, want)
+        np.testing.assert_array_equal(got.numpy(), want)

@@ -96,7 +96,7 @@ def random_graph(rng):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("backend", ["cpu", "wasm"], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", "gpu", "wasm"], indirect=True)
 def test_plan_matches_float64(backend, seed):
     f, x, expected = random_graph(np.random.default_rng(seed))
     with kr.profile() as profile:

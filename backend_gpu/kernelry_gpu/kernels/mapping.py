@@ -1,36 +1,27 @@
 """Launching `map.cl`: an expression over views of any strides, on vectors wherever they allow."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelry_gpu.encoder import Encoder
+from kernelry_gpu.kernels.walks import Layout, plan_walk
 from kernelry_gpu.layout import (
     FLOAT16,
     FLOAT32,
     DType,
     Shape,
     View,
-    ceil_div,
     padding_for,
-    round_up,
     row_length,
 )
 from kernelry_gpu.sources import Source, c_type, source
 
-MAX_RANK = 8
-# What one work-item covers on a CPU: along the innermost axis, and in all.
-_RUN, _PATCH = 128, 1024
 # Elements are moved as bits, so that dtypes of one size share a program.
 _BITS = {np.dtype(name).itemsize: np.dtype(name) for name in ("u1", "u2", "u4", "c8", "c16")}
 _NONE: Mapping[str, Any] = {}
-
-# A length, and each view's stride along it.
-Axis = tuple[int, Shape]
 
 
 class Choice(NamedTuple):
@@ -52,20 +43,17 @@ def map_into(
     if 0 in y.shape:
         return y
     views = [y, *inputs.values()]
-    lanes, axes = _traversal(views, encoder.tuning.lanes if packed and encoder.tuning.pack else 1)
-    axes += [(1, (0,) * len(views))] * (MAX_RANK - len(axes))
-    sizes = tuple(length for length, _ in axes)
-    patch = (1, 1)
-    if encoder.tuning.coarse:
-        patch = (min(sizes[0], _RUN), _PATCH // min(sizes[0], _RUN))
-    count = ceil_div(sizes[0], patch[0]) * ceil_div(sizes[1], patch[1]) * math.prod(sizes[2:])
+    tuning = encoder.tuning
+    layouts = tuple(Layout(x.dtype, x.shape, x.strides, x.offset, x.room) for x in views)
+    walk = plan_walk(layouts, tuning.lanes if packed and tuning.pack else 1, tuning.coarse)
     arguments: list[Any] = []
-    for view, strides in zip(views, zip(*(s for _, s in axes), strict=True), strict=True):
+    for view, strides in zip(views, walk.strides, strict=True):
         arguments += (view.block, view.offset, strides)
     types = tuple((name, x.dtype) for name, x in inputs.items())
     expressions, chosen = ((expression,), 0) if isinstance(expression, str) else expression
-    program = _source(expressions, y.dtype, types, tuple(scalars), lanes)
-    encoder.launch(program, count, *arguments, *scalars.values(), sizes, patch, count, chosen)
+    program = _source(expressions, y.dtype, types, tuple(scalars), walk.lanes)
+    arguments += (*scalars.values(), walk.sizes, walk.patch, walk.items, chosen)
+    encoder.launch(program, walk.items, *arguments)
     return y
 
 
@@ -109,7 +97,7 @@ def scalar(value: float, dtype: DType) -> np.generic:
 
 
 def as_bits(x: View) -> View:
-    return replace(x, dtype=_BITS[x.dtype.itemsize])
+    return View(x.block, _BITS[x.dtype.itemsize], x.shape, x.strides, x.offset, x.room)
 
 
 def _conversion(given: DType, wanted: DType) -> str:
@@ -119,55 +107,6 @@ def _conversion(given: DType, wanted: DType) -> str:
         return "x"
     # C leaves a float that is out of an integer's range undefined.
     return f"convert_{c_type(wanted) if wanted.itemsize >= 4 else 'int'}_sat(x)"
-
-
-def _traversal(views: list[View], lanes: int) -> tuple[int, list[Axis]]:
-    """The vector width, and as few axes as cover the first view, innermost first."""
-    shape = views[0].shape or (1,)
-    axes: list[Axis] = [
-        (shape[i], tuple(_stride(view, i) for view in views))
-        for i in range(-1, -len(shape) - 1, -1)
-    ]
-    longer = [axis for axis in axes if axis[0] > 1] or axes[:1]
-    if lanes > 1 and all(x.dtype == views[0].dtype and x.dtype.itemsize == 4 for x in views):
-        # Either rows end in padding, or once merged they happen to be whole vectors.
-        by_rows = [(shape[-1], (views[0].strides[-1:] or (1,)) + axes[0][1][1:]), *axes[1:]]
-        for tried, rooms in ((by_rows, [x.room for x in views]), (_merged(longer), None)):
-            (length, inner), *outer = tried
-            if _fits_vectors(views, tried, rooms or [length] * len(views), lanes):
-                vectors = (ceil_div(length, lanes), tuple(step * lanes for step in inner))
-                return lanes, _merged([vectors, *outer])
-    return 1, _merged(longer)
-
-
-def _fits_vectors(views: list[View], axes: list[Axis], rooms: list[int], lanes: int) -> bool:
-    (length, inner), *outer = axes
-    if inner[0] != 1 or len(axes) > MAX_RANK:
-        return False
-    for i, view in enumerate(views):
-        if inner[i] == 0:
-            continue
-        starts = [view.offset, *(strides[i] for _, strides in outer)]
-        if inner[i] != 1 or rooms[i] < round_up(length, lanes) or any(s % lanes for s in starts):
-            return False
-    return True
-
-
-def _stride(view: View, axis: int) -> int:
-    return view.strides[axis] if len(view.shape) >= -axis and view.shape[axis] > 1 else 0
-
-
-def _merged(axes: list[Axis]) -> list[Axis]:
-    # The innermost stays even at length 1: its strides tell vectors from repeated scalars.
-    merged = axes[:1]
-    for length, strides in axes[1:]:
-        if length == 1:
-            continue
-        if strides == tuple(step * merged[-1][0] for step in merged[-1][1]):
-            merged[-1] = (merged[-1][0] * length, merged[-1][1])
-        else:
-            merged.append((length, strides))
-    return merged
 
 
 @cache

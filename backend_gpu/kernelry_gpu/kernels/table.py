@@ -8,7 +8,8 @@ import numpy as np
 
 import kernelry as kr
 from kernelry_gpu.encoder import Encoder, Operand
-from kernelry_gpu.kernels.mapping import MAX_RANK, converted
+from kernelry_gpu.kernels.mapping import converted
+from kernelry_gpu.kernels.walks import MAX_RANK
 from kernelry_gpu.layout import FLOAT16, FLOAT32, FLOAT64, DType, View
 from kernelry_gpu.sources import C_TYPES
 
