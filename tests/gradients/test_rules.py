@@ -22,6 +22,12 @@ def widened(dtype):
     return np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
 
 
+def ordinary(x, rng):
+    """Away from ties and kinks, and without the extreme values at which a step tells nothing."""
+    kept = (x == 0) | ((np.abs(x) > 1e-5) & (np.abs(x) < 50))
+    return np.where(kept, x, 3 * rng.standard_normal(x.shape)) + rng.uniform(0.1, 0.11, x.shape)
+
+
 class Problem:
     """A sample as a scalar function of real float64 arrays: two for each complex input."""
 
@@ -33,13 +39,11 @@ class Problem:
             for x in each_input(inputs)
             for part in {"f": [x], "c": [x.real, x.imag]}.get(x.dtype.kind, [])
         ]
-        # Away from ties, kinks and magnitudes at which a step is lost.
-        usual = [np.where(np.abs(np.float64(x)) < 1e4, np.float64(x), 1.0) for x in parts]
-        usual = [x + rng.uniform(0.01, 0.02, x.shape) for x in usual]
+        usual = [ordinary(np.float64(x), rng) for x in parts]
         for move in INTO_DOMAIN:
             self.point = [np.asarray(move(x)) for x in usual]
             outputs = self.outputs(self.point)
-            if all(np.isfinite(y.numpy()).all() for y in outputs):
+            if all((np.abs(y.numpy()) < 1e15).all() for y in outputs):
                 break
         else:
             self.point = []
