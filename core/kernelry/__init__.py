@@ -1,6 +1,8 @@
 """A numeric library in which every operation is a named kernel, run by a backend."""
 
-from kernelry import fused, graph, nn, random
+from math import e, inf, nan, pi
+
+from kernelry import fft, fused, graph, linalg, nn, random
 from kernelry.autodiff import custom_grad, grad, stop_gradient, value_and_grad
 from kernelry.engine.array_kernel import ArrayKernel
 from kernelry.engine.backend import Backend
@@ -47,6 +49,7 @@ from kernelry.graph.jit import jit
 from kernelry.graph.trees import tree_map
 from kernelry.model.loading import load
 from kernelry.model.model import Model
+from kernelry.ops import subscripts as _subscripts  # noqa: F401 - for Tensor's brackets
 from kernelry.ops.arrangement import (
     broadcast_arrays,
     broadcast_shapes,
@@ -74,6 +77,7 @@ from kernelry.ops.bitwise import (
     logical_or,
     logical_xor,
 )
+from kernelry.ops.contraction import einsum, tensordot, vecdot
 from kernelry.ops.creation import (
     arange,
     asarray,
@@ -90,6 +94,7 @@ from kernelry.ops.creation import (
     zeros,
     zeros_like,
 )
+from kernelry.ops.cumulative import cumulative_prod, cumulative_sum, diff
 from kernelry.ops.elementwise import (
     abs,
     add,
@@ -124,6 +129,14 @@ from kernelry.ops.elementwise import (
     where,
 )
 from kernelry.ops.indexing import take
+from kernelry.ops.inspection import (
+    __array_namespace_info__,
+    can_cast,
+    finfo,
+    iinfo,
+    isdtype,
+    result_type,
+)
 from kernelry.ops.manipulation import (
     broadcast_to,
     concat,
@@ -161,6 +174,8 @@ from kernelry.ops.rounding import (
     signbit,
     trunc,
 )
+from kernelry.ops.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
+from kernelry.ops.sorting import argsort, nonzero, searchsorted, sort, take_along_axis
 from kernelry.ops.transcendental import (
     acos,
     acosh,
@@ -181,6 +196,8 @@ from kernelry.ops.transcendental import (
 )
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
+newaxis = None
 
 __all__ = [
     "ArrayKernel",
@@ -196,6 +213,7 @@ __all__ = [
     "ModelError",
     "ShapeError",
     "Tensor",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -205,6 +223,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -222,6 +241,7 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "clip",
     "complex64",
@@ -232,9 +252,14 @@ __all__ = [
     "cos",
     "cosh",
     "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
     "custom_grad",
+    "diff",
     "dispose",
     "divide",
+    "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -242,6 +267,8 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
+    "finfo",
     "flags",
     "flip",
     "float16",
@@ -259,17 +286,22 @@ __all__ = [
     "greater",
     "greater_equal",
     "hypot",
+    "iinfo",
     "imag",
+    "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "jit",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "list_backends",
     "list_kernels",
@@ -294,14 +326,18 @@ __all__ = [
     "minimum",
     "moveaxis",
     "multiply",
+    "nan",
     "negative",
+    "newaxis",
     "nextafter",
     "nn",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
     "pad",
     "permute_dims",
+    "pi",
     "positive",
     "pow",
     "prod",
@@ -315,14 +351,17 @@ __all__ = [
     "remainder",
     "repeat",
     "reshape",
+    "result_type",
     "roll",
     "round",
     "run_kernel",
+    "searchsorted",
     "set_backend",
     "sign",
     "signbit",
     "sin",
     "sinh",
+    "sort",
     "sqrt",
     "square",
     "squeeze",
@@ -332,8 +371,10 @@ __all__ = [
     "subtract",
     "sum",
     "take",
+    "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
     "tile",
     "tree_map",
     "tril",
@@ -343,11 +384,16 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unregister_kernel",
     "unstack",
     "use_backend",
     "value_and_grad",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",

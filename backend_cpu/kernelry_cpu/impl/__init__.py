@@ -8,11 +8,13 @@ from kernelry_cpu.impl import (
     elementwise,
     erf,
     gradients,
+    linear_algebra,
     movement,
     normalization,
     products,
     random,
     reduction,
+    sorting,
     windows,
 )
 from kernelry_cpu.impl.backend import HostBackend, ReferenceBackend
@@ -23,10 +25,12 @@ __all__ = [
     "elementwise",
     "erf",
     "gradients",
+    "linear_algebra",
     "movement",
     "normalization",
     "products",
     "random",
     "reduction",
+    "sorting",
     "windows",
 ]

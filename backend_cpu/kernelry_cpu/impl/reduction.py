@@ -38,6 +38,17 @@ def prod(x: Array, axes: Axes, keep_dims: bool) -> Any:
     return x.prod(axes, x.dtype, keepdims=keep_dims)
 
 
+@implements("Cumsum")
+def cumsum(x: Array, axis: int) -> Array:
+    wide = widened(x)
+    return wide.cumsum(axis, wide.dtype).astype(x.dtype, copy=False)
+
+
+@implements("Cumprod")
+def cumprod(x: Array, axis: int) -> Array:
+    return x.cumprod(axis, x.dtype)
+
+
 @implements("All")
 def all(x: Array, axes: Axes, keep_dims: bool) -> Any:
     return x.all(axes, keepdims=keep_dims)

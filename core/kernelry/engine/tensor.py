@@ -2,7 +2,9 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -18,6 +20,8 @@ Method = Callable[..., "Tensor"]
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 # What NumPy's functions pass to the methods of the same name, if only as None.
 _UNLESS_NONE = ("out", "dtype")
+# While this holds a list, it gets each tensor with data that is assigned to, and that data.
+assignments = ContextVar["list[tuple[ref[Tensor], Storage]] | None"]("assignments", default=None)
 
 
 def _operator(name: str, reflected: bool = False) -> Operator:
@@ -140,11 +144,11 @@ class Tensor:
         order = axes[0] if len(axes) == 1 else axes or None
         return kernelry.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
 
-    def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> "Tensor":
+    def cumsum(self, axis: int | None = None, dtype: Any = None) -> "Tensor":
         x = self.flatten() if axis is None else self
         return kernelry.cumulative_sum(x, axis=axis, dtype=dtype)
 
-    def cumprod(self, axis: int | None = None, *, dtype: Any = None) -> "Tensor":
+    def cumprod(self, axis: int | None = None, dtype: Any = None) -> "Tensor":
         x = self.flatten() if axis is None else self
         return kernelry.cumulative_prod(x, axis=axis, dtype=dtype)
 
@@ -212,6 +216,8 @@ class Tensor:
                 f"{op}: a result of dtype {result.dtype} does not fit in place into {self.dtype}. "
                 "Use the plain operator."
             )
+        if (log := assignments.get()) is not None and not isinstance(self._storage, Absent):
+            log.append((ref(self), self._storage))
         self._storage = kernelry.astype(result, self.dtype)._storage
         return self
 
@@ -250,7 +256,13 @@ class Tensor:
         return f"Tensor({values}, dtype={self.dtype}, device={self.device!r})"
 
     def __getitem__(self, index: Any) -> "Tensor":
-        return kernelry.ops.indexing.getitem(self, index)
+        return kernelry.ops.subscripts.getitem(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._update("setitem", kernelry.ops.subscripts.with_item(self, index, value))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
 
     def __neg__(self) -> "Tensor":
         return kernelry.negative(self)

@@ -14,6 +14,7 @@ from kernelry.graph.plan import Plan
 from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.tracing import trace_specs
 from kernelry.graph.trees import flatten, unflatten
+from kernelry.ops.promotion import WeakFloat, fresh
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -28,6 +29,11 @@ def jit(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     return Jitted(f)
 
 
+def _own(array: Any) -> Any:
+    """An argument that the function can assign to without changing its caller's."""
+    return array if isinstance(array, WeakFloat) else fresh(as_tensor("jit", array))
+
+
 class Jitted:
     def __init__(self, f: Callable[..., Any]) -> None:
         functools.update_wrapper(self, f, updated=())
@@ -38,7 +44,7 @@ class Jitted:
         if current_scope().interceptors:
             # Inside another trace, which takes these ops in with its own.
             arrays, tree = flatten((args, kwargs), is_array)
-            args, kwargs = unflatten(tree, [as_tensor("jit", x) for x in arrays])
+            args, kwargs = unflatten(tree, map(_own, arrays))
             return self._f(*args, **kwargs)
         tensors, weak, tree = split_arguments("jit", (args, kwargs))
         specs = tuple([tensor._storage.spec for tensor in tensors])

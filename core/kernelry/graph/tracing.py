@@ -1,9 +1,11 @@
 """Recording a function's kernel calls as a graph."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
+from weakref import ref
 
 from kernelry.engine.backends import get_backend
 from kernelry.engine.conversion import as_tensor
@@ -13,7 +15,7 @@ from kernelry.engine.routing import Request
 from kernelry.engine.scope import intercept
 from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.storage import Absent, Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.tensor import Tensor, assignments
 from kernelry.graph import constants
 from kernelry.graph.arguments import is_array, split_arguments
 from kernelry.graph.ir import Graph, Node, Value
@@ -126,6 +128,34 @@ def trace_specs(
     f: Callable[..., Any], specs: Sequence[Spec], weak: Sequence[bool], tree: Tree
 ) -> Graph:
     """`trace`, for arguments that `split_arguments` has taken apart."""
+    with _leaving_outer_tensors_alone():
+        return _record(f, specs, weak, tree)
+
+
+@contextmanager
+def _leaving_outer_tensors_alone() -> Iterator[None]:
+    """Undoes and refuses assignments to tensors that outlive the trace: a plan repeats none."""
+    log: list[tuple[ref[Tensor], Storage]] = []
+    token = assignments.set(log)
+    try:
+        yield
+        if any(tensor() is not None for tensor, _ in log):
+            gc.collect()  # the function's own tensor may only be caught in a cycle
+    finally:
+        assignments.reset(token)
+        outer = [(x, storage) for tensor, storage in log if (x := tensor()) is not None]
+        for x, storage in reversed(outer):
+            x._storage = storage
+    if outer:
+        raise TraceError(
+            f"jit: the function assigns to a {outer[0][1].spec} tensor from outside it, which "
+            "later calls would not repeat. Pass the tensor in, and return its new value."
+        )
+
+
+def _record(
+    f: Callable[..., Any], specs: Sequence[Spec], weak: Sequence[bool], tree: Tree
+) -> Graph:
     recorder, inputs = Trace(), [Value(spec) for spec in specs]
     with recorder.recording():
         tensors = map(recorder.tensor_of, inputs)

@@ -1,8 +1,7 @@
 """Ops that select elements."""
 
 import math
-import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -11,64 +10,25 @@ import numpy as np
 from kernelry.engine import dtypes
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch
-from kernelry.engine.errors import IndexingError, ShapeError, TraceError
+from kernelry.engine.errors import IndexingError, ShapeError
 from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import MAX_STEP, integers, normalize_axis, require_canonical
 from kernelry.ops.elementwise import where
-from kernelry.ops.manipulation import along, broadcast_to, movement_samples, pad, reshape, result_as
+from kernelry.ops.manipulation import along, broadcast_to, movement_samples, pad, reshape
 from kernelry.ops.promotion import shared_dtype
 from kernelry.ops.sample_data import Rng, values
 
 
-def getitem(x: Tensor, index: Any) -> Tensor:
-    """`x[index]`, for ints, slices, None and one ellipsis."""
-    items = list(index) if type(index) is tuple else [index]
-    dots = [i for i, item in enumerate(items) if item is Ellipsis]
-    unnamed = x.ndim - (sum(item is not None for item in items) - len(dots))
-    if unnamed < 0 or len(dots) > 1:
-        raise IndexingError(
-            f"Slice: index {index!r} does not fit shape {x.shape}. "
-            f"Index at most {x.ndim} axes, with at most one ellipsis."
-        )
-    at = dots[0] if dots else len(items)
-    items[at : at + 1] = [slice(None)] * unnamed
-    picks: list[range] = []
-    shape = []
-    for item in items:
-        if item is not None:
-            picks.append(_pick(item, len(picks), x.shape[len(picks)]))
-        if item is None or isinstance(item, slice):
-            shape.append(1 if item is None else len(picks[-1]))
+def sliced(x: Tensor, picks: Sequence[range]) -> Tensor:
+    """The elements of `x` at one range of positions along each axis."""
     attrs = {
         "begin": tuple(pick.start if pick else 0 for pick in picks),
         "size": tuple(map(len, picks)),
         "strides": tuple(pick.step if len(pick) > 1 else 1 for pick in picks),
     }
-    return result_as(dispatch("Slice", {"x": x}, attrs), tuple(shape))
-
-
-def _pick(item: Any, axis: int, length: int) -> range:
-    try:
-        if isinstance(item, slice):
-            return range(length)[item]
-        if not isinstance(item, bool):
-            position = range(length)[operator.index(item)]
-            return range(position, position + 1)
-    except IndexError:
-        raise IndexingError(
-            f"Slice: index {item} is out of range for axis {axis} of length {length}. "
-            f"Use {-length} to {length - 1}."
-        ) from None
-    except TraceError:
-        raise
-    except (TypeError, ValueError):
-        pass
-    raise IndexingError(
-        f"Slice: {item!r} is not a valid index. Use ints, slices with a step other than 0, "
-        "None and an ellipsis; for an array of indices, use kr.take."
-    )
+    return dispatch("Slice", {"x": x}, attrs)
 
 
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
@@ -77,6 +37,8 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = reshape(x, x.size), 0
     inputs = {"x": x, "indices": as_tensor("GatherV2", indices)}
+    if isinstance(indices, list | tuple) and inputs["indices"].size == 0:
+        inputs["indices"] = as_tensor("GatherV2", indices, dtypes.int64)
     attrs = {"axis": normalize_axis("GatherV2", axis, x.ndim)}
     return dispatch("GatherV2", inputs, attrs)
 

@@ -128,6 +128,11 @@ def pad(x: Any, /, pad_width: Any, *, constant_values: Any = 0) -> Tensor:
     return dispatch("PadV2", {"x": x}, attrs)
 
 
+def pad_along(x: Tensor, axis: int, before: int, after: int, fill: float = 0) -> Tensor:
+    widths = [(before, after) if i == axis else (0, 0) for i in range(x.ndim)]
+    return pad(x, widths, constant_values=fill)
+
+
 def _infer_reshape(inputs: Inputs, attrs: Attrs) -> Spec:
     x, shape = inputs["x"], arguments.integers("Reshape", "shape", attrs["shape"])
     require_canonical("Reshape", "shape", attrs["shape"], shape)

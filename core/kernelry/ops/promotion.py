@@ -40,18 +40,21 @@ def fresh(x: Tensor) -> Tensor:
 def promote(op: str, *operands: Any, inexact: bool = False) -> list[Tensor]:
     """The operands as tensors of one dtype, by NumPy's rules. Python numbers adapt to tensors."""
     given = [x if type(x) in PYTHON_NUMBERS else as_tensor(op, x) for x in operands]
-    weak = [0.0 if isinstance(x, WeakFloat) else x for x in given if type(x) is not Tensor]
     strong = {x.dtype for x in given if type(x) is Tensor}
+    dtype = common_dtype(op, strong, [x for x in given if type(x) is not Tensor], inexact)
+    return [cast(x, dtype) if isinstance(x, Tensor) else as_tensor(op, x, dtype) for x in given]
+
+
+def common_dtype(op: str, strong: set[DType], numbers: list[Any], inexact: bool = False) -> DType:
+    """The dtype for arrays of the `strong` dtypes together with Python `numbers`."""
+    weak = [0.0 if isinstance(x, WeakFloat) else x for x in numbers]
     if not strong:
         dtype = as_tensor(op, weak).dtype
-        if inexact and dtype.kind not in "fc":
-            dtype = dtypes.float32
-    else:
-        dtype = np.result_type(*strong)
-        if dtype.kind not in "fc" and (inexact or float in map(type, weak)):
-            dtype = np.result_type(dtype, dtypes.float32)
-        dtype = dtypes.as_dtype(op, np.result_type(dtype, *weak))
-    return [cast(x, dtype) if isinstance(x, Tensor) else as_tensor(op, x, dtype) for x in given]
+        return dtypes.float32 if inexact and dtype.kind not in "fc" else dtype
+    dtype = np.result_type(*strong)
+    if dtype.kind not in "fc" and (inexact or {float, complex} & set(map(type, weak))):
+        dtype = np.result_type(dtype, dtypes.float32)
+    return dtypes.as_dtype(op, np.result_type(dtype, *weak))
 
 
 def promote_named(op: str, required: Inputs, **optional: Any) -> dict[str, Tensor]:

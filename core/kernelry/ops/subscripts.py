@@ -1,0 +1,209 @@
+"""`x[index]` and `x[index] = value`, by NumPy's rules."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.errors import (
+    IndexingError,
+    ShapeError,
+    TraceError,
+)
+from kernelry.engine.spec import Shape
+from kernelry.engine.tensor import Tensor
+from kernelry.ops.arguments import (
+    broadcast_shapes,
+    require_broadcasts_to,
+)
+from kernelry.ops.arrangement import moveaxis
+from kernelry.ops.creation import arange
+from kernelry.ops.elementwise import where
+from kernelry.ops.indexing import scatter, sliced, take
+from kernelry.ops.manipulation import (
+    broadcast_to,
+    reshape,
+    result_as,
+)
+from kernelry.ops.promotion import cast
+from kernelry.ops.sorting import true_positions
+
+
+class _Part(NamedTuple):
+    """An item of an index, and the axes of x that it applies to: several for a mask."""
+
+    item: Any
+    axis: int
+    lengths: Shape
+
+    @property
+    def pick(self) -> range:
+        """The positions that slicing keeps. An array chooses among them afterwards."""
+        whole = range(math.prod(self.lengths))
+        if self.item is None or isinstance(self.item, Tensor):
+            return whole
+        if isinstance(self.item, int) and not -len(whole) <= self.item < len(whole):
+            raise IndexingError(
+                f"Slice: index {self.item} is out of range for axis {self.axis} of length "
+                f"{len(whole)}. Use {-len(whole)} to {len(whole) - 1}."
+            )
+        if isinstance(self.item, int):
+            return whole[self.item :][:1]
+        try:
+            picked: range = whole[self.item]
+        except TraceError:
+            raise
+        except (TypeError, ValueError):
+            raise _invalid(self.item) from None
+        return picked
+
+
+def getitem(x: Tensor, index: Any) -> Tensor:
+    items = _items(index)
+    parts = _parts(x, items)
+    if any(isinstance(item, Tensor) for item in items):
+        return _gathered(x, items, parts)
+    y = sliced(x, [part.pick for part in parts if part.lengths])
+    return result_as(y, _sliced_shape(parts))
+
+
+def with_item(x: Tensor, index: Any, value: Any) -> Tensor:
+    """What `x` becomes by `x[index] = value`."""
+    items, value = _items(index), cast(as_tensor("setitem", value, x.dtype), x.dtype)
+    parts = _parts(x, items)
+    masks = [part for part in parts if not _is_whole(part.item)]
+    if len(masks) == 1 and _is_mask(masks[0].item):
+        # One value for all that a mask selects needs no count, so it can be traced.
+        mask, axis, lengths = masks[0]
+        before, after = x.shape[:axis], x.shape[axis + len(lengths) :]
+        if value.ndim <= len(after) or value.shape[-len(after) - 1] == 1:
+            value = _fitted(value, (*before, 1, *after))
+            value = reshape(value, (*before, *[1] * mask.ndim, *after))
+            return where(reshape(mask, (*lengths, *[1] * len(after))), value, x)
+    positions = _positions(x, items, parts)
+    return reshape(scatter(x.flatten(), positions, _fitted(value, positions.shape)), x.shape)
+
+
+def _positions(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
+    """Where the selected elements lie in the flattened `x`."""
+    if any(isinstance(item, Tensor) for item in items):
+        return _gathered(reshape(arange(x.size), x.shape), items, parts)
+    positions = np.zeros((), np.int64)
+    for part in parts:
+        steps = np.arange(len(part.pick)) * (part.pick.step if len(part.pick) > 1 else 1)
+        positions = positions[..., None] * math.prod(part.lengths) + (steps + part.pick.start)
+    return as_tensor("setitem", positions.reshape(_sliced_shape(parts)))
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    surplus = max(value.ndim - len(shape), 0)
+    if set(value.shape[:surplus]) == {1}:
+        value = reshape(value, value.shape[surplus:])
+    require_broadcasts_to("setitem", "the value", value.shape, "the selection", shape)
+    return broadcast_to(value, shape)
+
+
+def _sliced_shape(parts: list[_Part]) -> Shape:
+    return tuple(len(part.pick) for part in parts if not isinstance(part.item, int))
+
+
+def _items(index: Any) -> list[Any]:
+    return [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+
+
+def _item(given: Any) -> Any:
+    """An int, a slice, None, an ellipsis, or a tensor of integers or booleans."""
+    if given is None or given is Ellipsis or type(given) in (int, slice):
+        return given
+    if isinstance(given, Tensor | np.ndarray | list | tuple | range | bool | np.bool_):
+        array = as_tensor("Slice", given)
+        if array.size == 0 and not hasattr(given, "dtype"):
+            return cast(array, dtypes.int64)
+        if array.dtype.kind in "biu":
+            return array
+    elif hasattr(given, "__index__"):
+        return operator.index(given)
+    raise _invalid(given)
+
+
+def _invalid(item: Any) -> IndexingError:
+    return IndexingError(
+        f"Slice: {item!r} is not a valid index. Use ints, slices with a step other than 0, None, "
+        "an ellipsis, and arrays of integers or booleans."
+    )
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype.kind == "b"
+
+
+def _is_whole(item: Any) -> bool:
+    return type(item) is slice and item.start is item.stop is item.step is None
+
+
+def _parts(x: Tensor, items: list[Any]) -> list[_Part]:
+    def width(item: Any) -> int:
+        return item.ndim if _is_mask(item) else int(item is not None and item is not Ellipsis)
+
+    dots = [i for i, item in enumerate(items) if item is Ellipsis]
+    unnamed = x.ndim - sum(map(width, items))
+    if unnamed < 0 or len(dots) > 1:
+        raise IndexingError(
+            f"Slice: index {tuple(items)!r} does not fit shape {x.shape}. "
+            f"Index at most {x.ndim} axes, with at most one ellipsis."
+        )
+    at = dots[0] if dots else len(items)
+    parts, axis = [], 0
+    for item in (*items[:at], *[slice(None)] * unnamed, *items[at + 1 :]):
+        lengths = x.shape[axis : axis + width(item)]
+        if _is_mask(item) and item.shape != lengths:
+            raise IndexingError(
+                f"Slice: a mask of shape {item.shape} does not fit x {x.shape} from axis {axis} "
+                f"on. Use a mask of shape {lengths}."
+            )
+        parts.append(_Part(item, axis, lengths))
+        axis += len(lengths)
+    return parts
+
+
+def _gathered(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
+    """Slice, merge the axes that arrays and ints index into one, and gather along that."""
+    x = result_as(x, tuple(math.prod(part.lengths) for part in parts))
+    if any(part.pick != range(length) for part, length in zip(parts, x.shape, strict=True)):
+        x = sliced(x, [part.pick for part in parts])
+    axes = [i for i, part in enumerate(parts) if isinstance(part.item, Tensor | int)]
+    places = [i for i, item in enumerate(items) if isinstance(item, Tensor | int)]
+    # The gathered axes stay where they are if they are neighbours, and else come first.
+    first = axes[0] if places[-1] - places[0] < len(places) else 0
+    if axes != list(range(first, first + len(axes))):
+        x = moveaxis(x, axes, range(len(axes)))
+    before, lengths, after = (
+        x.shape[:first],
+        x.shape[first : first + len(axes)],
+        x.shape[first + len(axes) :],
+    )
+    merged = result_as(x, (*before, math.prod(lengths), *after))
+    return take(merged, _merged_indices([parts[i] for i in axes], lengths), axis=first)
+
+
+def _merged_indices(parts: list[_Part], lengths: Shape) -> Tensor:
+    arrays = {
+        i: true_positions("Indexing with a mask", part.item) if _is_mask(part.item) else part.item
+        for i, part in enumerate(parts)
+        if isinstance(part.item, Tensor)
+    }
+    if len(arrays) == 1:
+        return next(iter(arrays.values()))
+    try:
+        broadcast_shapes("Slice", {f"index {i}": array.shape for i, array in arrays.items()})
+    except ShapeError as error:
+        raise IndexingError(*error.args) from None
+    # Looking the offsets up checks each index against its own axis, and wraps negative ones.
+    offsets = [
+        take(np.arange(lengths[i]) * math.prod(lengths[i + 1 :]), array)
+        for i, array in arrays.items()
+    ]
+    return sum(offsets[1:], offsets[0])
