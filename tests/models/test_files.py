@@ -90,7 +90,7 @@ BAD_FILES = {
     "not an ONNX model": b"\x89PNG\r\n\x1a\n" + bytes(100),
     "cut off": SCALE[:40],
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
-    "TF.js models are not supported": b'\xef\xbb\xbf {"format": "graph-model"}',
+    "JSON, but has no modelTopology": b'\xef\xbb\xbf {"format": "graph-model"}',
     "cycle": parsed("(float x) => (float y) { a = Add(x, y) y = Neg(a) }"),
     "Neg node 'y' needs the value 'z'": parsed("(float x) => (float y) { y = Neg(z) }"),
     "outputs needs the value 'y'": parsed("(float x) => (float y) { z = Neg(x) }"),

@@ -44,6 +44,9 @@ class Program:
     steps: Sequence[Step]
     optional_inputs: Sequence[TensorInfo] = ()
     metadata: Mapping[str, object] = field(default_factory=dict)
+    # Other names that callers may use, each with the name of its value.
+    input_aliases: Mapping[str, str] = field(default_factory=dict)
+    output_aliases: Mapping[str, str] = field(default_factory=dict)
 
     def value_names(self) -> list[str]:
         made = [name for step in self.steps for name in step.outputs if name]

@@ -28,6 +28,7 @@ class Signature:
     def __init__(self, program: Program) -> None:
         self.required = tuple(info.name for info in program.inputs)
         self._infos = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
+        self._aliases = program.input_aliases
 
     def __str__(self) -> str:
         listed = ", ".join(str(self._infos[name]) for name in self.required) or "no inputs"
@@ -42,12 +43,21 @@ class Signature:
             raise ModelError(f"Got a {type(feeds).__name__}, not a dict of inputs by name. {self}")
         names = tuple(feeds)
         if names != self.required:
+            feeds = self._by_own_names(feeds)
             wrong = [f"There is no input {n!r}." for n in feeds if n not in self._infos]
             wrong += [f"The input {n!r} is missing." for n in self.required if n not in feeds]
             if wrong:
                 raise ModelError(f"{' '.join(wrong)} {self}")
             names = tuple(name for name in self._infos if name in feeds)
         return names, [self._convert(self._infos[name], feeds[name], copy) for name in names]
+
+    def _by_own_names(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        renamed = {}
+        for given, value in feeds.items():
+            if (name := self._aliases.get(given, given)) in renamed:
+                raise ModelError(f"The input {name!r} is given twice, once as {given!r}. {self}")
+            renamed[name] = value
+        return renamed
 
     def check_shapes(self, names: tuple[str, ...], tensors: list[Tensor]) -> None:
         for name, tensor in zip(names, tensors, strict=True):

@@ -1,6 +1,7 @@
 """Telling what a source holds, and handing it to the reader of that format."""
 
 import io
+import json
 import os
 from pathlib import Path
 from typing import BinaryIO
@@ -11,13 +12,12 @@ from kernelry.formats.program import Program
 from kernelry.model.model import Model
 
 _LFS_POINTER = b"version https://git-lfs"
-_TFJS = "TF.js models are not supported yet. Pass an ONNX file."
 
 
 def load(
     source: str | os.PathLike[str] | bytes, *, optimize: bool = True, backend: str | None = None
 ) -> Model:
-    """The model in an ONNX file, given as a path or as its bytes.
+    """The model in an ONNX file or its bytes, or in a TF.js model.json or its folder.
 
     With `backend=None` it runs on whichever backend is current at each call.
     """
@@ -44,20 +44,28 @@ def load(
 
 def _read_path(path: Path) -> Program:
     if path.is_dir():
-        has_model = (path / "model.json").exists()
-        raise ModelError(_TFJS if has_model else "it is a folder. Pass the path of an ONNX file.")
+        path /= "model.json"
+        if not path.exists():
+            raise ModelError("it is a folder with no model.json. Pass the path of a model file.")
     with path.open("rb") as stream:
         return _read(stream if stream.seekable() else io.BytesIO(stream.read()), path.parent)
 
 
-def _read(stream: BinaryIO, folder: Path | None) -> Program:
-    from kernelry.formats.onnx.reader import read_onnx  # not paid for by `import kernelry`
+def _is_json(start: bytes) -> bool:
+    return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith(("{", "["))
 
-    start = stream.read(64)
+
+def _read(stream: BinaryIO, folder: Path | None) -> Program:
+    start = stream.read(1024)
     if not start:
         raise ModelError("it is empty. Copy or export it again.")
     if start.startswith(_LFS_POINTER):
         raise ModelError("it is a Git LFS pointer, not the model. Fetch that with: git lfs pull")
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
-        raise ModelError(f"it is JSON, and {_TFJS}")
+    # The readers are not paid for by `import kernelry`.
+    if _is_json(start):
+        from kernelry.formats.tfjs.reader import read_tfjs
+
+        return read_tfjs(start + stream.read(), folder)
+    from kernelry.formats.onnx.reader import read_onnx
+
     return read_onnx(stream, folder)

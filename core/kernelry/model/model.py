@@ -109,9 +109,10 @@ class Model:
             if program is None:
                 raise ModelError("This model was disposed. Load it again.")
             self._signature.check_shapes(names, tensors)
-            _check_outputs(program, wanted)
+            values = [program.output_aliases.get(name, name) for name in wanted]
+            _check_outputs(program, values)
             variables = dict(zip(names, specs, strict=True))
-            work = Work(program.steps_for(wanted), wanted, variables, program.weights)
+            work = Work(program.steps_for(values), values, variables, program.weights)
             return build_stage(work, self._improve, compiled)
 
         return self._first_stages.get((names, specs, wanted, compiled), build)

@@ -1,0 +1,1 @@
+"""TF.js graph models: `model.json` and its shards of weights."""

@@ -1,0 +1,81 @@
+"""Ops that pass tensors on, describe them, or make new ones."""
+
+from typing import Any
+
+from kernelry.engine import dtypes
+from kernelry.engine.dtypes import DType
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.tfjs.importers.operands import ints, matched, number
+from kernelry.formats.tfjs.nodes import DTYPES
+from kernelry.formats.tfjs.registry import imports
+from kernelry.ops.arrangement import broadcast_shapes, moveaxis
+from kernelry.ops.creation import arange, asarray, full, linspace
+from kernelry.ops.elementwise import where
+from kernelry.ops.manipulation import broadcast_to, expand_dims
+from kernelry.ops.promotion import cast
+
+
+# TF.js skips fake quantization, and checks and messages are not part of a result.
+@imports("Identity", "Snapshot", "PlaceholderWithDefault", "CheckNumerics", "PreventGradient")
+@imports("FakeQuantWithMinMaxVars", "Print", "StopGradient", "EnsureShape")
+def identity(x: Tensor, *ignored: Tensor) -> Tensor:
+    return x
+
+
+@imports("IdentityN", max_outputs=None)
+def identities(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tensors
+
+
+def _int32(values: Any) -> Tensor:
+    return asarray(values, dtypes.int32)
+
+
+imports("Shape")(lambda x: _int32(x.shape))
+imports("ShapeN", max_outputs=None)(lambda *tensors: tuple(_int32(x.shape) for x in tensors))
+imports("Size")(lambda x: _int32(x.size))
+imports("Rank")(lambda x: _int32(x.ndim))
+imports("BroadcastArgs")(lambda a, b: _int32(broadcast_shapes(ints(a), ints(b))))
+imports("OnesLike")(lambda x: full(x.shape, 1, dtype=x.dtype))
+imports("ZerosLike")(lambda x: full(x.shape, 0, dtype=x.dtype))
+
+
+@imports("Cast", only={"DstT": DTYPES})
+def converted(x: Tensor, *, DstT: DType) -> Tensor:
+    return cast(x.real if x.dtype.kind == "c" and DstT.kind in "fi" else x, DstT)
+
+
+@imports("Fill")
+def filled(shape: Tensor, value: Tensor) -> Tensor:
+    return broadcast_to(value.reshape(()), ints(shape))
+
+
+def _import_constant(op: str, value: int) -> None:
+    @imports(op, only={"T": DTYPES})
+    def constant(shape: Tensor, *, T: DType = dtypes.float32) -> Tensor:
+        return full(ints(shape), value, dtype=T)
+
+
+_import_constant("Ones", 1)
+_import_constant("Zeros", 0)
+
+
+@imports("Range")
+def number_range(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
+    bounds = matched(start, stop, step)
+    return arange(*map(number, bounds), dtype=bounds[0].dtype)
+
+
+@imports("LinSpace")
+def evenly_spaced(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
+    return linspace(number(start), number(stop), int(number(count)), dtype=dtypes.float32)
+
+
+@imports("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
+    if number(depth) < 0:
+        raise ModelError(f"depth is {number(depth)}, but must be 0 or more.")
+    hits = expand_dims(indices, -1) == arange(int(number(depth)), dtype=indices.dtype)
+    y = where(hits, *matched(on.reshape(()), off.reshape(())))
+    return y if axis in (-1, indices.ndim) else moveaxis(y, -1, axis)

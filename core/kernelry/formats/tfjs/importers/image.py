@@ -1,0 +1,95 @@
+"""Resizing and cropping images."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.dtypes import Array
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.resampling import resample_axis
+from kernelry.formats.tfjs.importers.operands import ints
+from kernelry.formats.tfjs.registry import imports
+from kernelry.ops.creation import asarray
+from kernelry.ops.elementwise import clip, floor, where
+from kernelry.ops.indexing import take
+from kernelry.ops.manipulation import reshape
+from kernelry.ops.promotion import cast
+
+Sampler = Callable[[Tensor, int, Array, bool, bool], Tensor]
+
+
+def _bilinear(x: Tensor, axis: int, places: Array, aligned: bool, centred: bool) -> Tensor:
+    last = x.shape[axis] - 1
+    places = np.clip(places - 0.5 * centred, 0, last)
+    below = np.floor(places).astype(np.int64)
+    taps, share = np.stack([below, np.minimum(below + 1, last)]), places - below
+    return resample_axis(x, axis, taps, np.stack([1 - share, share]))
+
+
+def _nearest(x: Tensor, axis: int, places: Array, aligned: bool, centred: bool) -> Tensor:
+    nearest = np.minimum(np.floor(places + 0.5 * aligned), x.shape[axis] - 1)
+    return resample_axis(x, axis, nearest.astype(np.int64)[None])
+
+
+def _import_resize(op: str, sample: Sampler) -> None:
+    @imports(op)
+    def resize(
+        x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+    ) -> Tensor:
+        lengths = ints(size)
+        if x.ndim not in (3, 4) or len(lengths) != 2 or min(*lengths, *x.shape[-3:-1]) < 1:
+            raise ModelError(f"images {x.shape} cannot be resized to {lengths}.")
+        y = cast(x, dtypes.float32) if sample is _bilinear else x
+        for axis, length in ((x.ndim - 2, lengths[1]), (x.ndim - 3, lengths[0])):
+            ends = align_corners and length > 1
+            ratio = (x.shape[axis] - ends) / (length - ends)
+            if length != x.shape[axis] or (align_corners and half_pixel_centers):
+                places = (np.arange(length) + 0.5 * half_pixel_centers) * ratio
+                y = sample(y, axis, places, align_corners, half_pixel_centers)
+        return y
+
+
+_import_resize("ResizeBilinear", _bilinear)
+_import_resize("ResizeNearestNeighbor", _nearest)
+
+
+@imports("CropAndResize", only={"method": ("BILINEAR", "NEAREST")})
+def crop_and_resize(
+    images: Tensor,
+    boxes: Tensor,
+    owners: Tensor,
+    size: Tensor,
+    *,
+    method: str = "BILINEAR",
+    extrapolation_value: float = 0.0,
+) -> Tensor:
+    count, height, width, channels = images.shape
+    pixels = reshape(cast(images, dtypes.float32), (count * height * width, channels))
+    first_pixel = reshape(cast(owners, dtypes.int32), (len(boxes), 1, 1)) * (height * width)
+    rows, columns = (_crop_places(boxes, i, n) for i, n in enumerate(ints(size)))
+    rows, columns = rows[:, :, None], columns[:, None, :]
+    inside = (rows >= 0) & (rows <= 1) & (columns >= 0) & (columns <= 1)
+    terms = [
+        take(pixels, first_pixel + row * width + column, axis=0) * (up * across)[..., None]
+        for row, up in _taps(rows, height, method)
+        for column, across in _taps(columns, width, method)
+    ]
+    return where(inside[..., None], sum(terms[1:], terms[0]), extrapolation_value)
+
+
+def _crop_places(boxes: Tensor, axis: int, length: int) -> Tensor:
+    """For each box, where its pixels lie along an axis of the image, from 0 to 1."""
+    share = asarray(np.linspace(0, 1, length) if length > 1 else [0.5], dtypes.float32)
+    places: Tensor = boxes[:, axis, None] * (1 - share) + boxes[:, axis + 2, None] * share
+    return places
+
+
+def _taps(places: Tensor, length: int, method: str) -> list[tuple[Tensor, Tensor]]:
+    """The pixels around each place, with their weights."""
+    places = where(places > 0, clip(places, 0, 1), 0) * (length - 1)
+    if method == "NEAREST":
+        return [(cast(floor(places + 0.5), dtypes.int32), asarray(1.0))]
+    below, share = cast(floor(places), dtypes.int32), places - floor(places)
+    return [(below, 1 - share), (clip(below + 1, 0, length - 1), share)]

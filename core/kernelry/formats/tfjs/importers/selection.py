@@ -1,0 +1,123 @@
+"""Ops that rank and search. The shapes of most depend on their inputs' values."""
+
+import math
+
+import numpy as np
+
+from kernelry.engine import dtypes
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.tfjs.importers.operands import matched, number
+from kernelry.formats.tfjs.registry import imports
+from kernelry.ops import reduction
+from kernelry.ops.arrangement import pad, stack
+from kernelry.ops.creation import arange, asarray
+from kernelry.ops.indexing import take
+from kernelry.ops.manipulation import reshape
+from kernelry.ops.sets import isin, unique_all
+from kernelry.ops.sorting import argsort, nonzero, searchsorted, sort, take_along_axis
+
+_MIN_BLOCK = 4
+
+
+@imports("TopKV2", max_outputs=2)
+def top_k(x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    count, length = int(number(k)), x.shape[-1]
+    if not 0 <= count <= length:
+        raise ModelError(f"k is {count}, but the last axis of {x.shape} has {length} entries.")
+    rows, shape = reshape(x, (math.prod(x.shape[:-1]), length)), (*x.shape[:-1], count)
+    block = math.isqrt(length // max(count, 1))
+    if block < _MIN_BLOCK or x.dtype.kind != "f" or not x.size * count:
+        values, indices = _leaders(rows, count)
+        return reshape(values, shape), reshape(indices, shape)
+    # The winners all lie in the blocks with the largest maxima, so only those are sorted.
+    if length % block:
+        rows = pad(rows, [(0, 0), (0, -length % block)], constant_values=-math.inf)
+    blocks, per_row = reshape(rows, (-1, block)), rows.shape[1] // block
+    maxima = reshape(reduction.max(blocks, axis=1), (-1, per_row))
+    best = sort(argsort(maxima, descending=True)[:, :count])
+    candidates = take(blocks, best + arange(len(rows))[:, None] * per_row, axis=0)
+    values, places = _leaders(reshape(candidates, (len(rows), -1)), count)
+    indices = take_along_axis(best, places // block) * block + places % block
+    return reshape(values, shape), reshape(indices, shape)
+
+
+def _leaders(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    order = argsort(rows, descending=True)[:, :count]
+    return take_along_axis(rows, order), order
+
+
+def _import_bound(op: str, side: str) -> None:
+    @imports(op)
+    def bound(sequence: Tensor, values: Tensor) -> Tensor:
+        rows, queries = (reshape(x, (-1, x.shape[-1])) for x in matched(sequence, values))
+        found = [searchsorted(*pair, side=side) for pair in zip(rows, queries, strict=True)]
+        return reshape(stack(found), values.shape)
+
+
+_import_bound("LowerBound", "left")
+_import_bound("UpperBound", "right")
+imports("Where")(lambda condition: stack(nonzero(condition), axis=1))
+
+
+@imports("Unique", max_outputs=2)
+def unique(x: Tensor) -> tuple[Tensor, Tensor]:
+    """In the order of first occurrence."""
+    found = unique_all(x)
+    order = argsort(found.indices)
+    return take(found.values, order), take(argsort(order), found.inverse_indices)
+
+
+@imports("ListDiff", max_outputs=2)
+def difference(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    (indices,) = nonzero(isin(x, y, invert=True))
+    return take(x, indices), indices
+
+
+def _survivors(
+    boxes: Tensor, scores: Tensor, limit: Tensor, *bounds: Tensor
+) -> tuple[list[int], list[float]]:
+    """Each best box in turn removes those that overlap it too much. A sigma damps the rest."""
+    most_overlap, least_score, sigma = [*map(number, bounds), *(-math.inf, 0.0)[len(bounds) - 1 :]]
+    corners, left = boxes.numpy().astype(float), scores.numpy().astype(float)
+    if corners.shape != (left.size, 4):
+        raise ModelError(f"boxes {boxes.shape} and scores {scores.shape} must be [n, 4] and [n].")
+    low, high = np.sort(corners.reshape(-1, 2, 2), axis=1).transpose(1, 0, 2)
+    areas = np.prod(high - low, axis=1)
+    alive, kept = np.flatnonzero(left > least_score), list[int]()
+    while alive.size and len(kept) < number(limit):
+        best = int(alive[left[alive].argmax()])
+        kept.append(best)
+        alive = alive[alive != best]
+        sides = np.minimum(high[alive], high[best]) - np.maximum(low[alive], low[best])
+        common = np.prod(np.maximum(sides, 0), axis=1)
+        overlap = common / np.where(common > 0, areas[alive] + areas[best] - common, 1)
+        if sigma > 0:
+            left[alive] *= np.exp(-0.5 * overlap**2 / sigma)
+        alive = alive[(overlap < most_overlap) & (left[alive] > least_score)]
+    return kept, left[kept].tolist()
+
+
+@imports("NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4", max_outputs=2)
+def suppress(
+    boxes: Tensor,
+    scores: Tensor,
+    limit: Tensor,
+    *bounds: Tensor,
+    pad_to_max_output_size: bool = False,
+) -> tuple[Tensor, Tensor]:
+    kept, _ = _survivors(boxes, scores, limit, *bounds)
+    padding = min(int(number(limit)), len(boxes)) - len(kept) if pad_to_max_output_size else 0
+    return asarray(kept + [0] * padding, dtypes.int32), asarray(len(kept), dtypes.int32)
+
+
+@imports("NonMaxSuppressionV5", max_outputs=2, only={"pad_to_max_output_size": (False,)})
+def suppress_softly(
+    boxes: Tensor,
+    scores: Tensor,
+    limit: Tensor,
+    *bounds: Tensor,
+    pad_to_max_output_size: bool = False,
+) -> tuple[Tensor, Tensor]:
+    kept, damped = _survivors(boxes, scores, limit, *bounds)
+    return asarray(kept, dtypes.int32), asarray(damped, dtypes.float32)

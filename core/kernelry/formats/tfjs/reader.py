@@ -1,0 +1,220 @@
+"""From model.json to a program."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernelry.engine.conversion import borrow
+from kernelry.engine.dtypes import Array
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.program import Program, Step, TensorInfo, in_running_order
+from kernelry.formats.tfjs.nodes import (
+    FileNode,
+    decode_node,
+    decode_shape,
+    decode_type,
+    split_reference,
+    value_name,
+)
+from kernelry.formats.tfjs.shards import read_weights
+from kernelry.formats.tfjs.steps import steps_of
+
+# In userDefinedMetadata: the names of inputs and outputs that a node cannot have, by node.
+ORIGINAL_NAMES = "originalNames"
+_METADATA = ("format", "generatedBy", "convertedBy", "userDefinedMetadata")
+_WITHOUT_RESULTS = ("NoOp", "Assert")
+
+
+class _Port(NamedTuple):
+    """An entry of the signature."""
+
+    key: str
+    info: TensorInfo
+
+
+def read_tfjs(text: bytes, folder: Path | None) -> Program:
+    """`folder` is where the shards are looked for."""
+    document = _parsed(text)
+    nodes = _nodes(document)
+    try:
+        extra = document.get("userDefinedMetadata")
+        extra = extra if isinstance(extra, dict) else {}
+        signature = extra.get("signature") or document.get("signature") or {}
+        inputs, outputs = (_ports(signature, half) for half in ("inputs", "outputs"))
+        names = {str(old): str(new) for old, new in extra.get(ORIGINAL_NAMES, {}).items()}
+    except ModelError:
+        raise
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise ModelError(f"its signature is damaged: {error}.") from None
+    wanted = _unique(port.info for port in outputs) or _ends(nodes)
+    if not wanted:
+        steps = steps_of([node for node in nodes.values() if node.inputs], ())
+        in_running_order(steps, [name for name, node in nodes.items() if not node.inputs], ())
+        raise ModelError("its graph has no outputs.")
+    arrays = read_weights(document.get("weightsManifest"), folder)
+    fed = {port.info.name: port.info for port in inputs}
+    needed = _ancestors(nodes, wanted, fed)
+    try:
+        program = _program(nodes, needed, arrays, fed, wanted)
+    except ModelError:
+        # As in TF.js, a node that no output needs may be of any kind.
+        program = _program(needed, needed, arrays, fed, wanted)
+    program = replace(program, metadata={k: document[k] for k in _METADATA if document.get(k)})
+    return _with_aliases(_renamed(program, names) if names else program, inputs, outputs, names)
+
+
+def _parsed(text: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(
+            f"it is not valid JSON, so it was cut off or is damaged ({error}). Copy it again."
+        ) from None
+    if not isinstance(document, dict):
+        raise ModelError("it is JSON, but not a TF.js model. Pass the model.json of one.")
+    return document
+
+
+def _nodes(document: Mapping[str, Any]) -> dict[str, FileNode]:
+    topology = document.get("modelTopology")
+    if not isinstance(topology, dict):
+        raise ModelError(
+            "it is JSON, but has no modelTopology. Pass the model.json of a TF.js graph model."
+        )
+    if document.get("format") == "layers-model" or {"model_config", "class_name"} & set(topology):
+        raise ModelError(
+            "it is a TF.js layers model, and only graph models are read. Convert it with: "
+            "tensorflowjs_converter --input_format tfjs_layers_model "
+            "--output_format tfjs_graph_model model.json FOLDER"
+        )
+    if not isinstance(topology.get("node"), list):
+        raise ModelError("its modelTopology has no list of nodes. Convert the model again.")
+    nodes: dict[str, FileNode] = {}
+    for node in map(decode_node, topology["node"]):
+        if nodes.setdefault(node.name, node) is not node:
+            raise ModelError(f"the name {node.name!r} is given to two nodes.")
+    return nodes
+
+
+def _ports(signature: Any, half: str) -> list[_Port]:
+    ports = []
+    for key, entry in (signature.get(half) or {}).items():
+        shape, dtype = entry.get("tensorShape"), entry.get("dtype")
+        name = value_name(entry.get("name") or key)
+        # An entry with no dimensions is written for unknown ranks as well as for scalars.
+        lengths = (decode_shape(shape) or None) if shape else None
+        known = None if dtype is None else decode_type(dtype)
+        ports.append(
+            _Port(key, TensorInfo(name, lengths, None if isinstance(known, str) else known))
+        )
+    return ports
+
+
+def _unique(infos: Iterable[TensorInfo]) -> list[TensorInfo]:
+    return list({info.name: info for info in infos}.values())
+
+
+def _ends(nodes: Mapping[str, FileNode]) -> list[TensorInfo]:
+    """The nodes that nothing consumes."""
+    used = {split_reference(x)[0] for n in nodes.values() for x in (*n.inputs, *n.runs_after)}
+    ends = (n for n in nodes.values() if n.name not in used and n.op not in _WITHOUT_RESULTS)
+    return [TensorInfo(node.name, None, None) for node in ends]
+
+
+def _ancestors(
+    nodes: Mapping[str, FileNode], outputs: Sequence[TensorInfo], fed: Mapping[str, TensorInfo]
+) -> dict[str, FileNode]:
+    pending, seen = [info.name for info in outputs], set(fed)
+    while pending:
+        name = split_reference(pending.pop())[0]
+        if name not in seen and name in nodes:
+            seen.add(name)
+            pending += nodes[name].inputs
+    return {name: node for name, node in nodes.items() if name in seen}
+
+
+def _program(
+    nodes: Mapping[str, FileNode],
+    needed: Mapping[str, FileNode],
+    arrays: Mapping[str, Array | None],
+    fed: Mapping[str, TensorInfo],
+    outputs: Sequence[TensorInfo],
+) -> Program:
+    for name in sorted(fed.keys() - nodes.keys()):
+        raise ModelError(f"its signature lists the input {name!r}, which is not a node.")
+    computed, infos = [], dict(fed)
+    sources: dict[str, str] = {}
+    for name, node in nodes.items():
+        default = nodes.get(node.inputs[0]) if node.inputs else None
+        if node.op == "Const":
+            sources[name] = name
+        elif node.op == "PlaceholderWithDefault" and default and default.op == "Const":
+            sources[name], infos[name] = default.name, _input(node, fed.get(name))
+        elif node.op == "Placeholder" and name not in needed and fed:
+            raise ModelError(f"{node.label} is not in the signature.")
+        elif node.op == "Placeholder":
+            infos[name] = _input(node, fed.get(name))
+        elif name not in fed:
+            computed.append(node)
+    names = [info.name for info in outputs]
+    steps = steps_of(computed, names)
+    weights = {name: _weight(source, arrays) for name, source in sources.items()}
+    return Program(
+        inputs=[info for info in infos.values() if info.name not in weights],
+        outputs=outputs,
+        weights=weights,
+        steps=in_running_order(steps, {*weights, *infos}, names),
+        optional_inputs=[info for info in infos.values() if info.name in weights],
+    )
+
+
+def _input(node: FileNode, declared: TensorInfo | None) -> TensorInfo:
+    shape, dtype = declared[1:] if declared else (None, None)
+    shape, dtype = node.attrs.get("shape", shape), node.attrs.get("dtype", dtype)
+    if isinstance(dtype, str):
+        raise ModelError(f"the input {node.name!r} has the unsupported type {dtype}.")
+    return TensorInfo(node.name, shape, dtype)
+
+
+def _weight(name: str, arrays: Mapping[str, Array | None]) -> Tensor:
+    if name not in arrays:
+        raise ModelError(f"Const node {name!r} has no weight in weightsManifest.")
+    if (array := arrays[name]) is None:
+        raise ModelError(f"the weight {name!r} holds strings, which are not supported.")
+    return borrow("load", array)
+
+
+def _renamed(program: Program, names: Mapping[str, str]) -> Program:
+    def each(values: Sequence[str]) -> tuple[str, ...]:
+        return tuple(names.get(value, value) for value in values)
+
+    def infos(given: Sequence[TensorInfo]) -> list[TensorInfo]:
+        return [info._replace(name=names.get(info.name, info.name)) for info in given]
+
+    steps = [Step(s.label, each(s.inputs), each(s.outputs), s.function) for s in program.steps]
+    return replace(
+        program, inputs=infos(program.inputs), outputs=infos(program.outputs), steps=steps
+    )
+
+
+def _with_aliases(
+    program: Program, inputs: Sequence[_Port], outputs: Sequence[_Port], names: Mapping[str, str]
+) -> Program:
+    """A signature's key may hide an inner node, but never one of the inputs or outputs."""
+
+    def aliases(ports: Sequence[_Port], own: Sequence[TensorInfo], values: Iterable[str]) -> Any:
+        found = {port.key: names.get(port.info.name, port.info.name) for port in ports}
+        for value in values:
+            found.setdefault(f"{value}:0", value)
+        taken = {info.name for info in own}
+        return {alias: value for alias, value in found.items() if alias not in taken}
+
+    fed = [*program.inputs, *program.optional_inputs]
+    return replace(
+        program,
+        input_aliases=aliases(inputs, fed, (info.name for info in fed)),
+        output_aliases=aliases(outputs, program.outputs, program.value_names()),
+    )

@@ -1,0 +1,163 @@
+"""Reading weights from the files that a manifest lists."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.errors import ModelError
+from kernelry.formats.tfjs.nodes import DTYPES
+
+LFS_POINTER = b"version https://git-lfs"
+_DECODED = {dtype.name: dtype for dtype in DTYPES}
+_QUANTIZED = {
+    "uint8": ("float32", "int32"),
+    "uint16": ("float32", "int32"),
+    "float16": ("float32",),
+}
+_STRING_LENGTH = np.dtype("<u4")
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """`dtype` is None for strings, which are skipped: only their lengths are read."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType | None
+    stored: DType
+    scale_and_min: tuple[float, float] | None = None
+
+    @property
+    def least_bytes(self) -> int:
+        return math.prod(self.shape) * self.stored.itemsize
+
+
+def read_weights(manifest: Any, folder: Path | None) -> dict[str, Array | None]:
+    """Each weight by its name; None for one of strings."""
+    if not isinstance(manifest, list):
+        raise ModelError("it has no list called weightsManifest. Convert the model again.")
+    arrays: dict[str, Array | None] = {}
+    for group in manifest:
+        paths, entries = (isinstance(group, dict) and group.get(k) for k in ("paths", "weights"))
+        if not isinstance(paths, list) or not isinstance(entries, list):
+            raise ModelError("a group in its weightsManifest lacks a list of paths or of weights.")
+        weights = [_declared(entry) for entry in entries]
+        data, start = _joined(paths, folder, weights), 0
+        for weight in weights:
+            if weight.name in arrays:
+                raise ModelError(f"the weight {weight.name!r} is listed twice.")
+            end = _end_of(weight, data, start)
+            _require_size(paths, end, min(end, len(data)))
+            arrays[weight.name], start = _decoded(weight, data[start:end]), end
+        _require_size(paths, start, len(data))
+    return arrays
+
+
+def _declared(entry: Any) -> _Weight:
+    if not isinstance(entry, dict) or not isinstance(name := entry.get("name"), str):
+        raise ModelError(f"its weightsManifest lists {str(entry)[:200]}, which has no name.")
+    shape, dtype = entry.get("shape"), str(entry.get("dtype"))
+    if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
+        raise ModelError(f"the weight {name!r} has the invalid shape {shape}.")
+    if len(shape) > 32 or math.prod(filter(None, shape)) >= 2**60:
+        raise ModelError(f"the weight {name!r} has shape {shape}, more bytes than any file holds.")
+    if dtype == "string":
+        return _Weight(name, tuple(shape), None, _STRING_LENGTH)
+    if dtype not in _DECODED:
+        valid = ", ".join(_DECODED)
+        raise ModelError(f"the weight {name!r} has the dtype {dtype}. Valid choices: {valid}.")
+    if entry.get("quantization") is None:
+        return _Weight(name, tuple(shape), _DECODED[dtype], _DECODED[dtype])
+    return _Weight(name, tuple(shape), _DECODED[dtype], *_quantized(name, dtype, entry))
+
+
+def _quantized(
+    name: str, dtype: str, entry: Mapping[str, Any]
+) -> tuple[DType, tuple[float, float] | None]:
+    given = entry["quantization"] if isinstance(entry["quantization"], dict) else {}
+    stored = str(given.get("dtype"))
+    if dtype not in _QUANTIZED.get(stored, ()):
+        valid = ", ".join(kind for kind, decoded in _QUANTIZED.items() if dtype in decoded)
+        raise ModelError(
+            f"the {dtype} weight {name!r} is quantized as {stored}. "
+            f"Valid choices: {valid or 'none'}."
+        )
+    if stored == "float16":
+        return np.dtype(stored), None
+    if not all(type(given.get(key)) in (int, float) for key in ("scale", "min")):
+        raise ModelError(f"the weight {name!r} is quantized as {stored}, but has no scale and min.")
+    return np.dtype(stored), (float(given["scale"]), float(given["min"]))
+
+
+def _joined(paths: Sequence[Any], folder: Path | None, weights: Sequence[_Weight]) -> Array:
+    files = [_located(path, folder) for path in paths]
+    sizes = [file.stat().st_size for file in files]
+    needed = sum(weight.least_bytes for weight in weights)
+    if sum(sizes) < needed or all(weight.dtype is not None for weight in weights):
+        _require_size(paths, needed, sum(sizes))
+    data, start = np.empty(sum(sizes), np.uint8), 0
+    for file, size in zip(files, sizes, strict=True):
+        with file.open("rb") as stream:
+            start += stream.readinto(memoryview(data)[start : start + size])
+    return data[:start]
+
+
+def _located(path: Any, folder: Path | None) -> Path:
+    if not isinstance(path, str) or "\0" in path:
+        raise ModelError(f"its weightsManifest lists {path!r}, which is not a path.")
+    # Judged by its spelling: download caches make each file a link to a store elsewhere.
+    spelt = PureWindowsPath(path)
+    if spelt.anchor or ".." in spelt.parts or "://" in path:
+        raise ModelError(
+            f"the shard {path!r} lies outside the model's folder, so it is not read. "
+            "Move it there, and mend its path in weightsManifest."
+        )
+    if folder is None:
+        raise ModelError(
+            f"the shard {path!r} cannot be found from the model's bytes. Pass its path."
+        )
+    file = folder.joinpath(*spelt.parts)
+    if not file.is_file():
+        raise ModelError(f"the shard {path!r} is missing. Put it in {str(folder)!r}.")
+    with file.open("rb") as stream:
+        if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ModelError(
+                f"the shard {path!r} is a Git LFS pointer, not the weights. "
+                "Fetch those with: git lfs pull"
+            )
+    return file
+
+
+def _require_size(paths: Sequence[str], needed: int, found: int) -> None:
+    if found != needed:
+        shards = "the shard" + "s" * (len(paths) != 1) + "".join(f" {p!r}," for p in paths)[:-1]
+        verb, fault = "are" if len(paths) != 1 else "is", "short" if found < needed else "long"
+        raise ModelError(
+            f"{shards} {verb} too {fault}: {found} bytes, where the weights take {needed}. "
+            "Copy the model again, all of it from one conversion."
+        )
+
+
+def _end_of(weight: _Weight, data: Array, start: int) -> int:
+    if weight.dtype is not None:
+        return start + weight.least_bytes
+    for _ in range(math.prod(weight.shape)):
+        start += 4 + int.from_bytes(data[start : start + 4].tobytes(), "little")
+    return start
+
+
+def _decoded(weight: _Weight, raw: Array) -> Array | None:
+    if weight.dtype is None:
+        return None
+    array = raw != 0 if weight.dtype == bool else raw.view(weight.stored.newbyteorder("<"))
+    if weight.scale_and_min is not None:
+        array = array * weight.scale_and_min[0] + weight.scale_and_min[1]
+        # Halves go up, as in JavaScript.
+        array = np.floor(array + 0.5) if weight.dtype.kind == "i" else array
+    with np.errstate(all="ignore"):
+        return np.require(array, weight.dtype, "A").reshape(weight.shape)
