@@ -4,12 +4,23 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 from typing import NoReturn
 
 import kernelry as kr
-from kernelry.cli import backends, demo, run
+from kernelry.cli import backends, check, compare, demo, imports, kernels, new_backend, profile, run
+from kernelry.testing.blame import described, origin
 
-_COMMANDS = {"demo": demo, "run": run, "backends": backends}
+_COMMANDS = {
+    "demo": demo,
+    "run": run,
+    "backends": backends,
+    "kernels": kernels,
+    "check": check,
+    "profile": profile,
+    "compare": compare,
+    "new-backend": new_backend,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,10 +34,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, module in _COMMANDS.items():
         summary = module.__doc__
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        imports.add_import_argument(command)
     options = parser.parse_args(arguments)
     try:
-        status: int = _COMMANDS[options.command].run(options)
+        status = _run(options)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has left, and the flush at exit must not fail again.
@@ -38,4 +51,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"kernelry: error: {message}", file=sys.stderr)
         return 1
+    except Exception as error:
+        if origin(error) is None:
+            raise  # a fault of ours, whose report needs the traceback
+        print(f"kernelry: error: {described(error)}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _run(options: argparse.Namespace) -> int:
+    options.stdout = sys.stdout
+    # What a user's kernels print must not end up in the JSON.
+    with redirect_stdout(sys.stderr) if getattr(options, "json", False) else nullcontext():
+        options.added_backends = imports.import_all(options.imports)
+        status: int = _COMMANDS[options.command].run(options)
     return status

@@ -1,14 +1,16 @@
 """List the backends, and say why any of them does not work."""
 
 import argparse
+from typing import Any
 
 import kernelry as kr
+from kernelry.cli.options import add_json_argument, print_json
 from kernelry.cli.tables import print_table
 from kernelry.engine.backends import device_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    add_json_argument(parser)
 
 
 def why_unavailable(name: str) -> str | None:
@@ -21,14 +23,29 @@ def why_unavailable(name: str) -> str | None:
 
 
 def run(options: argparse.Namespace) -> int:
-    rows = [("backend", "status", "details")]
-    for name in dict.fromkeys([kr.get_backend(), *kr.list_backends()]):
-        label = f"{name} (default)" if name == kr.get_backend() else name
-        if reason := why_unavailable(name):
-            rows.append((label, "unavailable", reason))
-        else:
-            onward = device_of(name).backend.forward_to
-            details = f"{len(kr.list_kernels(name))} kernels"
-            rows.append((label, "works", f"{details}, forwards to {onward}" if onward else details))
-    print_table(rows)
+    found = [_describe(name) for name in dict.fromkeys([kr.get_backend(), *kr.list_backends()])]
+    if options.json:
+        print_json(options, {"backends": found})
+    else:
+        print_table([("backend", "status", "details"), *map(_row, found)])
     return 0
+
+
+def _describe(name: str) -> dict[str, Any]:
+    reason = why_unavailable(name)
+    return {
+        "name": name,
+        "default": name == kr.get_backend(),
+        "works": reason is None,
+        "reason": reason,
+        "kernels": [] if reason else kr.list_kernels(name),
+        "forward_to": None if reason else device_of(name).backend.forward_to,
+    }
+
+
+def _row(backend: dict[str, Any]) -> tuple[str, str, str]:
+    label = backend["name"] + " (default)" * backend["default"]
+    if not backend["works"]:
+        return label, "unavailable", backend["reason"]
+    onward = f", forwards to {backend['forward_to']}" if backend["forward_to"] else ""
+    return label, "works", f"{len(backend['kernels'])} kernels{onward}"

@@ -6,8 +6,10 @@ import numpy as np
 
 import kernelry as kr
 from kernelry.cli.images import NORMALIZATIONS, channel_axis, read_image
+from kernelry.cli.options import whole_number
 from kernelry.engine.dtypes import Array
-from kernelry.engine.errors import ArgumentError
+from kernelry.engine.errors import ArgumentError, choices
+from kernelry.formats.program import TensorInfo
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +29,76 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a command that makes up the inputs that it is not given."""
+    parser.add_argument("model", metavar="MODEL", help="a model's file")
+    add_input_arguments(parser)
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help="the shape of a seeded input that has free dimensions; repeat for each",
+    )
+    parser.add_argument("--seed", type=whole_number(0), default=0, help="for seeded inputs")
+
+
+def read_or_make_inputs(model: kr.Model, options: argparse.Namespace) -> dict[str, Array]:
+    """What the options give, and seeded arrays for the model's other inputs."""
+    given = options.input or options.image is not None or options.normalize
+    feeds = read_inputs(model, options) if given else {}
+    shapes, rng = read_shapes(model, options.shape), np.random.default_rng(options.seed)
+    for name in shapes.keys() & feeds.keys():
+        raise ArgumentError(f"The input {name!r} is given, so it has a shape. Drop its --shape.")
+    for info in model.inputs:
+        if info.name not in feeds:
+            shape = shapes[info.name] if info.name in shapes else _declared_shape(info)
+            feeds[info.name] = _seeded(rng, info, shape)
+    return feeds
+
+
+def read_shapes(model: kr.Model, items: list[str]) -> dict[str, tuple[int, ...]]:
+    """The values of --shape, by input."""
+    shapes, names = {}, [info.name for info in model.inputs]
+    for item in items:
+        name, text = _split(model, item, "--shape", "1,3,224,224")
+        if name not in names:
+            raise ArgumentError(f"--shape: the model has no input {name!r}. {choices(name, names)}")
+        if name in shapes:
+            raise ArgumentError(f"--shape gives {name!r} twice. Give each input once.")
+        lengths = [length.strip() for length in text.split(",")] if text else []
+        if not all(length.isdecimal() for length in lengths):
+            raise ArgumentError(f"--shape {item}: use whole numbers, as in {name}=1,3,224,224.")
+        shapes[name] = tuple(map(int, lengths))
+    return shapes
+
+
+def _declared_shape(info: TensorInfo) -> tuple[int, ...]:
+    """A free first axis is a batch, and gets 1. Other free lengths decide too much to guess."""
+    if info.shape is None or None in info.shape[1:]:
+        lengths = (1, 3, 224, 224) if info.shape is None else info.shape
+        example = ",".join(str(n or (64 if i else 1)) for i, n in enumerate(lengths))
+        raise ArgumentError(
+            f"The input {info} has free dimensions. Fix them, as in --shape {info.name}={example}."
+        )
+    return tuple(1 if length is None else length for length in info.shape)
+
+
+def _seeded(rng: np.random.Generator, info: TensorInfo, shape: tuple[int, ...]) -> Array:
+    dtype = np.dtype(np.float32) if info.dtype is None else info.dtype
+    try:
+        if dtype.kind in "fc":
+            return np.asarray(rng.standard_normal(shape), dtype)
+        # Bytes are pixels. Other integers index tables or are masks, where 0 and 1 are safe.
+        return np.asarray(rng.integers(0, 256 if dtype == np.uint8 else 2, shape), dtype)
+    except ValueError as error:
+        raise ArgumentError(f"Cannot make {info.name!r} with shape {shape}: {error}") from None
+
+
 def read_inputs(model: kr.Model, options: argparse.Namespace) -> dict[str, Array]:
     feeds = {}
     for item in options.input:
-        name, path = _split(model, item)
+        name, path = _split(model, item, "--input", "FILE.npy")
         if name in feeds:
             raise ArgumentError(f"--input gives {name!r} twice. Give each input once.")
         feeds[name] = _read_array(path)
@@ -52,13 +120,13 @@ def read_inputs(model: kr.Model, options: argparse.Namespace) -> dict[str, Array
     return feeds
 
 
-def _split(model: kr.Model, item: str) -> tuple[str, str]:
+def _split(model: kr.Model, item: str, option: str, example: str) -> tuple[str, str]:
     name, separator, path = item.partition("=")
     if separator:
         return name, path
     if len(model.inputs) != 1:
         listed = ", ".join(map(str, model.inputs))
-        raise ArgumentError(f"--input {item} names no input. Use NAME=FILE.npy for {listed}.")
+        raise ArgumentError(f"{option} {item} names no input. Use NAME={example} for {listed}.")
     return model.inputs[0].name, item
 
 

@@ -1,7 +1,6 @@
 """Run a model on arrays or on a picture."""
 
 import argparse
-import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import kernelry as kr
+from kernelry.cli.files import check_destination, written_whole
 from kernelry.cli.model_inputs import add_input_arguments, read_inputs
+from kernelry.cli.options import add_backend_argument, chosen_backend, whole_number
 from kernelry.cli.tables import print_table
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ArgumentError
@@ -19,21 +20,17 @@ from kernelry.engine.spec import Spec
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX file")
     add_input_arguments(parser)
-    parser.add_argument("--top", type=_count, metavar="N", help="print the N likeliest classes")
+    parser.add_argument(
+        "--top", type=whole_number(1), metavar="N", help="print the N likeliest classes"
+    )
     parser.add_argument("--output", type=Path, metavar="FILE.npz", help="save every output")
-    parser.add_argument("--backend", metavar="NAME", help="one of `kernelry backends`")
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+    add_backend_argument(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     if options.output is not None:
-        _check_destination(options.output, Path(options.model))
-    model = kr.load(options.model, backend=options.backend)
+        check_destination("--output", options.output, Path(options.model))
+    model = kr.load(options.model, backend=chosen_backend(options))
     results = model.run(read_inputs(model, options))
     if options.output is not None:
         _save(results, options.output)
@@ -83,28 +80,9 @@ def _probabilities(rows: Array) -> Array:
     return kr.nn.softmax(rows).numpy()
 
 
-def _check_destination(path: Path, model: Path) -> None:
-    """Before the model runs, so that no work is lost to a slip."""
-    if not path.parent.is_dir():
-        raise ArgumentError(f"--output: the folder {str(path.parent)!r} does not exist.")
-    if path.exists() and not path.is_file():
-        raise ArgumentError(f"--output: {str(path)!r} is not a plain file. Name a .npz file.")
-    if path.exists() and model.exists() and path.samefile(model):
-        raise ArgumentError(f"--output: {str(path)!r} is the model. Name another file.")
-
-
 def _save(results: Mapping[str, Array], path: Path) -> None:
-    """The file appears whole or not at all."""
-    target = path.resolve()
-    partial = target.with_name(f".kernelry-{os.getpid()}.partial")
-    try:
-        # numpy.savez takes names as keywords, so it fails for an output that is called "file".
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, array in results.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
-        partial.replace(target)
-    except OSError as error:
-        raise ArgumentError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    # numpy.savez takes names as keywords, so it fails for an output that is called "file".
+    with written_whole(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)

@@ -220,8 +220,8 @@ def _run_observed(request: Request, route: Route, run: Runner, inputs: Inputs, a
     stage_views(each_input(inputs), route.device)
     stopwatch = Stopwatch(route.device)
     result = run(inputs, attrs)
-    hop = current_scope().first_hop or (route.hop, route.reason)
-    report(Record(request.op.name, route.device.name, *hop, *stopwatch.stop()))
+    hop, reason = current_scope().first_hop or (route.hop, route.reason)
+    report(Record(request.op.name, route.device.name, hop, reason, *stopwatch.stop()))
     if flags.check_numerics:
         made = [tensor._storage for tensor in as_tuple(result)]
         check_numerics(str(request), route.device, (t._storage for t in each_input(inputs)), made)

@@ -51,7 +51,11 @@ class NumericsError(KernelryError, FloatingPointError):
 def choices(wrong: object, valid: Iterable[str]) -> str:
     """The end of an error message: the likely intended name, then all valid ones."""
     names = list(valid)
-    by_lower = {name.lower(): name for name in names}
+    return f"{guess(wrong, names)}Valid choices: {', '.join(names) or 'none'}."
+
+
+def guess(wrong: object, valid: Iterable[str]) -> str:
+    """A sentence and a space that suggest the likely intended name, or nothing."""
+    by_lower = {name.lower(): name for name in valid}
     close = difflib.get_close_matches(str(wrong).lower(), by_lower, n=1)
-    guess = f"Did you mean {by_lower[close[0]]!r}? " if close else ""
-    return f"{guess}Valid choices: {', '.join(names) or 'none'}."
+    return f"Did you mean {by_lower[close[0]]!r}? " if close else ""

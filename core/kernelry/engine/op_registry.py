@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.dtypes import as_dtype
-from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices
+from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices, guess
 from kernelry.engine.spec import Attrs, Inputs, Spec
 
 Samples = Callable[[np.random.Generator], Iterable[tuple[Inputs, Attrs]]]
@@ -159,9 +159,10 @@ def register_op(
 def op_named(name: str) -> Op:
     op = _ops.get(name) if isinstance(name, str) else None
     if op is None:
+        likely = guess(name, _ops)
+        hint = f"{likely}`kernelry kernels` lists them." if likely else choices(name, list_ops())
         raise KernelNotFoundError(
-            f"Unknown kernel {name!r}. {choices(name, list_ops())} "
-            "Declare a new name with kr.register_op."
+            f"Unknown kernel {name!r}. {hint} Declare a new name with kr.register_op."
         )
     return op
 

@@ -38,7 +38,7 @@ class Plan:
 
 
 def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
-    for compilable, group in groupby(graph.nodes, lambda node: _can_compile(node, device)):
+    for compilable, group in groupby(graph.nodes, lambda node: can_compile(node, device)):
         if compilable:
             part = _subgraph(graph, list(group))
             yield Compiled(part, _CompiledRun(part, device))
@@ -46,7 +46,7 @@ def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
             yield from (_decomposed(node, device) or node for node in group)
 
 
-def _can_compile(node: Node, device: Device) -> bool:
+def can_compile(node: Node, device: Device) -> bool:
     # check_numerics must see the result of every kernel.
     with device as backend:
         if flags.check_numerics or not backend.can_compile(node):

@@ -1,9 +1,12 @@
 """Whether a result agrees with the oracle's."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import numpy as np
 
 from kernelry.engine import dtypes
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.dtypes import Array, DType, as_dtype
 
 TOLERANCES: dict[DType, float] = {
     dtypes.float16: 1e-2,
@@ -14,7 +17,34 @@ TOLERANCES: dict[DType, float] = {
 }
 
 
-def disagreement(got: Array, want: Array, tolerance: float) -> str | None:
+class Precision:
+    """How exact a device must be. `stored_as` is a narrower dtype in which it keeps floats."""
+
+    def __init__(self, tolerances: Mapping[Any, float] | None, stored_as: Any) -> None:
+        chosen = {as_dtype("tolerances", k): error for k, error in (tolerances or {}).items()}
+        self._tolerances = TOLERANCES | chosen
+        self._stored = None if stored_as is None else as_dtype("stored_as", stored_as)
+
+    def tolerance(self, involved: Iterable[DType]) -> float:
+        """The relative error allowed in a call: that of its least precise dtype."""
+        stored = [] if self._stored is None else [self._stored]
+        return max((self._tolerances.get(dtype, 0.0) for dtype in (*involved, *stored)), default=0)
+
+    def rounded(self, array: Array) -> Array:
+        """What is left of `array` once the device has stored it."""
+        if self._stored is None or array.dtype.kind != "f":
+            return array
+        return converted(converted(array, self._stored), array.dtype)
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def disagreement(
+    got: Array, want: Array, tolerance: float, typical: float | None = None
+) -> str | None:
     """Where `got` is wrong, if it is. Integers, NaN and infinities must match exactly."""
     wrong = np.asarray(got != want)
     if want.dtype.kind in "fc":
@@ -22,7 +52,8 @@ def disagreement(got: Array, want: Array, tolerance: float) -> str | None:
         finite = np.isfinite(wide)
         # A sum that cancels keeps the rounding errors of its terms, for which the typical
         # result stands in. The largest would let one huge value excuse all the others.
-        typical = max(1.0, float(np.median(np.abs(wide[finite])))) if finite.any() else 1.0
+        if typical is None:
+            typical = max(1.0, float(np.median(np.abs(wide[finite])))) if finite.any() else 1.0
         with np.errstate(all="ignore"):
             near = finite & (np.abs(got - wide) <= tolerance * (np.abs(wide) + typical))
         wrong &= ~(near | (np.isnan(got) & np.isnan(want)))

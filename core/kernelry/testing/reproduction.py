@@ -9,7 +9,9 @@ from kernelry.engine.spec import Attrs, Inputs, each_input
 _MAX_WRITTEN_OUT = 64
 
 
-def call_as_code(backend: str, name: str, inputs: Inputs, attrs: Attrs, source: str) -> str:
+def call_as_code(
+    backend: str, name: str, inputs: Inputs, attrs: Attrs, source: str, compiled: bool
+) -> str:
     """`source` is an expression for `inputs`, used where they are too long to write out."""
     written_out = sum(array.size for array in each_input(inputs)) <= _MAX_WRITTEN_OUT
     lines = ["import numpy as np", "import kernelry as kr"]
@@ -18,10 +20,18 @@ def call_as_code(backend: str, name: str, inputs: Inputs, attrs: Attrs, source: 
     else:
         shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in each_input(inputs))
         lines += ["import kernelry.testing", f"inputs = {source}  # {shapes}"]
+    call = run = f"kr.run_kernel({name!r}, inputs, attrs)"
+    if compiled and inputs:
+        first = next(iter(inputs))
+        body = f"kr.run_kernel({name!r}, inputs | {{{first!r}: x}}, attrs)"
+        run = f"kr.jit(lambda x: {body})(inputs[{first!r}])"
     lines += [
         f"attrs = {{{', '.join(f'{key!r}: {_code(value)}' for key, value in attrs.items())}}}",
         f"with kr.use_backend({backend!r}), kr.flags.override(small_route=False, strict=True):",
-        f"    result = kr.run_kernel({name!r}, inputs, attrs)",
+        f"    result = {run}",
+        "with kr.use_backend('reference'):",
+        f"    expected = {call}",
+        "print(result, expected, sep='\\n')",
     ]
     return "\n".join(lines)
 

@@ -1,0 +1,94 @@
+"""Run a model beside cpu, and name the first node that diverges."""
+
+import argparse
+from typing import Any
+
+import kernelry as kr
+from kernelry.cli.model_inputs import add_model_arguments, read_or_make_inputs
+from kernelry.cli.options import (
+    add_backend_argument,
+    add_json_argument,
+    add_precision_arguments,
+    chosen_backend,
+    print_json,
+)
+from kernelry.cli.progress import progress
+from kernelry.cli.tables import print_table
+from kernelry.engine.spec import map_inputs
+from kernelry.graph import Value
+from kernelry.testing.comparison import Precision
+from kernelry.testing.divergence import MODEL_TOLERANCES, Comparison, Divergence
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_backend_argument(parser)
+    add_precision_arguments(parser)
+    add_json_argument(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    backend = chosen_backend(options)
+    reference = "reference" if backend == "cpu" else "cpu"
+    model = kr.load(options.model, backend=reference)
+    feeds = read_or_make_inputs(model, options)
+    precision = Precision(MODEL_TOLERANCES | dict(options.tolerance), options.stored_as)
+    with progress(f"comparing {backend} with {reference}") as step:
+        step("tracing")
+        graph = model.trace(feeds)
+        count = len(graph.nodes)
+        inputs = [x.numpy() for x in model._signature.bind(feeds, copy=False)[1]]
+        found = Comparison(graph, inputs, backend, reference, precision).first_divergence(
+            lambda index, node: step(f"{node.op}, node {index + 1} of {count}")
+        )
+    if options.json:
+        result = {"backend": backend, "reference": reference, "nodes": count, "ok": not found}
+        print_json(options, result | {"divergence": found and _as_json(found)})
+    elif found:
+        print(
+            f"{backend!r} first diverges from {reference!r} at node {found.index + 1} of {count}."
+        )
+        _explain(found, backend)
+    else:
+        print(f"{backend!r} agrees with {reference!r} on all {count} nodes, alone and together.")
+    return 1 if found else 0
+
+
+def _as_json(found: Divergence) -> dict[str, Any]:
+    def described(value: Value) -> dict[str, Any]:
+        return {"shape": value.shape, "dtype": value.dtype, "constant": value.is_constant}
+
+    return {
+        "node": found.index + 1,
+        "kernel": found.node.op,
+        "inputs": map_inputs(described, found.node.inputs),
+        "attrs": dict(found.node.attrs),
+        "outputs": [described(value) for value in found.node.outputs],
+        "problem": found.problem,
+        "alone": found.alone,
+        "ran": [{"kernel": r.name, "backend": r.backend, "route": r.route} for r in found.records],
+    }
+
+
+def _explain(found: Divergence, backend: str) -> None:
+    node = found.node
+    rows = [("kernel", node.op)]
+    for name, given in node.inputs.items():
+        values = given if isinstance(given, tuple) else (given,)
+        rows.append((name, ", ".join(f"{v.spec}{' constant' * v.is_constant}" for v in values)))
+    rows += [(name, str(value)) for name, value in node.attrs.items()]
+    rows.append(("result", ", ".join(str(value.spec) for value in node.outputs)))
+    native = dict.fromkeys(
+        r.name + " (compiled)" * (r.reason == "compiled")
+        for r in found.records
+        if (r.backend, r.route) == (backend, "native")
+    )
+    if native:
+        rows.append(("ran as", ", ".join(native)))
+    print()
+    print_table([*rows, ("problem", found.problem)])
+    if not found.alone:
+        print(
+            "\nEach node is right alone; this one is wrong in one plan with those before it. "
+            "Look at fusion, reused buffers and kernels that write to an input."
+        )

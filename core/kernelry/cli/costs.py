@@ -1,0 +1,90 @@
+"""What a profile's records add up to: for each kernel, and for each kernel that is missing."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kernelry.engine.profile import Record
+
+
+@dataclass(frozen=True)
+class Span:
+    """A call, with the pieces that it was decomposed into, at any depth."""
+
+    call: Record
+    pieces: Sequence[Record]
+
+    @property
+    def records(self) -> list[Record]:
+        return [self.call, *self.pieces]
+
+    @property
+    def end(self) -> float:
+        return max(record.start + record.seconds for record in self.records)
+
+
+def spans(records: Sequence[Record]) -> Iterator[Span]:
+    """One for each record."""
+    for i, call in enumerate(records):
+        end = i + 1
+        while end < len(records) and records[end].depth > call.depth:
+            end += 1
+        yield Span(call, records[i + 1 : end])
+
+
+@dataclass(frozen=True)
+class KernelCost:
+    name: str
+    route: str
+    backend: str
+    calls: int
+    seconds: float
+    bytes_moved: int
+
+
+def kernel_costs(records: Sequence[Record]) -> list[KernelCost]:
+    """The kernels that ran, slowest first. Decomposed calls show as their pieces."""
+    groups: dict[tuple[str, str, str], list[Record]] = {}
+    for r in records:
+        if r.route != "decomposed":
+            groups.setdefault((r.name, r.route, r.backend), []).append(r)
+    costs = [KernelCost(*key, len(group), *_totals(group)) for key, group in groups.items()]
+    return sorted(costs, key=lambda cost: -cost.seconds)
+
+
+@dataclass(frozen=True)
+class MissingKernel:
+    """`seconds` and `bytes_moved` include the pieces; `forwarded_seconds` is the part elsewhere."""
+
+    name: str
+    calls: int
+    forwarded_seconds: float
+    seconds: float
+    bytes_moved: int
+    reason: str
+    forwarded_pieces: list[str]
+
+
+def missing_kernels(records: Sequence[Record]) -> list[MissingKernel]:
+    """The model's own calls that no kernel took, by the time that they spend off the backend.
+
+    Pieces are charged to the call that they came from: one convolution kernel saves them all.
+    """
+    groups: dict[str, list[Span]] = {}
+    for span in spans(records):
+        if span.call.depth == 0 and span.call.route in ("decomposed", "forwarded"):
+            groups.setdefault(span.call.name, []).append(span)
+    missing = []
+    for name, group in groups.items():
+        ran = [record for span in group for record in span.records]
+        away = [record for record in ran if record.route == "forwarded"]
+        reason = Counter(span.call.reason for span in group).most_common(1)[0][0]
+        pieces = [cost.name for cost in kernel_costs(away) if cost.name != name]
+        missing.append(
+            MissingKernel(name, len(group), _totals(away)[0], *_totals(ran), reason, pieces)
+        )
+    return sorted(missing, key=lambda m: (-m.forwarded_seconds, -m.seconds))
+
+
+def _totals(records: Sequence[Record]) -> tuple[float, int]:
+    return sum(r.seconds for r in records), sum(r.bytes_moved for r in records)

@@ -1,0 +1,114 @@
+"""Finding the first node of a graph that a backend gets wrong."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelry.engine.backends import use_backend
+from kernelry.engine.conversion import borrow
+from kernelry.engine.dtypes import Array
+from kernelry.engine.flags import flags
+from kernelry.engine.profile import Record, profile
+from kernelry.graph.ir import Graph, Node, Schedule, Value
+from kernelry.graph.plan import Plan
+from kernelry.testing.blame import described
+from kernelry.testing.comparison import Precision, disagreement
+
+# Sums in real layers are far longer than in the samples, and fast algorithms lose a digit.
+MODEL_TOLERANCES = {"float32": 1e-3}
+# Rounding errors add up from node to node.
+_WHOLE_GRAPH_SLACK = 10
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Node `index` is wrong: `alone`, or else only in one plan with the nodes before it."""
+
+    index: int
+    node: Node
+    problem: str
+    records: Sequence[Record]
+    alone: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A graph to be run on `backend` and on `reference`."""
+
+    graph: Graph
+    inputs: Sequence[Array]
+    backend: str
+    reference: str
+    precision: Precision
+
+    def first_divergence(self, on_node: Callable[[int, Node], None]) -> Divergence | None:
+        with flags.override(small_route=False, strict=True, check_numerics=False, fallback="allow"):
+            return self._node_by_node(on_node) or self._together()
+
+    def _node_by_node(self, on_node: Callable[[int, Node], None]) -> Divergence | None:
+        """Each node gets the reference's inputs, so that no error is inherited."""
+        known = dict(zip(self.graph.inputs, self.inputs, strict=True))
+        for index, node in enumerate(self.graph.nodes):
+            on_node(index, node)
+            inputs = [value for value in dict.fromkeys(node.operands()) if not value.is_constant]
+            part, given = Graph(inputs, [node], node.outputs), [known[v] for v in inputs]
+            expected = self._expected(part, given)
+            problem, records = self._judge(part, given, expected)
+            if problem:
+                return Divergence(index, node, problem, records, alone=True)
+            known.update(zip(node.outputs, expected, strict=True))
+            for value in inputs:
+                if self.graph.consumers(value)[-1] is node:
+                    del known[value]
+        return None
+
+    def _together(self) -> Divergence | None:
+        """A backend that fuses nodes or reuses buffers can be right on each and wrong on all."""
+        nodes = self.graph.nodes
+
+        def problem_up_to(index: int) -> str | None:
+            done, rest = nodes[: index + 1], set(nodes[index + 1 :]) | {None}
+            made = (value for node in done for value in node.outputs)
+            live: list[Value] = [v for v in made if not rest.isdisjoint(self.graph.consumers(v))]
+            part = Graph(self.graph.inputs, done, live)
+            expected = self._expected(part, self.inputs)
+            return self._judge(part, self.inputs, expected, _WHOLE_GRAPH_SLACK)[0]
+
+        if not nodes or not (problem := problem_up_to(len(nodes) - 1)):
+            return None
+        index = bisect_left(range(len(nodes) - 1), True, key=lambda i: bool(problem_up_to(i)))
+        return Divergence(index, nodes[index], problem_up_to(index) or problem, (), alone=False)
+
+    def _expected(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+        with use_backend(self.reference):
+            results = Schedule(graph, graph.nodes).run([borrow("compare", x) for x in inputs])
+        return [y.numpy() for y in results]
+
+    def _judge(
+        self, graph: Graph, inputs: Sequence[Array], expected: Sequence[Array], slack: float = 1
+    ) -> tuple[str | None, list[Record]]:
+        with use_backend(self.backend), profile() as ran, np.errstate(all="ignore"):
+            try:
+                # Copied, so that a kernel which writes to an input cannot spoil the reference.
+                results = Plan(graph)([borrow("compare", x.copy()) for x in inputs])
+                arrays = [y.numpy() for y in results]
+            except Exception as error:
+                return described(error), ran.records
+        tolerance = slack * self.precision.tolerance(x.dtype for x in (*inputs, *expected))
+        for got, exact in zip(arrays, expected, strict=True):
+            got, want = self.precision.rounded(got), self.precision.rounded(exact)
+            if wrong := disagreement(got, want, tolerance, _typical(want)):
+                return wrong, ran.records
+        return None, ran.records
+
+
+def _typical(array: Array) -> float:
+    """A model's values have any scale, and after a ReLU most of them may be zero."""
+    if array.dtype.kind not in "fc":
+        return 0.0
+    magnitudes = np.abs(array[np.isfinite(array) & (array != 0)]).astype(np.float64)
+    # The mean follows the few large values whose rounding errors reach their neighbours.
+    # The cap keeps a mask of huge numbers from excusing everything.
+    return min(magnitudes.mean(), 100 * np.median(magnitudes)) if magnitudes.size else 1.0
