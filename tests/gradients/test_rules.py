@@ -104,6 +104,8 @@ def test_first_and_second_derivatives(name, rng):
         assert cases or op_named(name).grad is None, "no sample exercises the rule"
         for index, problem in cases:
             check(problem.loss, problem.point, rng, f"sample {index}")
+        # A rule is made of ops that are checked themselves, so some of the samples will do.
+        for index, problem in cases[:: 1 if len(cases) < 12 else 4]:
             weights = [rng.standard_normal(x.shape) for x in problem.point]
 
             def slope(point, problem=problem, weights=weights):

@@ -12,6 +12,7 @@ import kernelry  # the operators reach the ops: the one import against the layer
 from kernelry.engine.backends import device_of
 from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError, choices
+from kernelry.engine.scope import current_scope
 from kernelry.engine.spec import Shape
 from kernelry.engine.storage import Absent, Storage
 
@@ -175,6 +176,9 @@ class Tensor:
         return Tensor(self._storage, device)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        for interceptor in current_scope().interceptors:
+            if hasattr(interceptor, "check_conversion"):
+                interceptor.check_conversion(self)
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
@@ -184,9 +188,18 @@ class Tensor:
             )
         return kernelry
 
-    def __dlpack__(self, /, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
         # Some consumers ignore the read-only mark, so they share the data only on request.
         array = self.numpy() if copy is False else np.array(self.numpy())
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
         return array.__dlpack__(**{key: v for key, v in options.items() if v is not None})
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -31,7 +31,8 @@ def real_number(op: str, name: str, given: Any) -> float:
     is_0d = isinstance(given, Tensor | np.ndarray) and given.ndim == 0
     if isinstance(given, numbers.Real) or (is_0d and given.dtype.kind in "biuf"):
         with suppress(OverflowError):
-            return float(given)
+            # Through NumPy, so that a tensor which is being differentiated is refused.
+            return float(np.asarray(given) if is_0d else given)
     raise ArgumentError(f"{op}: {name} is {given!r}. Use one real number.")
 
 
