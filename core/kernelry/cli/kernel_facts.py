@@ -65,7 +65,9 @@ def kernel_facts(name: str) -> KernelFacts:
     op = op_named(name)
     names = {*op.inputs, *op.attrs}
     forms = [text for needed, text in _FORMS.items() if names.issuperset(needed)]
-    example = next(map(_example, _usual(requests_of(name))), None)
+    # A matrix shows more than a lone number does.
+    usual = sorted(_usual(requests_of(name)), key=lambda request: _highest_rank(request) < 2)
+    example = _example(usual[0]) if usual else None
     ways = [tuple(parts.needs) for parts in op.decompositions]
     return KernelFacts(name, op.doc, op.inputs, dict(op.attrs), forms, example, ways, bool(op.grad))
 
@@ -106,6 +108,10 @@ def _usual(requests: list[Request]) -> list[Request]:
         return floats == {kr.float32} and all(spec.size for spec in specs)
 
     return [request for request in requests if is_usual(request)] or requests
+
+
+def _highest_rank(request: Request) -> int:
+    return max(len(spec.shape) for spec in (*each_input(request.inputs), *request.outputs))
 
 
 def _example(request: Request) -> str:
