@@ -8,7 +8,18 @@ from contextlib import nullcontext, redirect_stdout
 from typing import NoReturn
 
 import kernelry as kr
-from kernelry.cli import backends, check, compare, demo, imports, kernels, new_backend, profile, run
+from kernelry.cli import (
+    backends,
+    check,
+    compare,
+    convert,
+    demo,
+    imports,
+    kernels,
+    new_backend,
+    profile,
+    run,
+)
 from kernelry.testing.blame import described, origin
 
 _COMMANDS = {
@@ -19,6 +30,7 @@ _COMMANDS = {
     "check": check,
     "profile": profile,
     "compare": compare,
+    "convert": convert,
     "new-backend": new_backend,
 }
 

@@ -1,8 +1,10 @@
 """A loaded model."""
 
 import difflib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,6 +80,29 @@ class Model:
             graphs = list(self._graphs(names, tensors))
         return graphs[0][0] if len(graphs) == 1 else _joined(graphs)
 
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        *,
+        quantize: str | None = None,
+    ) -> None:
+        """Optimize the model and write it as a TF.js graph model, for inputs of fixed shapes.
+
+        `input_shapes` must name each input that has free dimensions. `quantize` is "float16" or
+        "uint8".
+        """
+        from kernelry.model.saving import save  # not paid for by `import kernelry`
+
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+            raise ModelError(f"save: folder is {folder!r}. Pass the path of a folder.")
+        save(self._live_program(), Path(folder), input_shapes, quantize)
+
+    def _live_program(self) -> Program:
+        if self._program is None:
+            raise ModelError("This model was disposed. Load it again.")
+        return self._program
+
     def _evaluate(
         self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...]
     ) -> list[Tensor]:
@@ -105,9 +130,7 @@ class Model:
         specs = tuple([tensor._storage.spec for tensor in tensors])
 
         def build() -> Stage:
-            program = self._program
-            if program is None:
-                raise ModelError("This model was disposed. Load it again.")
+            program = self._live_program()
             self._signature.check_shapes(names, tensors)
             values = [program.output_aliases.get(name, name) for name in wanted]
             _check_outputs(program, values)

@@ -11,6 +11,8 @@ from kernelry.engine import dtypes
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import ModelError
 
+# In userDefinedMetadata: the names of inputs and outputs that a node cannot have, by node.
+ORIGINAL_NAMES = "originalNames"
 # Old files give a type by its number. TF.js narrows each type to one of its own four.
 _TYPES: list[tuple[str, int, DType]] = [
     ("DT_FLOAT", 1, dtypes.float32),

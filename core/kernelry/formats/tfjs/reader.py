@@ -12,6 +12,7 @@ from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.program import Program, Step, TensorInfo, in_running_order
 from kernelry.formats.tfjs.nodes import (
+    ORIGINAL_NAMES,
     FileNode,
     decode_node,
     decode_shape,
@@ -22,8 +23,6 @@ from kernelry.formats.tfjs.nodes import (
 from kernelry.formats.tfjs.shards import read_weights
 from kernelry.formats.tfjs.steps import steps_of
 
-# In userDefinedMetadata: the names of inputs and outputs that a node cannot have, by node.
-ORIGINAL_NAMES = "originalNames"
 _METADATA = ("format", "generatedBy", "convertedBy", "userDefinedMetadata")
 _WITHOUT_RESULTS = ("NoOp", "Assert")
 

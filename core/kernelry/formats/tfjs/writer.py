@@ -1,0 +1,131 @@
+"""From a graph to model.json and its weights."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine.dtypes import Array
+from kernelry.engine.errors import ModelError
+from kernelry.formats.tfjs.adaptation import adapted
+from kernelry.formats.tfjs.nodes import (
+    ORIGINAL_NAMES,
+    FileNode,
+    encode_node,
+    encode_shape,
+    encode_type,
+    value_name,
+)
+from kernelry.formats.tfjs.spelling import Draft, spelt
+from kernelry.graph.ir import Graph, Value
+from kernelry.ops.epilogue import FUSED_KERNELS
+
+QUANTIZATIONS = ("float16", "uint8")
+_PRODUCTS = {*FUSED_KERNELS, *FUSED_KERNELS.values()}
+_MIN_TABLE = 1024
+
+
+def write_tfjs(
+    graph: Graph,
+    inputs: Mapping[str, str],
+    outputs: Mapping[str, str],
+    quantize: str | None = None,
+) -> tuple[dict[str, Any], list[Array]]:
+    """The JSON, with no paths of shards yet, and the weights as they are stored.
+
+    `inputs` and `outputs` give each name its key in the signature, in the graph's order.
+    """
+    graph = adapted(graph)
+    own = _node_names([*inputs, *outputs])
+    draft = Draft(set(own.values()))
+    for name, value in zip(inputs, graph.inputs, strict=True):
+        attrs = {"dtype": value.dtype, "shape": value.shape}
+        draft.nodes.append(FileNode(own[name], "Placeholder", (), attrs))
+        draft.names[value] = own[name]
+    _add_nodes(draft, graph)
+    for name, value in zip(outputs, graph.outputs, strict=True):
+        if name not in inputs:
+            draft.nodes.append(FileNode(own[name], "Identity", (draft.reference(value),)))
+    learned = {draft.names.get(value) for value in _learned_weights(graph, quantize)}
+    stored = [
+        _stored(name, array, quantize if name in learned else None)
+        for name, array in draft.weights.items()
+    ]
+    document = {
+        "format": "graph-model",
+        "signature": {
+            "inputs": _ports(inputs, own, graph.inputs),
+            "outputs": _ports(outputs, own, graph.outputs),
+        },
+        "modelTopology": {"node": list(map(encode_node, draft.nodes)), "versions": {}},
+        "weightsManifest": [{"paths": [], "weights": [entry for entry, _ in stored]}],
+    }
+    if renamed := {node: name for name, node in own.items() if node != name}:
+        document["userDefinedMetadata"] = {ORIGINAL_NAMES: renamed}
+    return document, [array for _, array in stored]
+
+
+def _node_names(names: Sequence[str]) -> dict[str, str]:
+    """In a node's name, a colon would pick an output and a caret would mark an ordering."""
+    own, taken = {}, set(names)
+    for name in dict.fromkeys(names):
+        node = value_name(name).replace(":", "_").replace("^", "_")
+        while node != name and (node in taken or not node):
+            node += "_"
+        own[name] = node
+        taken.add(node)
+    return own
+
+
+def _add_nodes(draft: Draft, graph: Graph) -> None:
+    lacking: Counter[str] = Counter()
+    for node in graph.nodes:
+        name = spelt(draft, node)
+        if name is None:
+            dtype = next(node.operands(), node.output).dtype
+            lacking[node.op if dtype.kind == "f" else f"{node.op} of {dtype}"] += 1
+        draft.names.update(dict.fromkeys(node.outputs, name or node.op))
+    if lacking:
+        listed = (f"{op} ({n} node{'s' * (n > 1)})" for op, n in sorted(lacking.items()))
+        raise ModelError(f"it uses ops that cannot be written for TF.js: {', '.join(listed)}.")
+
+
+def _ports(keys: Mapping[str, str], own: Mapping[str, str], values: Sequence[Value]) -> Any:
+    return {
+        key: {
+            "name": f"{own[name]}:0",
+            "dtype": encode_type(value.dtype),
+            "tensorShape": encode_shape(value.shape),
+        }
+        for (name, key), value in zip(keys.items(), values, strict=True)
+    }
+
+
+def _learned_weights(graph: Graph, quantize: str | None) -> Iterable[Value]:
+    """Those that bear rounding. Other constants are thresholds, anchors, masks and the like."""
+    for node in graph.nodes:
+        if node.op == "GatherV2" and node.inputs["x"].spec.size >= _MIN_TABLE:
+            yield node.inputs["x"]
+        elif node.op in _PRODUCTS and quantize == "float16":
+            yield from node.operands()
+        # Biases and depthwise filters are small, and their channels too unlike for one scale.
+        elif node.op in _PRODUCTS and "Depthwise" not in node.op:
+            yield from list(node.operands())[:2]
+
+
+def _stored(name: str, array: Array, quantize: str | None) -> tuple[dict[str, Any], Array]:
+    entry = {"name": name, "shape": list(array.shape), "dtype": array.dtype.name}
+    if quantize is None or array.dtype.kind != "f":
+        return entry, array
+    low, high = float(array.min(initial=0)), float(array.max(initial=0))
+    if not max(high, -low) <= float(np.finfo(np.float16).max):
+        return entry, array
+    if quantize == "float16":
+        return entry | {"quantization": {"dtype": quantize}}, array.astype(np.float16)
+    # Zero is one of the 256 levels, so that pruned weights stay zero.
+    scale = (high - low) / 255 or 1.0
+    zero = round(-low / scale)
+    levels = np.clip(np.rint(array / np.float64(scale)) + zero, 0, 255).astype(np.uint8)
+    quantization = {"dtype": quantize, "scale": scale, "min": -zero * scale}
+    return entry | {"quantization": quantization}, levels

@@ -1,0 +1,80 @@
+"""Writing a program as a TF.js graph model."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from kernelry.engine import dtypes
+from kernelry.engine.errors import ModelError, choices
+from kernelry.engine.spec import Spec
+from kernelry.formats.program import Program, TensorInfo
+from kernelry.formats.tfjs.folder import write_folder
+from kernelry.formats.tfjs.writer import QUANTIZATIONS, write_tfjs
+from kernelry.graph.ir import Value
+from kernelry.graph.optimizer import optimize
+from kernelry.graph.tracing import Trace
+from kernelry.model.feeds import Signature
+from kernelry.model.stages import Work, build_stage
+from kernelry.ops.arguments import one_of
+
+
+def save(program: Program, folder: Path, input_shapes: Any, quantize: str | None) -> None:
+    if quantize is not None:
+        one_of("save", "quantize", quantize, QUANTIZATIONS)
+    specs = _input_specs(program, {} if input_shapes is None else input_shapes)
+    inputs = _keys(program.inputs, program.input_aliases)
+    outputs = _keys(program.outputs, program.output_aliases)
+    try:
+        work = Work(program.steps_for(outputs), list(outputs), specs, program.weights)
+        stage = build_stage(work, optimize, compiled=False)
+        if stage.pause is not None:
+            raise ModelError(
+                f"{stage.pause.work.steps[0].label} depends on the values of the inputs, "
+                "and only a graph of fixed shapes can be written."
+            )
+        document, weights = write_tfjs(stage.graph, inputs, outputs, quantize)
+        write_folder(
+            folder, {**document, "convertedBy": f"kernelry {version('kernelry')}"}, weights
+        )
+    except ModelError as error:
+        raise ModelError(f"Cannot save the model to {str(folder)!r}: {error}") from None
+    except OSError as error:
+        reason = error.strerror or error
+        raise ModelError(f"Cannot save the model to {str(folder)!r}: {reason}.") from None
+
+
+def _keys(infos: Sequence[TensorInfo], aliases: Mapping[str, str]) -> dict[str, str]:
+    """Each name with its key in the signature, which a model that had one keeps."""
+    own = {name: alias for alias, name in aliases.items() if alias != f"{name}:0"}
+    return {info.name: own.get(info.name, info.name) for info in infos}
+
+
+def _input_specs(program: Program, given: Any) -> dict[str, Spec]:
+    if not isinstance(given, Mapping):
+        raise ModelError(f"input_shapes is {given!r}. Pass a dict of shapes by the inputs' names.")
+    shapes = {program.input_aliases.get(name, name): shape for name, shape in given.items()}
+    names = tuple(info.name for info in program.inputs)
+    for name in shapes.keys() - names:
+        raise ModelError(f"input_shapes: the model has no input {name!r}. {choices(name, names)}")
+    specs = {info.name: _spec(info, shapes.get(info.name)) for info in program.inputs}
+    tensors = [Trace().tensor_of(Value(spec)) for spec in specs.values()]
+    Signature(program).check_shapes(names, tensors)
+    return specs
+
+
+def _spec(info: TensorInfo, shape: Any) -> Spec:
+    if shape is None and (info.shape is None or None in info.shape):
+        lengths = (1, 224, 224, 3) if info.shape is None else info.shape
+        example = tuple(n or (64 if i else 1) for i, n in enumerate(lengths))
+        raise ModelError(
+            f"The input {info} has free dimensions, which saving needs fixed. Pass, for example, "
+            f"input_shapes={{{info.name!r}: {example}}}, or on the command line "
+            f"--shape {info.name}={','.join(map(str, example))}."
+        )
+    shape = info.shape if shape is None else shape
+    listed = isinstance(shape, Sequence) or getattr(shape, "ndim", 0) == 1
+    if not listed or not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in shape):
+        raise ModelError(f"input_shapes: {shape!r} is no shape for {info}. Use whole numbers.")
+    return Spec(tuple(map(int, shape)), info.dtype or dtypes.float32)
