@@ -34,6 +34,18 @@ def _unless_integer(rounding: Callable[[Array], Any], x: Array) -> Any:
     return x if x.dtype.kind in "iu" else rounding(x)
 
 
+def _expm1(x: Array) -> Any:
+    if x.dtype.kind != "c":
+        return np.expm1(x)
+    # NumPy's own gives NaN for infinite parts, and -0 for -0.
+    return np.where(np.isfinite(x) & (x != 0), np.expm1(x), np.exp(x) - 1)
+
+
+def _squared_difference(a: Array, b: Array) -> Any:
+    difference = np.asarray(a - b)
+    return np.square(difference, out=difference)
+
+
 def _floor_divide(a: Array, b: Array) -> Any:
     y = np.floor_divide(a, b)
     if a.dtype.kind == "f" and (np.isinf(a).any() or np.isinf(b).any()):
@@ -43,6 +55,8 @@ def _floor_divide(a: Array, b: Array) -> Any:
 
 
 def _power(a: Array, b: Array) -> Any:
+    if b.ndim == 0 and b.item() == 2:
+        return np.square(a)
     if a.dtype.kind != "i":
         return np.power(a, b)
     # NumPy refuses negative integer exponents; only 1 and -1 do not round to 0 under them.
@@ -55,7 +69,7 @@ UNARY: dict[str, Callable[..., Any]] = {
     "Square": np.square,
     "Sqrt": np.sqrt,
     "Exp": np.exp,
-    "Expm1": np.expm1,
+    "Expm1": _expm1,
     "Log": np.log,
     "Log1p": np.log1p,
     "Tanh": np.tanh,
@@ -98,6 +112,7 @@ BINARY: dict[str, Callable[..., Any]] = {
     "Maximum": np.maximum,
     "Minimum": np.minimum,
     "Prelu": prelu,
+    "SquaredDifference": _squared_difference,
     "FloorDiv": _floor_divide,
     "Mod": np.remainder,
     "Atan2": np.arctan2,

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,16 +12,39 @@ import numpy as np
 from kernelry_cpu.impl.backend import Array, implements, widened
 
 Axes = tuple[int, ...]
-_LONG_SUM = 1024
+_SHORT_SUM, _LONG_SUM = 128, 1024
+_LONG_ROW = 512
 
 
 def total(x: Array, axes: Axes, keep_dims: bool) -> Any:
     """The sum, possibly in a wider dtype than x's."""
+    x = widened(x)
     # NumPy sums pairwise along trailing axes only; along others, float32 errors pile up.
     leading = [axis for i, axis in enumerate(axes) if axis != x.ndim - len(axes) + i]
-    if x.dtype.kind in "fc" and math.prod(x.shape[axis] for axis in leading) > _LONG_SUM:
-        return x.sum(axes, np.result_type(x.dtype, np.float64), keepdims=keep_dims)
-    return widened(x).sum(axes, keepdims=keep_dims)
+    if x.dtype.kind not in "fc" or math.prod(x.shape[axis] for axis in leading) <= _LONG_SUM:
+        return x.sum(axes, keepdims=keep_dims)
+    if trailing := axes[len(leading) :]:
+        x = x.sum(trailing, keepdims=True)
+    for _, neighbours in groupby(enumerate(leading), lambda pair: pair[1] - pair[0]):
+        run = [axis for _, axis in neighbours]
+        before, after = x.shape[: run[0]], x.shape[run[-1] + 1 :]
+        rows = x.reshape(math.prod(before), math.prod(x.shape[i] for i in run), math.prod(after))
+        x = _sum_of_rows(rows).reshape(*before, *[1] * len(run), *after)
+    return x if keep_dims else x.squeeze(axes)
+
+
+def _sum_of_rows(x: Array) -> Any:
+    """Over the middle of three axes: short sums in x's dtype, and their sum in double precision."""
+    outer, count, inner = x.shape
+    wide, sums = np.result_type(x.dtype, np.float64), count // _SHORT_SUM
+    most = x[:, : sums * _SHORT_SUM]
+    # NumPy's inner loop must be long, and what it adds to should stay in the cache.
+    if inner < _LONG_ROW:
+        short = most.reshape(outer, _SHORT_SUM, sums * inner).sum(1)
+    else:
+        short = most.reshape(outer, sums, _SHORT_SUM, inner).sum(2)
+    rest = x[:, sums * _SHORT_SUM :].sum(1)
+    return short.reshape(outer, sums, inner).sum(1, wide) + rest
 
 
 @implements("Sum")
@@ -62,7 +87,9 @@ def any(x: Array, axes: Axes, keep_dims: bool) -> Any:
 def _position(find: Callable[..., Any], x: Array, axes: Axes, keep_dims: bool) -> Any:
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     count = math.prod(x.shape[axis] for axis in axes)
-    rows = x.transpose(*kept, *axes) if x.ndim else x
+    # NumPy would copy a read-only array first, though it only reads it.
+    interface = x.__array_interface__ | {"data": (x.ctypes.data, False)}
+    rows = np.asarray(SimpleNamespace(__array_interface__=interface)).transpose((*kept, *axes))
     y = np.asarray(find(rows.reshape(*rows.shape[: len(kept)], count), axis=-1), np.int64)
     return np.expand_dims(y, axes) if keep_dims else y
 

@@ -21,6 +21,8 @@ def as_tensor(op: str, data: Any, dtype: DType | None = None) -> Tensor:
     """`data` itself if it is a Tensor, else a copy of it with `dtype`. Errors name `op`."""
     if isinstance(data, Tensor):
         return data
+    if isinstance(data, list | tuple) and _holds_tensors(data):
+        return Tensor._from_nested(op, data, dtype)
     try:
         array = np.array(data, order="C")
         if dtype is None:
@@ -63,6 +65,15 @@ def lend(op: str, data: Any) -> Any:
     if type(data) is not np.ndarray or current_scope().interceptors:
         return data
     return borrow(op, data, Lent) if current_device().host_memory else data
+
+
+def _holds_tensors(data: list[Any] | tuple[Any, ...], depth: int = 64) -> bool:
+    kinds = set(map(type, data))
+    if any(issubclass(kind, Tensor) for kind in kinds):
+        return True
+    # A list that contains itself is left for NumPy to refuse.
+    nested = depth > 0 and any(issubclass(kind, list | tuple) for kind in kinds)
+    return nested and any(_holds_tensors(x, depth - 1) for x in data if isinstance(x, list | tuple))
 
 
 def _only_python_numbers(data: Any) -> bool:

@@ -73,6 +73,10 @@ class Tensor:
         self._storage = storage
         self._device = device
 
+    @staticmethod
+    def _from_nested(op: str, data: Any, dtype: DType | None) -> "Tensor":
+        return kernelry.ops.creation.stack_nested(op, data, dtype)
+
     @property
     def shape(self) -> Shape:
         return self._storage.spec.shape

@@ -14,7 +14,7 @@ from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import checked_shape, real_number, require_canonical, shape_from_data
-from kernelry.ops.arrangement import diagonal_numbers
+from kernelry.ops.arrangement import diagonal_numbers, stack
 from kernelry.ops.manipulation import broadcast_to
 from kernelry.ops.promotion import cast, fresh, promote
 from kernelry.ops.sample_data import Rng, values
@@ -49,6 +49,19 @@ def _require_no_copy(data: Any, dtype: Any) -> None:
     else:
         return
     raise ArgumentError(f"asarray: copy=False is impossible, because {why}. Leave copy out.")
+
+
+def stack_nested(op: str, data: Any, dtype: dtypes.DType | None) -> Tensor:
+    """Lists that hold tensors, joined by ops, since reading the data would lose the gradient."""
+    dtype = promote(op, *_leaves(data))[0].dtype if dtype is None else dtype
+    if isinstance(data, list | tuple) and data:
+        return stack([stack_nested(op, item, dtype) for item in data])
+    return cast(as_tensor(op, data, dtype), dtype)
+
+
+def _leaves(data: Any) -> list[Any]:
+    nested = isinstance(data, list | tuple)
+    return [leaf for item in data for leaf in _leaves(item)] if nested else [data]
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
@@ -144,6 +157,7 @@ def arange(
     count = max(0, -((start - stop) // step) if whole else math.ceil((stop - start) / step))
     if count > sys.maxsize // 8:
         raise ShapeError(f"arange: {bounds} would give {count} elements. Use a larger step.")
+    numbers: dtypes.Array
     if whole and dtype.kind in "iu" and count:
         as_tensor("arange", [start, start + (count - 1) * step], dtype)  # refuses what overflows
         # Wrapping arithmetic is exact for every result that fits.

@@ -10,12 +10,13 @@ from kernelry.engine import dtypes
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import ALL, FLOATING, INEXACT, NUMERIC, ORDERED, REAL, DType
-from kernelry.engine.op_registry import register_op
+from kernelry.engine.op_registry import Decomposition, register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import broadcast_shapes
 from kernelry.ops.elementwise_family import (
     BINARY_SHAPES,
+    Unary,
     flat,
 )
 from kernelry.ops.elementwise_family import ELEMENTWISE as ELEMENTWISE
@@ -84,7 +85,9 @@ tanh = unary(
 floor = unary("floor", "Floor", REAL, "The largest whole number not above x.", flat)
 
 # A complex gradient is not conjugated, so an analytic function's rule is its real one.
-conj = unary("conj", "Conj", NUMERIC, "The complex conjugate of x.", lambda dy, x, y: conj(dy))
+conj: Unary = unary(
+    "conj", "Conj", NUMERIC, "The complex conjugate of x.", lambda dy, x, y: conj(dy)
+)
 real = unary(
     "real",
     "Real",
@@ -143,6 +146,16 @@ minimum = binary(
     "The smaller of a and b; NaN if either is.",
     lambda dy, a, b, y: _if_larger(dy, b, a),
     lambda dy, a, b, y: _if_larger(dy, a, b),
+)
+declare_elementwise(
+    "SquaredDifference",
+    ("a", "b"),
+    REAL,
+    "(a - b) * (a - b).",
+    derivatives=[lambda dy, a, b, y: dy * 2 * (a - b), lambda dy, a, b, y: dy * 2 * (b - a)],
+    decompositions=[
+        Decomposition(lambda given, _: square(given["a"] - given["b"]), ("Sub", "Square"))
+    ],
 )
 
 equal = _comparison("equal", "Equal", ALL, "==")

@@ -19,6 +19,8 @@ from kernelry.ops.sample_data import Rng, extremes, values
 # The kernels that commute with any rearrangement of their inputs' axes.
 ELEMENTWISE = {"Cast", "Select", "FusedBatchNorm"}
 
+Unary = Callable[[Any], Tensor]
+
 _NO_ATTRS: Attrs = {}
 _UNARY_SHAPES = [((),), ((3,),), ((2, 3, 5),), ((1003,),), ((0, 3),)]
 BINARY_SHAPES = [
@@ -96,7 +98,7 @@ def unary(
     doc: str,
     *derivatives: Callable[..., Tensor],
     **traits: Any,
-) -> Callable[[Any], Tensor]:
+) -> Unary:
     """Declare a kernel of `x`, and return its function."""
     declare_elementwise(kernel, ("x",), allowed, doc, derivatives=derivatives, **traits)
     inexact = dtypes.int32 not in allowed

@@ -13,6 +13,7 @@ from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import ShapeError
 from kernelry.engine.op_registry import Decomposition, Samples, register_op
+from kernelry.engine.scope import current_scope
 from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import (
@@ -104,8 +105,13 @@ def _variance(op: str, x: Tensor, axis: Any, correction: float, keepdims: bool) 
     axes = range(x.ndim) if axis is None else normalize_axes(op, axis, x.ndim)
     freedom = math.prod(x.shape[i] for i in axes) - real_number(op, "correction", correction)
     x = widened(x)
-    distance = x - mean(x, axis=axes, keepdims=True)
-    squares = dispatch("Square", {"x": abs(distance) if x.dtype.kind == "c" else distance}, {})
+    center = mean(x, axis=axes, keepdims=True)
+    if x.dtype.kind == "c" or current_scope().interceptors:
+        squares = dispatch(
+            "Square", {"x": abs(x - center) if x.dtype.kind == "c" else x - center}, {}
+        )
+    else:  # with no plan to fuse the two steps, this saves an array
+        squares = dispatch("SquaredDifference", {"a": x, "b": center}, {})
     return sum(squares, axis=axes, keepdims=keepdims) / (freedom if freedom > 0 else math.nan)
 
 

@@ -157,7 +157,7 @@ def _parts(x: Tensor, items: list[Any]) -> list[_Part]:
         )
     at = dots[0] if dots else len(items)
     parts, axis = [], 0
-    for item in (*items[:at], *[slice(None)] * unnamed, *items[at + 1 :]):
+    for item in items[:at] + [slice(None)] * unnamed + items[at + 1 :]:
         lengths = x.shape[axis : axis + width(item)]
         if _is_mask(item) and item.shape != lengths:
             raise IndexingError(

@@ -5,7 +5,7 @@ import math
 from kernelry.engine.dtypes import FLOATING, INEXACT
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.elementwise import exp, sqrt, where
-from kernelry.ops.elementwise_family import binary, unary
+from kernelry.ops.elementwise_family import Unary, binary, unary
 
 
 def _one_less_square(x: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def _share_of_sum(a: Tensor, b: Tensor) -> Tensor:
 
 
 sin = unary("sin", "Sin", INEXACT, "The sine of x.", lambda dy, x, y: dy * cos(x))
-cos = unary("cos", "Cos", INEXACT, "The cosine of x.", lambda dy, x, y: -dy * sin(x))
+cos: Unary = unary("cos", "Cos", INEXACT, "The cosine of x.", lambda dy, x, y: -dy * sin(x))
 tan = unary("tan", "Tan", INEXACT, "The tangent of x.", lambda dy, x, y: dy * (1 + y * y))
 asin = unary(
     "asin", "Asin", INEXACT, "The inverse of sin.", lambda dy, x, y: dy / sqrt(_one_less_square(x))
@@ -46,7 +46,9 @@ acos = unary(
 )
 atan = unary("atan", "Atan", INEXACT, "The inverse of tan.", lambda dy, x, y: dy / (1 + x * x))
 sinh = unary("sinh", "Sinh", INEXACT, "The hyperbolic sine of x.", lambda dy, x, y: dy * cosh(x))
-cosh = unary("cosh", "Cosh", INEXACT, "The hyperbolic cosine of x.", lambda dy, x, y: dy * sinh(x))
+cosh: Unary = unary(
+    "cosh", "Cosh", INEXACT, "The hyperbolic cosine of x.", lambda dy, x, y: dy * sinh(x)
+)
 asinh = unary("asinh", "Asinh", INEXACT, "The inverse of sinh.", _asinh_grad)
 acosh = unary("acosh", "Acosh", INEXACT, "The inverse of cosh.", _acosh_grad)
 atanh = unary(
