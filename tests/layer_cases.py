@@ -96,7 +96,7 @@ def functions(rng):
 CASES = {
     "matmul": lambda rng: matmul(rng, 23, 12, 70),
     "matmul with a long tail": lambda rng: matmul(rng, 7, 5, 19, "elu"),
-    "matmul in parts": lambda rng: matmul(rng, 3, 12000, 64),
+    "matmul in parts": lambda rng: matmul(rng, 3, 12007, 64),
     "attention": attention,
     "first layer": lambda rng: residual_conv(
         rng, (2, 13, 11, 3), (5, 5), 9, strides=(2, 2), padding="same"
@@ -105,7 +105,7 @@ CASES = {
         rng, (2, 7, 9, 10), (3, 2), 22, groups=2, dilations=(2, 3), padding=((2, 1), (0, 3))
     ),
     "convolution in parts": lambda rng: residual_conv(
-        rng, (1, 4, 3, 1280), (3, 3), 64, strides=(2, 1), padding=1
+        rng, (1, 4, 3, 1283), (3, 3), 64, strides=(2, 1), padding=1
     ),
     "winograd, small": lambda rng: residual_conv(rng, (1, 6, 9, 144), (3, 3), 80, padding="same"),
     "winograd, large": lambda rng: residual_conv(

@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from kernelry_cpu.impl.backend import Array
-
-_LINE_BYTES = 64
+from kernelry_cpu.simd.targets import LINE_FLOATS
 
 
 def aligned_empty(shape: tuple[int, ...]) -> Array:
     size = math.prod(shape)
-    spare = np.empty(size + _LINE_BYTES // 4, np.float32)
-    start = -spare.ctypes.data % _LINE_BYTES // 4
+    spare = np.empty(size + LINE_FLOATS, np.float32)
+    start = -spare.ctypes.data // 4 % LINE_FLOATS
     return spare[start : start + size].reshape(shape)

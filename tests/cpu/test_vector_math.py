@@ -63,6 +63,16 @@ def test_pow_of_small_integers_is_exact(target):
     check(kr.pow, np.power, (a, b), units=0)
 
 
+def test_a_deep_product_does_not_drift_whatever_its_depth():
+    x = np.full(200_003, 0.1, np.float32)  # a prime
+    check(lambda x: x @ x, lambda x: x @ x, (x,), units=500)
+
+
+def test_a_large_window_does_not_drift():
+    x = np.full((1, 224, 224, 2), 0.1, np.float32)
+    check(lambda x: kr.nn.avg_pool(x, 224), lambda x: x.mean((1, 2), keepdims=True), (x,), units=40)
+
+
 @pytest.mark.parametrize("shape", [(3_000_000, 1), (1_000_000, 3)])
 def test_long_sums_do_not_drift(shape):
     x = np.full(shape, 0.1, np.float32)

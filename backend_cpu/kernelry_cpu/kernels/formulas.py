@@ -105,6 +105,11 @@ class Tail(NamedTuple):
     formula: Formula = Formula()
     kinds: tuple[str, ...] = ()
 
+    @property
+    def is_short(self) -> bool:
+        """Whether to write it out for each accumulator. A loop keeps a long one's code small."""
+        return self.formula.length <= 8
+
     def apply(
         self, y: Vec, operands: Sequence[Pointer], at: Int, channel: Int, mask: Condition | None
     ) -> Vec:

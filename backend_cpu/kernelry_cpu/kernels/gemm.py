@@ -9,14 +9,11 @@ from dataclasses import dataclass
 from kernelry_cpu.kernels.formulas import Tail
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
-from kernelry_cpu.simd.targets import Tile
+from kernelry_cpu.simd.targets import LINE_FLOATS, Tile
 from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 
 # The most rows in a job of a convolution: their positions are kept on the stack.
 MAX_WINDOW_ROWS = 448
-# A longer tail is a loop over the tile's rows, to keep the code small.
-_LONGEST_UNROLLED_TAIL = 8
-_LINE_FLOATS = 16
 _POSITION_WORDS = 3
 Range = tuple[Int, Int]
 
@@ -62,7 +59,7 @@ class Gemm:
                 # The first tiles bring the next panel into the cache, a line at each step.
                 (fetched,) = rows.values
                 ahead = panel + (fetched < panel_size).select(panel_size + fetched, f.integer(0))
-                rows.values = [fetched + a.total_depth * min(width, _LINE_FLOATS)]
+                rows.values = [fetched + a.total_depth * min(width, LINE_FLOATS)]
                 sums = [(seed + v * f.lanes).load() for v in range(self.tile.vectors)]
                 sums *= self.tile.rows
                 if positions is None:
@@ -94,12 +91,12 @@ class Gemm:
         sums: list[Vec],
     ) -> list[Vec]:
         vectors = self.tile.vectors
-        line = min(vectors * f.lanes, _LINE_FLOATS)
+        line = min(vectors * f.lanes, LINE_FLOATS)
         with f.loop(0, depth, self.unroll, [panel, ahead, *sums]) as loop:
             panel, ahead, *sums = loop.values
             for u in range(self.unroll):
                 weights = [(panel + (u * vectors + v) * f.lanes).load() for v in range(vectors)]
-                if u * line % _LINE_FLOATS == 0:
+                if u * line % LINE_FLOATS == 0:
                     (ahead + u * line).prefetch(2)
                 for r, source in enumerate(sources):
                     x = (source + loop.index + u).broadcast()
@@ -154,7 +151,7 @@ class Gemm:
                     source = inside.select(source, a.zeros)
                 sources.append(source)
             weights = panel + taps.index * width
-            wanted = ahead + taps.index * min(width, _LINE_FLOATS)
+            wanted = ahead + taps.index * min(width, LINE_FLOATS)
             sums = self._accumulate(f, a.depth, sources, weights, wanted, sums)
             right += a.dilations[1]
             same_line = right < a.window_width
@@ -185,8 +182,7 @@ class Gemm:
 
         def store_tile(whole: bool) -> None:
             masks = self._masks(f, None if whole else remaining)
-            short = self.tail.formula.length <= _LONGEST_UNROLLED_TAIL
-            if short and (whole or f.target.free_masks):
+            if self.tail.is_short and (whole or f.target.free_masks):
                 for r, row in enumerate(self._row_indices(first_row, end_row)):
                     store_row(row, sums[r * vectors : (r + 1) * vectors], masks)
                 return

@@ -6,9 +6,9 @@ from kernelry_cpu.kernels.program import Program, ceil_div
 from kernelry_cpu.kernels.views import Buffer, View
 from kernelry_cpu.simd.kernel import Kernel
 from kernelry_cpu.simd.runner import STEP_WORDS
+from kernelry_cpu.simd.targets import LINE_FLOATS
 
 _FLOAT_BYTES = 4
-_LINE_FLOATS = 16
 
 
 class Layout:
@@ -37,7 +37,7 @@ class Layout:
         """In the lowest gap that fits, which is the one most likely to be in the cache."""
         if buffer in self._slots or buffer in self._offsets:
             return
-        size = ceil_div(buffer.size, _LINE_FLOATS) * _LINE_FLOATS
+        size = ceil_div(buffer.size, LINE_FLOATS) * LINE_FLOATS
         start = at = 0
         while at < len(live) and live[at][0] < start + size:
             start, at = live[at][1], at + 1

@@ -35,7 +35,6 @@ _ALONE: dict[str, Callable[[Program, Node], View]] = {
 }
 _ELEMENTWISE = {*OPERATIONS, "FusedBatchNorm"}
 KERNELS = frozenset({*HEADS, *_ALONE, *_ELEMENTWISE})
-_OF_NOTHING = {"MaxPool": -math.inf, "AvgPool": math.nan}
 _ACTIVATIONS = {"relu": "Relu", "relu6": "Relu6", "elu": "Elu", "sigmoid": "Sigmoid"}
 
 
@@ -119,7 +118,7 @@ def _has_empty_input(head: Node) -> bool:
 def _head_result(program: Program, node: Node, expression: Expression, read: Reader) -> Reference:
     y = HEAD
     if _has_empty_input(node):
-        y = read(node.inputs.get("bias", _OF_NOTHING.get(node.op, 0.0)))
+        y = read(node.inputs.get("bias", 0.0))
     activation = node.attrs.get("activation", "linear")
     if activation in ("prelu", "leakyrelu"):
         slopes = node.inputs.get("prelu_weights", node.attrs["leakyrelu_alpha"])

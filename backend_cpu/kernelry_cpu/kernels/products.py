@@ -35,6 +35,8 @@ class Rows:
     # How many floats a row brings into the cache, as a multiple of the depth.
     footprint: int = 1
     found_by: str = "strided"
+    # How many neighbouring taps of a window are read as one.
+    joined_taps: int = 1
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
@@ -49,11 +51,10 @@ def matmul(program: Program, node: Node, finish: Finish) -> None:
     strides = {"a_batch": a.strides[0], "a_row": a.strides[1], "channel_batch": 0}
     strides |= {"out_batch": count * columns, "out_row": columns}
     tile = choose_tile(program.target, count, columns)
-    parts = _parts(program.target, tile, 1, depth)
     if node.attrs["transpose_b"]:
-        matrices = Matrices(b, (b.shape[0], columns, 1, parts, depth // parts), (3, 0, 2, 4, 1))
+        matrices = Matrices(b, (b.shape[0], 1, columns, depth), (0, 1, 3, 2))
     else:
-        matrices = Matrices(b, (b.shape[0], 1, parts, depth // parts, columns), (2, 0, 1, 3, 4))
+        matrices = Matrices(b, (b.shape[0], 1, depth, columns), (0, 1, 2, 3))
     _in_parts(program, Rows(a, batch, count, arguments=strides), matrices, tile, node, finish)
 
 
@@ -61,15 +62,12 @@ def conv2d(program: Program, node: Node, finish: Finish) -> None:
     x, filter, attrs = program[node.inputs["x"]], node.inputs["filter"], node.attrs
     height, width, depth, outputs = filter.shape
     groups, padding, dilations = attrs["groups"], attrs["padding"], attrs["dilations"]
-    count, columns, out_size = (
-        math.prod(node.output.shape[:3]),
-        outputs // groups,
-        node.output.shape[1:3],
-    )
+    count, out_size = math.prod(node.output.shape[:3]), node.output.shape[1:3]
+    columns = outputs // groups
     tile = choose_tile(program.target, count, columns)
-    parts = _parts(program.target, tile, height * width, depth)
+    in_one_part = _part_depth(program.target, tile, height * width, depth) >= depth
     # Then a line of the window is contiguous in the image, and counts as one tap.
-    joinable = groups == parts == dilations[1] == 1
+    joinable = in_one_part and groups == dilations[1] == 1
     if joinable and depth <= _FEW_CHANNELS and any(map(any, padding)):
         x, padding = elementwise.padded(program, x, ((0, 0), *padding, (0, 0)), 0), ((0, 0),) * 2
     x, is_padded = elementwise.dense(program, x), any(map(any, padding))
@@ -79,9 +77,9 @@ def conv2d(program: Program, node: Node, finish: Finish) -> None:
     if is_padded or (height, width) != (1, 1) or out_size != x.shape[1:3]:
         joined = joinable and not is_padded
         rows.found_by = "padded window" if is_padded else "window"
+        rows.joined_taps = width if joined else 1
         rows.footprint = math.prod(map(min, attrs["strides"], (height, width)))
         rows.arguments |= {
-            "depth": depth * width if joined else depth // parts,
             "window_width": 1 if joined else width * dilations[1],
             "size": x.shape[1:3],
             "out_size": out_size,
@@ -90,8 +88,8 @@ def conv2d(program: Program, node: Node, finish: Finish) -> None:
             "padding": (padding[0][0], padding[1][0]),
             "zeros": program.filled(0, (depth,)),
         }
-    shape = (height * width, parts, depth // parts, groups, columns)
-    _in_parts(program, rows, Matrices(filter, shape, (1, 3, 0, 2, 4)), tile, node, finish)
+    shape = (height * width, depth, groups, columns)
+    _in_parts(program, rows, Matrices(filter, shape, (2, 0, 1, 3)), tile, node, finish)
 
 
 def bias_of(program: Program, node: Node) -> View:
@@ -117,31 +115,31 @@ def choose_tile(target: Target, rows: int, columns: int) -> Tile:
     return min(options, key=lambda tile: ceil_div(rows, tile.rows) * max(time(tile), 10))
 
 
-def _parts(target: Target, tile: Tile, taps: int, depth: int) -> int:
-    """Into how many equal parts to cut the depth, so that a panel fits the cache."""
-    fewest = ceil_div(taps * depth * tile.vectors * target.lanes, _LARGEST_PANEL)
-    return next((parts for parts in range(fewest, 4 * fewest) if depth % parts == 0), 1)
+def _part_depth(target: Target, tile: Tile, taps: int, depth: int) -> int:
+    """Parts of this depth have panels that fit the cache, and sums short enough to be accurate."""
+    most = _LARGEST_PANEL // (taps * tile.vectors * target.lanes)
+    return depth if depth <= most else even_share(depth, most, target.lanes)
 
 
 def _in_parts(
     program: Program, rows: Rows, matrices: Matrices, tile: Tile, node: Node, finish: Finish
 ) -> None:
     """One step for each part of the depth, which adds to the result of the part before."""
-    panels = packed(program, matrices, tile.vectors * program.target.lanes)
-    parts, depth, columns = panels.shape[0], panels.shape[4], matrices.shape[matrices.perm[4]]
-    start, bias, so_far = rows.start, bias_of(program, node), None
-    for part in range(parts):
-        stage = finish if part == parts - 1 else Finish(program.new(finish.out.shape), Tail(), [])
-        rows.start = start._replace(offset=start.offset + part * depth)
-        own = panels.along(0, part, 1)
-        multiply(program, rows, own, columns, tile, bias, stage.after_adding(so_far))
+    _, taps, depth, columns = (matrices.shape[axis] for axis in matrices.perm)
+    part_depth = _part_depth(program.target, tile, taps, depth)
+    bias, so_far = bias_of(program, node), None
+    for panels in packed(program, matrices, tile.vectors * program.target.lanes, part_depth):
+        depth -= panels.shape[3]
+        stage = Finish(program.new(finish.out.shape), Tail(), []) if depth else finish
+        _multiply(program, rows, panels, columns, tile, bias, stage.after_adding(so_far))
+        rows.start = rows.start._replace(offset=rows.start.offset + part_depth)
         bias, so_far = program.filled(0, bias.shape), stage.out
 
 
-def multiply(
+def _multiply(
     program: Program, rows: Rows, panels: View, columns: int, tile: Tile, bias: View, finish: Finish
 ) -> None:
-    target, (_, b_batch, panel_count, taps, tap_depth, width) = program.target, panels.shape
+    target, (b_batch, panel_count, taps, tap_depth, width) = program.target, panels.shape
     depth = taps * tap_depth
     cost = rows.batch * rows.count * depth * columns
     jobs = ceil_div(program.wanted_jobs(cost), rows.batch)
@@ -155,20 +153,21 @@ def multiply(
     row_blocks = ceil_div(rows.count, job_rows)
     job_columns = even_share(columns, ceil_div(columns, ceil_div(jobs, row_blocks)), width)
     panel_blocks = ceil_div(columns, job_columns)
-    unroll = target.unroll if rows.arguments.get("depth", depth) % target.unroll == 0 else 1
+    unroll = target.unroll if tap_depth * rows.joined_taps % target.unroll == 0 else 1
     program.launch(
         Gemm(tile, finish.tail, unroll, columns % width != 0, rows.found_by),
         rows.batch * row_blocks * panel_blocks,
         cost + rows.batch * depth * columns * elementwise.MOVE_COST,
         a=rows.start,
         b=panels,
-        b_batch=panels.strides[1] if b_batch > 1 else 0,
+        b_batch=panels.strides[0] if b_batch > 1 else 0,
         bias=bias,
         out=finish.out,
         tail=finish.operands,
         row_count=rows.count,
         columns=columns,
         total_depth=depth,
+        depth=tap_depth * rows.joined_taps,
         job_rows=job_rows,
         job_columns=job_columns,
         row_blocks=row_blocks,

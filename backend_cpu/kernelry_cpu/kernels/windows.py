@@ -16,7 +16,6 @@ from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 
 # A line of a wider window is a loop, and not written out.
 _WIDEST_UNROLLED = 7
-_LONGEST_UNROLLED_TAIL = 8
 
 
 @dataclass(frozen=True)
@@ -102,11 +101,14 @@ class _Block:
             source = real.select(self.image + y * a.size[1] * a.channels + channel, a.neutrals)
             line = _Line(source, real.select(a.channels, f.integer(0)), real, lines.index)
             if window.wide:
-                with f.loop(0, a.window[1], carry=lines.values) as cells:
+                # Each line has a total of its own, which keeps a large window's sum accurate.
+                fresh = [f.vec(self.neutral)] * len(totals)
+                with f.loop(0, a.window[1], carry=fresh) as cells:
                     cells.values = self._cells(
                         line, cells.index, cells.values, channel, False, mask
                     )
-                lines.values = cells.values
+                join = vector_math.maximum if window.combine == "max" else Vec.__add__
+                lines.values = list(map(join, lines.values, cells.values))
             else:
                 lines.values = self._cells(
                     line, f.integer(0), lines.values, channel, interior, mask
@@ -159,7 +161,7 @@ class _Block:
             at = self.start + channel + a.channels * pixel
             (a.out + at).store(tail.apply(y, a.tail, at, channel, mask), mask)
 
-        if tail.formula.length <= _LONGEST_UNROLLED_TAIL:
+        if tail.is_short:
             for pixel, total in enumerate(totals):
                 store(total, pixel)
             return

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+# The floats in a cache line.
+LINE_FLOATS = 16
+
 
 class Tile(NamedTuple):
     """`rows` by `vectors` accumulators, which must leave a few registers free."""
