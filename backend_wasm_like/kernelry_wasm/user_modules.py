@@ -98,8 +98,9 @@ class Module:
                 f"wasm: {self._path} wants {size:,} bytes of its own, and {STATIC_BYTES:,} are "
                 "reserved. Make its stack and data smaller, or pass tables as tensors."
             )
-        self._static = ctypes.create_string_buffer(size)
-        sandbox.write(0, self._static, size)
+        # All of it, since a module's data may lie beyond the size that it asks for.
+        self._static = ctypes.create_string_buffer(STATIC_BYTES)
+        sandbox.write(0, self._static, STATIC_BYTES)
         return module
 
 

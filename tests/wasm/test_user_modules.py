@@ -40,8 +40,9 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["m.wat", "m.wasm"])
-def test_modules_keep_their_own_static_data(run, file):
-    texts = [ADD_STATIC.format(memory=MEMORY, data=data) for data in (ONE, TWO)]
+@pytest.mark.parametrize("memory", [MEMORY, MEMORY.replace("1", "0")])
+def test_modules_keep_their_own_static_data(run, memory, file):
+    texts = [ADD_STATIC.format(memory=memory, data=data) for data in (ONE, TWO)]
     assert [run(text, file=file) for text in texts * 2] == [11, 12, 11, 12]
 
 
