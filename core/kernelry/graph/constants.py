@@ -33,11 +33,16 @@ _peaks = WeakKeyDictionary[Storage, float]()
 class Folded(Storage):
     """Output `index` of a kernel call on constants."""
 
-    __slots__ = ("attrs", "index", "inputs", "op")
+    __slots__ = ("attrs", "index", "inputs", "op", "readers")
 
     def __init__(self, spec: Spec, op: str, inputs: Inputs, attrs: Attrs, index: int) -> None:
         super().__init__(spec, None)
         self.op, self.inputs, self.attrs, self.index = op, inputs, attrs, index
+        # How many recipes start from this one. One that several share is kept once computed.
+        self.readers = 0
+        for source in set(each_input(inputs)):
+            if isinstance(source, Folded) and index == 0:
+                source.readers += 1
 
     def peek(self) -> Array:
         # Whoever peeks makes a copy of their own, so a large result would only double it.
@@ -119,7 +124,7 @@ def _evaluate(root: Folded) -> Array:
         for step in order:
             tensors = map_inputs(lambda s: Tensor(known.get(s, s), _BACKEND), step.inputs)
             known[step] = as_tuple(dispatch(step.op, tensors, step.attrs))[step.index]._storage
-            if step.spec.size <= SMALL:
+            if step.spec.size <= SMALL or step.readers > 1:
                 step.host = known[step].read()
             uses.subtract(each_input(step.inputs))
             for source in each_input(step.inputs):

@@ -1,6 +1,7 @@
 """Recognising a node's constant operands."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -15,7 +16,14 @@ MAX_READ = 1 << 16
 
 
 def small_constant(value: Value) -> Array | None:
-    return value.constant if 0 < value.spec.size <= MAX_READ else None
+    # Read, not peeked at: the next constant of a long chain starts from this one's data.
+    storage = value._storage
+    return storage.read() if storage is not None and 0 < value.spec.size <= MAX_READ else None
+
+
+def stays_small(constants: Iterable[Array | Value]) -> bool:
+    """Whether arithmetic on these, which broadcasts, gives a small constant."""
+    return math.prod(np.broadcast_shapes(*(each.shape for each in constants))) <= MAX_READ
 
 
 def uniform_value(value: Value) -> float | None:
@@ -48,7 +56,7 @@ def with_constant(node: Node, commuting: str, inverse: str) -> tuple[Value, Valu
             fits = x.shape == node.output.shape and 0 < c.spec.size <= MAX_READ
             if c.is_constant and fits and not x.is_constant:
                 return x, c
-            if node.op == inverse:
+            if node.op != commuting:
                 break
     return None
 
@@ -72,4 +80,4 @@ def _widened(found: tuple[Value, Value] | None) -> tuple[Value, Array] | None:
     if found is None or found[0].dtype.kind != "f":
         return None
     x, c = found
-    return x, np.asarray(c.constant, np.float64).reshape(with_rank(c.shape, len(x.shape)))
+    return x, np.asarray(small_constant(c), np.float64).reshape(with_rank(c.shape, len(x.shape)))

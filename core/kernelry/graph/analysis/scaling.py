@@ -16,6 +16,9 @@ from kernelry.graph.ir import Node, Value
 FOLDABLE_DTYPES = (dtypes.float32, dtypes.float64)
 # A scale and a weight that are each within this factor of 1 have a product well inside float32.
 REACH = 2.0**40
+# A shift of more than this many times the data's spread centres data that lies far from zero.
+# Computing with the data as it is, and correcting afterwards, would lose its digits.
+MAX_CANCELLATION = 16.0
 
 # Ops whose result is scaled when all of their operands are.
 _JOINT = {

@@ -7,7 +7,7 @@ import numpy as np
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
-from kernelry.graph.analysis.operands import with_constant
+from kernelry.graph.analysis.operands import stays_small, with_constant
 from kernelry.graph.analysis.scaling import is_foldable
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
@@ -28,7 +28,7 @@ def collapse_batch_norm(graph: Graph) -> Graph:
             if node and (found := with_constant(node, *ops)):
                 x, steps[name] = found[0], (node, found[1])
                 node = graph.producer(x) if graph.sole_consumer(x) else None
-        if len(steps) > 1:
+        if len(steps) > 1 and stays_small(constant for _, constant in steps.values()):
             taken.update(step for step, _ in steps.values())
             matches[last] = partial(_batch_norm, x, steps)
     return replace_matches(graph, matches)

@@ -6,14 +6,11 @@ import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
-from kernelry.graph.analysis.operands import small_constant
-from kernelry.graph.analysis.scaling import REACH, is_foldable
+from kernelry.graph.analysis.operands import small_constant, stays_small
+from kernelry.graph.analysis.scaling import MAX_CANCELLATION, REACH, is_foldable
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
-
-# With a mean of more deviations than this, x * factor - mean * factor would lose its digits.
-_MAX_CANCELLATION = 16
 
 
 def expand_batch_norm(graph: Graph) -> Graph:
@@ -29,6 +26,8 @@ def _expansion(node: Node) -> Replacement | None:
             if (array := small_constant(value)) is None:
                 return None
             given[name] = array.astype(np.float64)
+    if not stays_small(given.values()):
+        return None
     mean, offset = given["mean"], given["offset"]
     with np.errstate(all="ignore"):
         inverse_deviation = 1 / np.sqrt(given["variance"] + node.attrs["epsilon"])
@@ -36,7 +35,7 @@ def _expansion(node: Node) -> Replacement | None:
         shift = offset - mean * factor
         if not (np.abs(factor).max() <= REACH and np.abs(shift).max() <= REACH):
             return None
-        if np.abs(mean * inverse_deviation).max() > _MAX_CANCELLATION:
+        if np.abs(mean * inverse_deviation).max() > MAX_CANCELLATION:
             return partial(_affine, node.inputs["x"], mean, factor, offset)
     return partial(_affine, node.inputs["x"], None, factor, shift)
 

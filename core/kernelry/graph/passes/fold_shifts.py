@@ -4,33 +4,25 @@ It is part of `fold_scale_axis_forward`, and finds its way in the same manner.
 """
 
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.analysis.axes import POOLS, VIEWS, axis_map
-from kernelry.graph.analysis.operands import as_scale, as_shift, varying_axes
+from kernelry.graph.analysis.operands import as_shift, varying_axes
 from kernelry.graph.analysis.products import PRODUCTS, Product, activation_of
-from kernelry.graph.analysis.scaling import REACH, absorbing_product
+from kernelry.graph.analysis.scaling import MAX_CANCELLATION, absorbing_product
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 from kernelry.ops import reduction
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.windows import NO_PADDING
 
-# A larger shift probably centres data that lies far from zero, and the product of the data as it
-# is would lose its digits. This much admits the mean of 8-bit pixels.
-_MAX_SHIFT = 256.0
+# A scale is not among these: `(x - c) * s` is how data far from zero is centred.
 _COMMUTING = (*VIEWS, *POOLS, "Mean", "Max", "Min")
-
-
-class _Room(NamedTuple):
-    """The shifts that can be absorbed at a value."""
-
-    axes: frozenset[int]
-    limit: float
+# The axes along which a shift that can be absorbed at a value may vary.
+_Room = frozenset[int]
 
 
 def fold_shifts(graph: Graph) -> Graph:
@@ -47,12 +39,11 @@ def fold_shifts(graph: Graph) -> Graph:
             if product := Product.of(node):
                 matches[node] = partial(_with_bias, product, lacking[x])
                 continue
-            shift, scale = axis_map(node, x).carry(lacking[x]), as_scale(node)
-            shift = lacking[node.output] = shift if scale is None else shift * scale[1]
-        if node in shifts and (room := rooms.get(node.output)):
+            shift = lacking[node.output] = axis_map(node, x).carry(lacking[x])
+        if node in shifts and (room := rooms.get(node.output)) is not None:
             x, own = shifts[node]
             total = own if shift is None else own + shift
-            if varying_axes(total.shape) <= room.axes and np.abs(total).max() <= room.limit:
+            if varying_axes(total.shape) <= room and np.abs(total).max() <= MAX_CANCELLATION:
                 lacking[node.output] = total
                 matches[node] = partial(Rewriter.renamed, old=x)
     return replace_matches(graph, matches)
@@ -78,8 +69,8 @@ def _rooms(graph: Graph) -> dict[Value, _Room | None]:
         for value in node.operands():
             so_far = rooms.get(value, room)
             rooms[value] = None
-            if value is x and so_far and room:
-                rooms[value] = _Room(so_far.axes & room.axes, min(so_far.limit, room.limit))
+            if value is x and so_far is not None and room is not None:
+                rooms[value] = so_far & room
     return rooms
 
 
@@ -90,17 +81,13 @@ def _room_before(node: Node, after: _Room | None) -> tuple[Value, _Room] | tuple
         by_column = product.weights == "filter" or (product.data, product.w.shape[0]) == ("a", 1)
         bias = node.inputs.get("bias")
         if by_column and not padded and (bias is None or bias.is_constant):
-            return product.x, _Room(frozenset([product.input_axis]), _MAX_SHIFT)
+            return product.x, frozenset([product.input_axis])
     elif after is None:
         pass
     elif node.op in _COMMUTING and 0 not in (x := node.inputs["x"]).shape:
-        return x, _Room(axis_map(node, x).reversed().covered(after.axes), after.limit)
+        return x, axis_map(node, x).reversed().covered(after)
     elif found := as_shift(node):
         return found[0], after
-    elif (found := as_scale(node)) and varying_axes(found[1].shape) <= after.axes:
-        largest = float(np.abs(found[1]).max())
-        if largest <= REACH:
-            return found[0], _Room(after.axes, after.limit / max(largest, 1 / REACH))
     return None, None
 
 

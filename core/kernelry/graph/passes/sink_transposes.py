@@ -38,7 +38,12 @@ def _count(graph: Graph) -> int:
 
 
 def _works_in_any_layout(node: Node) -> bool:
-    return node.op in ELEMENTWISE or node.op in _LISTS_BY_AXIS
+    return node.op in ELEMENTWISE or node.op in _LISTS_BY_AXIS or _picks_along_an_axis(node)
+
+
+def _picks_along_an_axis(node: Node) -> bool:
+    indices = node.inputs["indices"] if node.op == "GatherV2" else None
+    return indices is not None and indices.is_constant and len(indices.shape) == 1
 
 
 def _values_before_transposes(graph: Graph) -> set[Value]:
@@ -76,7 +81,8 @@ class _Sinker:
             inputs = map_inputs(lambda x: self._view(x, _identity(len(x.shape)), new), node.inputs)
             return new.add(node.op, inputs, node.attrs)[0]
         inverse = _inverse(chosen)
-        inputs = map_inputs(lambda x: self._view(x, inverse, new), node.inputs)
+        data = {name: x for name, x in node.inputs.items() if name != "indices"}
+        inputs = {**node.inputs, **map_inputs(lambda x: self._view(x, inverse, new), data)}
         (result,) = new.add(node.op, inputs, _permuted_attrs(node, chosen))
         if node.op in REDUCTIONS and not node.attrs["keep_dims"]:
             kept = [axis for i, axis in enumerate(chosen) if i not in node.attrs["axes"]]
@@ -151,8 +157,8 @@ def _keeps_order(shape: Shape, perm: Axes) -> bool:
 
 def _permuted_attrs(node: Node, perm: Axes) -> Attrs:
     attrs = dict(node.attrs)
-    if node.op in _LISTS_BY_AXIS:
-        for name in _LISTS_BY_AXIS[node.op]:
+    if node.op not in ELEMENTWISE:
+        for name in _LISTS_BY_AXIS.get(node.op, ()):
             attrs[name] = tuple(attrs[name][axis] for axis in _inverse(perm))
         if "axis" in attrs:
             attrs["axis"] = perm[attrs["axis"]]
