@@ -1,13 +1,21 @@
-"""Time ONNX models beside ONNX Runtime: `python benchmarks/models.py MODEL.onnx ...`."""
+"""Time ONNX models beside ONNX Runtime and OpenVINO: `models.py MODEL.onnx ...`."""
 
 import argparse
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from timing import interleave, processor, require_agreement
 
 import kernelry as kr
-from timing import interleave, processor, require_agreement
+
+Feeds = dict[str, np.ndarray]
+Run = Callable[[], Sequence[np.ndarray]]
+_TOKENS = 128
 
 
 def onnx_runtime(path: Path, threads: int) -> onnxruntime.InferenceSession:
@@ -18,40 +26,74 @@ def onnx_runtime(path: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def seeded_inputs(model: kr.Model, batch: int = 1) -> dict[str, np.ndarray]:
-    rng = np.random.default_rng(0)
-    return {
-        given.name: rng.standard_normal([n or batch for n in given.shape]).astype(given.dtype)
-        for given in model.inputs
+def run_onnx_runtime(path: Path, threads: int, feeds: Feeds) -> Run:
+    session = onnx_runtime(path, threads)
+    return lambda: session.run(None, feeds)
+
+
+def run_openvino(path: Path, threads: int, feeds: Feeds) -> Run:
+    # The package's own __init__ imports its converter, which reports usage over the network.
+    sys.modules.setdefault("openvino.tools.ovc", None)
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: list(array.shape) for name, array in feeds.items()})
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
     }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: list(request.infer(feeds, share_inputs=True).values())
 
 
-def compare(path: Path, threads: int, batch: int, seconds: float) -> None:
-    model, session = kr.load(path), onnx_runtime(path, threads)
-    feeds = seeded_inputs(model, batch)
+PEERS = {"onnxruntime": run_onnx_runtime, "openvino": run_openvino}
+
+
+def seeded_inputs(model: kr.Model, batch: int = 1) -> Feeds:
+    """Normal floats; for integer inputs, token numbers, a full mask or one segment."""
+    rng, feeds = np.random.default_rng(0), {}
+    for name, lengths, dtype in model.inputs:
+        shape = [n or (_TOKENS if axis else batch) for axis, n in enumerate(lengths)]
+        low, high = (1, 2) if "mask" in name else (0, 1) if "type" in name else (0, 1000)
+        values = rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(low, high, shape)
+        feeds[name] = values.astype(dtype)
+    return feeds
+
+
+def compare(path: Path, threads: int, options: argparse.Namespace) -> float:
+    """Print a row, and return our time over the faster peer's."""
+    model = kr.load(path)
+    feeds = seeded_inputs(model, options.batch)
+    peers = {name: PEERS[name](path, threads, feeds) for name in options.peers}
     with kr.flags.override(num_threads=threads):
-        for ours, theirs in zip(model.run(feeds).values(), session.run(None, feeds), strict=True):
-            require_agreement(path.stem, ours, theirs)
-        contenders = {"ours": lambda: model.run(feeds), "peer": lambda: session.run(None, feeds)}
-        timings = interleave(contenders, seconds)
-    ours, peer = (timings.median(name) * 1e3 for name in contenders)
-    ratio = timings.ratio("ours", "peer")
-    print(f"| {path.stem} | {threads} | {ours:.1f} | {peer:.1f} | {ratio:.2f} |", flush=True)
+        for name, run in peers.items():
+            for ours, theirs in zip(model.run(feeds).values(), run(), strict=True):
+                require_agreement(f"{path.stem} and {name}", ours, theirs)
+        timings = interleave({"kernelry": lambda: model.run(feeds), **peers}, options.seconds)
+    ratios = [timings.ratio("kernelry", name) for name in peers]
+    cells = [f"{timings.median(name) * 1e3:.1f}" for name in timings.rounds]
+    cells += [f"{ratio:.2f}" for ratio in ratios]
+    print(f"| {path.stem} | {threads} | {' | '.join(cells)} |", flush=True)
+    return max(ratios)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=6, help="for each row")
-    arguments = parser.parse_args()
-    print(f"{processor()}, cpu_target={kr.flags.cpu_target}, ORT {onnxruntime.__version__}\n")
-    print("| Model | Threads | kernelry, ms | ONNX Runtime, ms | Time ratio |")
-    print("|---|---|---|---|---|")
-    for path in arguments.models:
-        for threads in arguments.threads:
-            compare(path, threads, arguments.batch, arguments.seconds)
+    options = parser.parse_args()
+    versions = ", ".join(f"{name} {version(name)}" for name in options.peers)
+    print(f"{processor()}, cpu_target={kr.flags.cpu_target}, {versions}\n")
+    titles = ["Model", "Threads", *(f"{name}, ms" for name in ("kernelry", *options.peers))]
+    titles += [f"Ratio to {name}" for name in options.peers]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    ratios = [compare(path, n, options) for path in options.models for n in options.threads]
+    print(f"\nSpeed over the faster peer: {1 / statistics.geometric_mean(ratios):.2f} times")
 
 
 if __name__ == "__main__":
