@@ -36,7 +36,7 @@ def steps_of(nodes: Sequence[FileNode], outputs: Iterable[str]) -> list[Step]:
         objections = importer.objections(node.inputs, made, attrs)
         unsupported.update(f"{node.op} {why}" for why in objections)
         whole = dilated_convolution(node, by_name)
-        inputs, function = whole or (node.inputs, importer.bind(made, attrs))
+        inputs, function = whole or (node.inputs, partial(importer.function, **attrs))
         steps.append(Step(node.label, inputs, made, partial(_run, function, count)))
     if unsupported:
         listed = (f"{op} ({n} node{'s' * (n > 1)})" for op, n in sorted(unsupported.items()))
