@@ -187,6 +187,11 @@ def test_convolutions_of_any_geometry(backend, seed):
     check_random_convolution(seed)
 
 
+def test_a_depthwise_batch_that_is_summed_in_uneven_parts(rng):
+    arrays = [rng.standard_normal(shape) for shape in ((5, 6, 6, 3000), (3, 3, 3000, 1))]
+    assert_matches_oracle(kr.nn.depthwise_conv2d, oracles.depthwise_conv2d, arrays, rng)
+
+
 def test_many_geometries_on_the_reference():
     with kr.use_backend("reference"):
         for seed in range(6, 120):

@@ -247,7 +247,7 @@ def test_a_faulty_rule_is_named(declare_op, result, message):
         (lambda: kr.grad(cubes, "x"), ValueError, "argnums is 'x'"),
         (lambda: kr.grad(X), TypeError, "Pass a function"),
         (lambda: kr.grad(lambda x: np.exp(x).sum())(X), TypeError, "would drop its gradient"),
-        (lambda: kr.grad(lambda x: kr.asarray([x, x]).sum())(1.0), TypeError, "kr.stack"),
+        (lambda: kr.grad(lambda x: np.array([x, x]).sum())(1.0), TypeError, "kr.stack"),
         (lambda: kr.grad(lambda x: kr.nn.layer_norm(X, epsilon=x).sum())(1.0), TypeError, "drop"),
     ],
 )

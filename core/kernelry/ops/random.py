@@ -21,6 +21,7 @@ from kernelry.ops.arguments import (
     require_broadcasts_to,
     require_canonical,
 )
+from kernelry.ops.elementwise import less
 from kernelry.ops.indexing import take
 from kernelry.ops.promotion import cast, promote, shared_dtype
 from kernelry.ops.reduction import sum_to
@@ -67,7 +68,7 @@ def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Tensor:
     (p,) = promote("random.bernoulli", p, inexact=True)
     shape = p.shape if shape is None else checked_shape("random.bernoulli", shape)
     require_broadcasts_to("random.bernoulli", "p", p.shape, "shape", shape)
-    return uniform(key, shape, np.result_type(p.dtype, dtypes.float32)) < p
+    return less(uniform(key, shape, np.result_type(p.dtype, dtypes.float32)), p)
 
 
 def randint(key: Any, shape: Any, minval: int, maxval: int, dtype: Any = None) -> Tensor:

@@ -16,6 +16,11 @@ from kernelry.engine.tensor import Tensor
 from kernelry.ops import reduction
 from kernelry.ops.creation import zeros
 from kernelry.ops.manipulation import along, concat, pad, permute_dims, reshape
+from kernelry.ops.windows import NO_PADDING
+
+# A depthwise kernel passes over its image many times, so large batches go in cache-sized parts.
+_PART_SIZE = 1 << 18
+_MOST_PARTS = 16
 
 
 class Phase(NamedTuple):
@@ -106,6 +111,11 @@ def conv_input_gradient(dy: Tensor, x: Tensor, filter: Tensor, attrs: Attrs) -> 
 def conv_filter_gradient(dy: Tensor, x: Tensor, filter: Tensor, attrs: Attrs) -> Tensor:
     """The batch is what is summed over, so it takes the place of the channels."""
     (batch, height, width, _), depth, groups = x.shape, filter.shape[2], attrs["groups"]
+    if filter.shape[:2] == (1, 1) and groups == 1 and attrs["padding"] == NO_PADDING:
+        seen = x[:, :: attrs["strides"][0], :: attrs["strides"][1]]
+        rows = {"a": reshape(seen, (1, -1, depth)), "b": reshape(dy, (1, -1, dy.shape[3]))}
+        y = dispatch("BatchMatMul", rows, {"transpose_a": True, "transpose_b": False})
+        return reshape(y, filter.shape)
     by_group = permute_dims(reshape(x, (batch, height, width, groups, depth)), (4, 1, 2, 3, 0))
     images = reshape(by_group, (depth, height, width, groups * batch))
     y = _correlation("Conv2D", images, permute_dims(dy, (1, 2, 0, 3)), filter.shape[:2], attrs)
@@ -119,6 +129,13 @@ def depthwise_input_gradient(dy: Tensor, x: Tensor, filter: Tensor, attrs: Attrs
 
 
 def depthwise_filter_gradient(dy: Tensor, x: Tensor, filter: Tensor, attrs: Attrs) -> Tensor:
+    count = max(_PART_SIZE * len(x) // x.size, -(-len(x) // _MOST_PARTS))
+    parts = (range(len(x))[start : start + count] for start in range(0, len(x), count))
+    terms = (_depthwise_term(_picked(dy, 0, p), _picked(x, 0, p), filter, attrs) for p in parts)
+    return reduce(operator.add, terms)
+
+
+def _depthwise_term(dy: Tensor, x: Tensor, filter: Tensor, attrs: Attrs) -> Tensor:
     """The batch goes side by side with the channels, and is summed over afterwards."""
     window, batch = filter.shape[:2], len(x)
     image = reshape(permute_dims(x, (1, 2, 0, 3)), (1, *x.shape[1:3], -1))
