@@ -33,6 +33,9 @@ def run(kernel, function, *args, **kwargs):
         result = function(*args, **kwargs)
     assert result.device == kr.get_backend()
     records = [record for record in profile.records if record.name == kernel]
+    if kernel == "Reshape" and not records and kernel not in NATIVE.get(result.device, ()):
+        assert kernel not in kr.list_kernels(result.device)  # so the engine made a view
+        return result.numpy()
     assert records, f"{kernel} did not run:\n{profile}"
     given = [*args, *kwargs.values()]
     arrays = [x for x in given if isinstance(x, np.ndarray | kr.Tensor)] or [result]

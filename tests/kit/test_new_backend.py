@@ -20,10 +20,9 @@ def test_the_package_installs_and_passes_its_own_tests(kernelry, tmp_path):
     python("pip", "install", *offline, "--target", "site", "./my-npu")
     site = str(tmp_path / "site")
     assert "2 passed" in python("pytest", "my-npu", PYTHONPATH=site)
-    found = python("kernelry", "check", "--backend", "my-npu", "--json", PYTHONPATH=site)
-    assert [(k["name"], k["verdict"]) for k in json.loads(found)["kernels"]] == [
-        ("BatchMatMul", "ok")
-    ]
+    for choice in (("--backend", "my-npu"), ("--import", "my-npu/kernelry_my_npu")):
+        found = json.loads(python("kernelry", "check", *choice, "--json", PYTHONPATH=site))
+        assert [(k["name"], k["verdict"]) for k in found["kernels"]] == [("BatchMatMul", "ok")]
 
 
 def test_it_works_before_it_is_installed(kernelry):

@@ -48,4 +48,5 @@ def _row(backend: dict[str, Any]) -> tuple[str, str, str]:
     if not backend["works"]:
         return label, "unavailable", backend["reason"]
     onward = f", forwards to {backend['forward_to']}" if backend["forward_to"] else ""
-    return label, "works", f"{len(backend['kernels'])} kernels{onward}"
+    count = len(backend["kernels"])
+    return label, "works", f"{count} kernel{'s' * (count != 1)}{onward}"

@@ -6,7 +6,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-import kernelry as kr
+from kernelry.engine.backends import registered_backends
 from kernelry.engine.errors import ArgumentError
 from kernelry.testing.blame import described
 
@@ -25,10 +25,10 @@ def add_import_argument(parser: argparse.ArgumentParser) -> None:
 
 def import_all(paths: list[Path]) -> list[str]:
     """Import each path, and name the backends that they added."""
-    before = set(kr.list_backends()) if paths else set()
+    before = registered_backends()
     for path in paths:
         _import(path)
-    return sorted(set(kr.list_backends()) - before) if paths else []
+    return sorted(registered_backends() - before)
 
 
 def as_code(path: Path) -> str:

@@ -63,6 +63,11 @@ def list_backends() -> list[str]:
     return sorted({*plugins.installed(), *_entries})
 
 
+def registered_backends() -> set[str]:
+    """The names given to `register_backend`, as opposed to those known by an entry point alone."""
+    return {name for name, entry in _entries.items() if entry.factory is not None}
+
+
 def entry_of(name: str) -> Entry:
     if not isinstance(name, str) or (name not in _entries and name not in plugins.installed()):
         hint = "" if plugins.installed() else " Install kernelry with pip to get its own backends."
