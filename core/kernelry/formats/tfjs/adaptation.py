@@ -42,6 +42,9 @@ def _replacement(node: Node, new: Rewriter) -> Any:
     if any(value.dtype.kind == "c" for value in (*node.operands(), *node.outputs)):
         return None
     inputs = new.inputs_of(node)
+    if len(inputs) == 1 and "x" in inputs and not inputs["x"].size:
+        # TF.js gives 0 for every reduction of nothing. As a constant, it is folded here.
+        return new.repeat(node, x=new.constant(np.zeros(inputs["x"].shape), inputs["x"].dtype))
     if node.op in _RULES:
         return _RULES[node.op](node.op, inputs, node.attrs)
     if node.op in _FORMULAS:
@@ -194,12 +197,12 @@ _FORMULAS: dict[str, Callable[..., Tensor | None]] = {
     "FloorDiv": _for_kinds("f", lambda a, b: elementwise.floor(a / b)),
     "IsFinite": _for_kinds("biu", lambda x: broadcast_to(True, x.shape)),
     "IsInf": _for_kinds("biu", lambda x: broadcast_to(False, x.shape)),
+    "SearchSorted": lambda x, queries: None if x.size else zeros(queries.shape, dtype=dtypes.int64),
     "Log2": lambda x: log(x) / math.log(2),
     "Log10": lambda x: log(x) / math.log(10),
     "LogAddExp": _log_add_exp,
     "Maximum": _for_kinds("b", operator.or_),
     "Minimum": _for_kinds("b", operator.and_),
     "BitwiseNot": _for_kinds("i", lambda x: -1 - x),
-    "BitwiseOr": _for_kinds("iu", lambda a, b: a - (a & b) + b),
-    "BitwiseXor": lambda a, b: a != b if a.dtype.kind == "b" else (a | b) - (a & b),
+    "BitwiseXor": _for_kinds("b", operator.ne),
 }

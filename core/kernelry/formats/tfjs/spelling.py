@@ -116,12 +116,9 @@ def _plain(op: str, *as_inputs: str, **renamed: str) -> Spelling:
     return spell
 
 
-def _by_kind(**ops: str) -> Spelling:
-    def spell(draft: Draft, node: Node) -> str | None:
-        op = ops.get(narrowed(node.output.dtype).name)
-        return op and draft.add(op, *node.operands())
-
-    return spell
+def _logical(op: str, draft: Draft, node: Node) -> str | None:
+    """TF.js lists BitwiseAnd for integers, but fails to run it."""
+    return draft.add(op, *node.operands()) if node.output.dtype.kind == "b" else None
 
 
 def _concat(draft: Draft, node: Node) -> str:
@@ -215,9 +212,7 @@ SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(("MaxPool", "AvgPool"), _pool),
     **dict.fromkeys(("Sort", "ArgSort"), _sort),
     "Add": _plain("AddV2"),
-    "BitwiseAnd": _by_kind(bool="LogicalAnd", int32="BitwiseAnd"),
-    "BitwiseNot": _by_kind(bool="LogicalNot"),
-    "BitwiseOr": _by_kind(bool="LogicalOr"),
+    **{f"Bitwise{op}": partial(_logical, f"Logical{op}") for op in ("And", "Not", "Or")},
     "Cast": _cast,
     "ClipByValue": _plain("ClipByValue", "min", "max"),
     "Concat": _concat,

@@ -45,6 +45,8 @@ def steps_of(nodes: Sequence[FileNode], outputs: Iterable[str]) -> list[Step]:
 
 
 def _declared_outputs(node: FileNode) -> int:
+    if node.op in ("IdentityN", "ShapeN"):
+        return max(len(node.inputs), 1)
     count = node.attrs.get("num_split", node.attrs.get("num"))
     return min(max(count, 1), _MAX_OUTPUTS) if isinstance(count, int) else 1
 

@@ -9,8 +9,7 @@ from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.importers.operands import ints, number, pairs
 from kernelry.formats.tfjs.registry import imports
-from kernelry.ops.arrangement import diagonal_numbers, flip, pad
-from kernelry.ops.elementwise import where
+from kernelry.ops.arrangement import flip, pad, tril, triu
 from kernelry.ops.manipulation import (
     broadcast_to,
     expand_dims,
@@ -106,5 +105,4 @@ def space_to_depth(x: Tensor, *, block_size: int, data_format: str = "NHWC") -> 
 @imports("MatrixBandPart")
 def band(x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
     below, above = (n if n >= 0 else max(x.shape) for n in (*ints(lower), *ints(upper)))
-    diagonals = diagonal_numbers(*x.shape[-2:])
-    return where((diagonals >= -below) & (diagonals <= above), x, x.dtype.type(0))
+    return triu(tril(x, k=above), k=-below)
