@@ -111,6 +111,11 @@ def test_a_leaked_handle_is_caught(npu):
     assert "leaks handles" in problem_of(check_backend("npu"))
 
 
+def test_a_leaked_address_is_caught_where_results_are_not_uploaded(npu):
+    npu.implement("Relu", lambda x: npu.upload(np.zeros(4)) and relu(x))
+    assert "never freed" in problem_of(check_backend("npu"))
+
+
 def test_a_wrong_dtype_is_caught(make_backend):
     make_backend(host_memory=True)
     kr.register_kernel("Relu", "npu")(lambda call: np.float64(relu(call.inputs["x"].data).real))

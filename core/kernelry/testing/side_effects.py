@@ -28,14 +28,19 @@ def was_changed(tensor: Tensor, original: Array, device: Device) -> bool:
 
 def leak_of(run: Callable[[], object], device: Device) -> str | None:
     """What `run` leaves behind once its result is dropped, if anything."""
-    backend, calls = device.backend, Counter[str]()
+    backend = device.backend
+    calls, addresses = Counter[str](), {"upload": Counter[Any](), "free": Counter[Any]()}
 
     def counted(name: str) -> Callable[[Any], Any]:
         method = getattr(backend, name)
 
         def call(argument: Any) -> Any:
             calls[name] += 1
-            return method(argument)
+            result = method(argument)
+            handle = result if name == "upload" else argument
+            if isinstance(handle, int | str):
+                addresses[name][handle] += 1
+            return result
 
         return call
 
@@ -55,4 +60,7 @@ def leak_of(run: Callable[[], object], device: Device) -> str | None:
         return f"each call leaks {tensors} tensors and {nbytes} bytes."
     if calls["upload"] > calls["free"]:
         return f"each call leaks handles: it makes {calls['upload']} and frees {calls['free']}."
+    # The counts can balance by chance where results are allocated without `upload`.
+    if kept := addresses["upload"] - addresses["free"]:
+        return f"each call leaks handles: {kept.total()} that it uploads are never freed."
     return None
