@@ -40,6 +40,10 @@ def test_every_draw_follows_from_philox():
     assert kr.random.uniform(key, 10).tolist() == [
         (half >> 8) / 2**24 for half in halves(philox(SEED, 1, 5))
     ]
+    pairs = zip(halves(philox(SEED, 1, 5)), halves(philox(SEED, 5, 5)), strict=True)
+    assert kr.random.uniform(key, 10, kr.float64).tolist() == [
+        (high << 21 | low >> 11) / 2**53 for high, low in pairs
+    ]
     assert kr.random.randint(key, 9, -3, 7).tolist() == [w % 10 - 3 for w in philox(SEED, 3, 9)]
     words = philox(SEED, 4, 9)
     assert kr.random.permutation(key, 9).tolist() == sorted(range(9), key=words.__getitem__)

@@ -14,7 +14,7 @@ from kernelry_cpu.impl.backend import Array, implements
 
 Shape = tuple[int, ...]
 # Each use of a key reads its own part of the counter's range.
-_SPLIT, _UNIFORM, _NORMAL, _INTEGERS, _PERMUTATION = range(5)
+_SPLIT, _UNIFORM, _NORMAL, _INTEGERS, _PERMUTATION, _LOW_BITS = range(6)
 _LN2 = 0.6931471805599453
 _ATANH_SERIES = [2 / (2 * k + 1) for k in range(11)]
 _SIN_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(12)]
@@ -71,7 +71,10 @@ def permutation(key: Array, count: int) -> Array:
 @implements("RandomUniform")
 def uniform(key: Array, minval: Array, maxval: Array, shape: Shape) -> Any:
     dtype = minval.dtype
-    words = (_words if dtype == np.float64 else _half_words)(key, _UNIFORM, math.prod(shape))
+    words = _half_words(key, _UNIFORM, math.prod(shape))
+    if dtype == np.float64:
+        # The same leading bits, so that a wider dtype only refines a key's numbers.
+        words = words.astype(np.uint64) << 32 | _half_words(key, _LOW_BITS, words.size)
     fractions = _fractions(words, dtype).reshape(shape)
     if not minval.any() and (maxval == 1).all():
         return fractions
