@@ -50,11 +50,9 @@ def read_or_make_inputs(model: kr.Model, options: argparse.Namespace) -> dict[st
     shapes, rng = read_shapes(model, options.shape), np.random.default_rng(options.seed)
     for name in shapes.keys() & feeds.keys():
         raise ArgumentError(f"The input {name!r} is given, so it has a shape. Drop its --shape.")
-    for info in model.inputs:
-        if info.name not in feeds:
-            shape = shapes[info.name] if info.name in shapes else _declared_shape(info)
-            feeds[info.name] = _seeded(rng, info, shape)
-    return feeds
+    unfed = [info for info in model.inputs if info.name not in feeds]
+    shapes |= _declared_shapes([info for info in unfed if info.name not in shapes])
+    return feeds | {info.name: _seeded(rng, info, shapes[info.name]) for info in unfed}
 
 
 def read_shapes(model: kr.Model, items: list[str]) -> dict[str, tuple[int, ...]]:
@@ -73,15 +71,19 @@ def read_shapes(model: kr.Model, items: list[str]) -> dict[str, tuple[int, ...]]
     return shapes
 
 
-def _declared_shape(info: TensorInfo) -> tuple[int, ...]:
+def _declared_shapes(infos: list[TensorInfo]) -> dict[str, tuple[int, ...]]:
     """A free first axis is a batch, and gets 1. Other free lengths decide too much to guess."""
-    if info.shape is None or None in info.shape[1:]:
+
+    def filled(info: TensorInfo) -> tuple[int, ...]:
         lengths = (1, 3, 224, 224) if info.shape is None else info.shape
-        example = ",".join(str(n or (64 if i else 1)) for i, n in enumerate(lengths))
+        return tuple((64 if i else 1) if n is None else n for i, n in enumerate(lengths))
+
+    if free := [info for info in infos if info.shape is None or None in info.shape[1:]]:
+        example = " ".join(f"--shape {x.name}={','.join(map(str, filled(x)))}" for x in free)
         raise ArgumentError(
-            f"The input {info} has free dimensions. Fix them, as in --shape {info.name}={example}."
+            f"There are free dimensions in {', '.join(map(str, free))}. Fix them, as in: {example}"
         )
-    return tuple(1 if length is None else length for length in info.shape)
+    return {info.name: filled(info) for info in infos}
 
 
 def _seeded(rng: np.random.Generator, info: TensorInfo, shape: tuple[int, ...]) -> Array:
