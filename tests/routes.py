@@ -17,14 +17,16 @@ FLOAT32_FAMILIES = {
     *("Add", "Sub", "Multiply", "RealDiv", "Pow", "Maximum", "Minimum", "ClipByValue"),
     *("Abs", "Neg", "Square", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Tanh", "Floor"),
     *("Relu", "Relu6", "Elu", "Prelu", "LeakyRelu", "Sigmoid", "FusedBatchNorm", "Softmax"),
+    *("Ceil", "Trunc", "Round", "Sign", "Erf", "SquaredDifference", "SelectGreater"),
     *("Sum", "Mean", "Max", "Min"),
     *("Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", "Concat", "GatherV2"),
 }
+TRIGONOMETRY = {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh"}
 SELECTING = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Select", "Cast"}
 # The kernels that each backend must run itself, on float32 arrays that are not empty.
 NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}
 NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES
-NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING
+NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY
 
 
 def run(kernel, function, *args, **kwargs):

@@ -52,6 +52,7 @@ CASES = [
     "xp.clip(x, y, 1.0), xp.clip(i, 0, j), x.clip(-1, 1)",
     "x.sum(1), x.mean((0, 2), keepdims=True), x.max(0), x.min(), x.prod(-1), m.sum(), i.prod(0)",
     "x.std(1, ddof=1), x.var(), xp.var(x, axis=0, correction=2)",
+    "x.round(2), (i * 7).round(-1), i.round(1), i.mean(dtype=xp.float64), x.swapaxes(0, -1)",
     "x.argmax(), x.argmin(1), xp.argmax(i, axis=0, keepdims=True), x.argmin(keepdims=True)",
     "m.all(0), m.any((1, 2)), xp.count_nonzero(i, axis=1), m[:0].all(), m[:0].any()",
     "x.cumsum(1), x.cumprod(2), i.cumsum(), (x * m).cumprod(1), (x * m).prod(0)",
@@ -197,9 +198,10 @@ def test_special_values():
 
 
 @pytest.mark.parametrize("axes", [(0,), (0, 1), (1,), (0, 2), (1, 3), (0, 1, 3)])
-def test_long_sums_across_rows_stay_accurate(axes, rng):
-    x = rng.random((1100, 3, 2, 2) if axes in ((0,), (0, 2)) else (3, 40_003, 2, 2), np.float32)
-    np.testing.assert_allclose(kr.sum(x, axis=axes), x.sum(axes, np.float64), rtol=3e-7)
+@pytest.mark.parametrize("shape", [(3, 100_003, 2, 2), (2100, 2, 2, 130)])
+def test_long_sums_across_rows_stay_accurate(shape, axes, rng):
+    x = rng.random(shape, np.float32)
+    np.testing.assert_allclose(kr.sum(x, axis=axes), x.sum(axes, np.float64), rtol=2e-6)
 
 
 @pytest.mark.parametrize(

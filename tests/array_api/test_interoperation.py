@@ -54,6 +54,8 @@ def test_python_protocols():
     assert (len(x), x.tolist(), x[0, 1].item(), complex(x[0, 0])) == (1, [[1, 2.5]], 2.5, 1)
     assert f"{x.sum():.2f}" == "3.50"
     assert repr(x) == "Tensor([[1. , 2.5]], dtype=float32, device='cpu')"
+    assert (round(x[0, 1]), x.nbytes) == (2, 8)
+    assert "shape=(0, 2)" in repr(x[:0])
     assert 2.5 in x
     assert 3 not in x
 

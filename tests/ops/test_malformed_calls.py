@@ -67,7 +67,7 @@ FUNCTIONS = [
     (lambda: kr.asarray(A)[0, 2], IndexError, "index 2|axis 1|-2 to 1"),
 ]
 KERNELS = [
-    ("FusedConv2d", CONV, {}, "'FusedConv2d'|mean 'FusedConv2D'|MaxPool"),
+    ("FusedConv2d", CONV, {}, "'FusedConv2d'|mean 'FusedConv2D'|kernelry kernels"),
     (["Add"], MATMUL, {}, "Unknown kernel ['Add']"),
     ("Add", [A, A], {}, "Add|list|a, b"),
     ("Add", {"a": A}, {}, "Add|'b' is missing"),

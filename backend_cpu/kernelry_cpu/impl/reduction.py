@@ -9,11 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from kernelry_cpu.impl.backend import Array, implements, widened
+import kernelry as kr
+from kernelry_cpu.impl.backend import Array, Function, widened
 
 Axes = tuple[int, ...]
 _SHORT_SUM, _LONG_SUM = 128, 1024
 _LONG_ROW = 512
+
+
+def _kernel(name: str) -> Callable[[Function], Function]:
+    """As `implements`, but with x by position, which spares most of a call's overhead."""
+
+    def register(function: Function) -> Function:
+        kr.register_kernel(name, "reference")(kr.ArrayKernel(function))
+        return function
+
+    return register
 
 
 def total(x: Array, axes: Axes, keep_dims: bool) -> Any:
@@ -25,61 +36,68 @@ def total(x: Array, axes: Axes, keep_dims: bool) -> Any:
         return x.sum(axes, keepdims=keep_dims)
     if trailing := axes[len(leading) :]:
         x = x.sum(trailing, keepdims=True)
+    if math.prod(x.shape[leading[-1] + 1 :]) >= _LONG_ROW:
+        y = _sum_by_halves(x, tuple(leading))
+        return y if keep_dims else y.squeeze(axes)
     for _, neighbours in groupby(enumerate(leading), lambda pair: pair[1] - pair[0]):
         run = [axis for _, axis in neighbours]
         before, after = x.shape[: run[0]], x.shape[run[-1] + 1 :]
         rows = x.reshape(math.prod(before), math.prod(x.shape[i] for i in run), math.prod(after))
-        x = _sum_of_rows(rows).reshape(*before, *[1] * len(run), *after)
+        x = _sum_of_short_rows(rows).reshape(*before, *[1] * len(run), *after)
     return x if keep_dims else x.squeeze(axes)
 
 
-def _sum_of_rows(x: Array) -> Any:
-    """Over the middle of three axes: short sums in x's dtype, and their sum in double precision."""
+def _sum_by_halves(x: Array, axes: Axes) -> Any:
+    if math.prod([x.shape[axis] for axis in axes]) <= _LONG_SUM:
+        return np.add.reduce(x, axes, keepdims=True)
+    axis = next(axis for axis in axes if x.shape[axis] > 1)
+    whole, half = (slice(None),) * axis, x.shape[axis] // 2
+    first, second = x[(*whole, slice(half))], x[(*whole, slice(half, None))]
+    return _sum_by_halves(first, axes) + _sum_by_halves(second, axes)
+
+
+def _sum_of_short_rows(x: Array) -> Any:
+    """Over the middle of three axes, with many rows side by side so that NumPy's loop is long."""
     outer, count, inner = x.shape
-    wide, sums = np.result_type(x.dtype, np.float64), count // _SHORT_SUM
-    most = x[:, : sums * _SHORT_SUM]
-    # NumPy's inner loop must be long, and what it adds to should stay in the cache.
-    if inner < _LONG_ROW:
-        short = most.reshape(outer, _SHORT_SUM, sums * inner).sum(1)
-    else:
-        short = most.reshape(outer, sums, _SHORT_SUM, inner).sum(2)
+    sums = count // _SHORT_SUM
+    short = x[:, : sums * _SHORT_SUM].reshape(outer, _SHORT_SUM, sums * inner).sum(1)
     rest = x[:, sums * _SHORT_SUM :].sum(1)
-    return short.reshape(outer, sums, inner).sum(1, wide) + rest
+    return short.reshape(outer, sums, inner).sum(1, np.result_type(x.dtype, np.float64)) + rest
 
 
-@implements("Sum")
+@_kernel("Sum")
 def sum(x: Array, axes: Axes, keep_dims: bool) -> Any:
-    return total(x, axes, keep_dims).astype(x.dtype, copy=False)
+    return np.asarray(total(x, axes, keep_dims)).astype(x.dtype, copy=False)
 
 
-@implements("Mean")
+@_kernel("Mean")
 def mean(x: Array, axes: Axes, keep_dims: bool) -> Any:
     count = math.prod(x.shape[axis] for axis in axes)
-    return (total(x, axes, keep_dims) / count).astype(x.dtype, copy=False)
+    return np.asarray(total(x, axes, keep_dims) / count, x.dtype)
 
 
-@implements("Prod")
+@_kernel("Prod")
 def prod(x: Array, axes: Axes, keep_dims: bool) -> Any:
     return x.prod(axes, x.dtype, keepdims=keep_dims)
 
 
-@implements("Cumsum")
+@_kernel("Cumsum")
 def cumsum(x: Array, axis: int) -> Array:
     wide = widened(x)
     return wide.cumsum(axis, wide.dtype).astype(x.dtype, copy=False)
 
 
-@implements("Cumprod")
+@_kernel("Cumprod")
 def cumprod(x: Array, axis: int) -> Array:
     return x.cumprod(axis, x.dtype)
 
 
-@implements("All")
+@_kernel("All")
 def all(x: Array, axes: Axes, keep_dims: bool) -> Any:
     return x.all(axes, keepdims=keep_dims)
 
 
-@implements("Any")
+@_kernel("Any")
 def any(x: Array, axes: Axes, keep_dims: bool) -> Any:
     return x.any(axes, keepdims=keep_dims)
 
@@ -88,21 +106,22 @@ def _position(find: Callable[..., Any], x: Array, axes: Axes, keep_dims: bool) -
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     count = math.prod(x.shape[axis] for axis in axes)
     # NumPy would copy a read-only array first, though it only reads it.
-    interface = x.__array_interface__ | {"data": (x.ctypes.data, False)}
+    interface = dict(x.__array_interface__)
+    interface["data"] = interface["data"][0], False
     rows = np.asarray(SimpleNamespace(__array_interface__=interface)).transpose((*kept, *axes))
     y = np.asarray(find(rows.reshape(*rows.shape[: len(kept)], count), axis=-1), np.int64)
     return np.expand_dims(y, axes) if keep_dims else y
 
 
-implements("ArgMax")(partial(_position, np.argmax))
-implements("ArgMin")(partial(_position, np.argmin))
+_kernel("ArgMax")(partial(_position, np.argmax))
+_kernel("ArgMin")(partial(_position, np.argmin))
 
 
-@implements("Max")
+@_kernel("Max")
 def max(x: Array, axes: Axes, keep_dims: bool) -> Any:
-    return x.max(axes, keepdims=keep_dims)
+    return np.asarray(np.maximum.reduce(x, axes, keepdims=keep_dims))
 
 
-@implements("Min")
+@_kernel("Min")
 def min(x: Array, axes: Axes, keep_dims: bool) -> Any:
-    return x.min(axes, keepdims=keep_dims)
+    return np.asarray(np.minimum.reduce(x, axes, keepdims=keep_dims))

@@ -176,7 +176,7 @@ def _runner(request: Request, route: Route, owner: str) -> Runner:
     if current_scope().recorders or flags.check_numerics:
         return partial(_run_observed, request, route, run)
     function, device = route.action.function, route.device
-    simple = len(request.outputs) == 1 and not request.attrs and device.host_memory
+    simple = len(request.outputs) == 1 and device.host_memory
     if isinstance(function, ArrayKernel) and simple and not (function.by_name or device.serial):
         return _array_runner(request, route, function, owner)
     return run
@@ -207,7 +207,7 @@ def _array_runner(request: Request, route: Route, kernel: ArrayKernel, owner: st
         for tensor in inputs.values():
             host = tensor._storage.host
             arrays.append(tensor._storage.read() if host is None else host)
-        y = quiet().run(*arrays)
+        y = quiet().run(*arrays, **attrs) if attrs else quiet().run(*arrays)
         if type(y) is ndarray and y.dtype is dtype and y.shape == shape and y.flags.c_contiguous:
             y.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long
             return Tensor(Storage(spec, y), owner)

@@ -94,6 +94,10 @@ class Tensor:
         return self._storage.spec.size
 
     @property
+    def nbytes(self) -> int:
+        return self._storage.spec.nbytes
+
+    @property
     def device(self) -> str:
         """The backend that was current, or was asked for, when this tensor was made."""
         return self._device
@@ -157,6 +161,12 @@ class Tensor:
         x = self.flatten() if axis is None else self
         return kernelry.cumulative_prod(x, axis=axis, dtype=dtype)
 
+    def swapaxes(self, first: int, second: int) -> "Tensor":
+        axes = dict.fromkeys(
+            kernelry.ops.arguments.normalize_axis("swapaxes", i, self.ndim) for i in (first, second)
+        )
+        return kernelry.moveaxis(self, list(axes), list(axes)[::-1])
+
     ravel = flatten
     sum, prod = _method("sum", "axis", "dtype"), _method("prod", "axis", "dtype")
     mean, std, var = _method("mean", "axis"), _method("std", "axis"), _method("var", "axis")
@@ -164,7 +174,7 @@ class Tensor:
     min, argmin = _method("min", "axis"), _method("argmin", "axis")
     all, any = _method("all", "axis"), _method("any", "axis")
     squeeze, argsort = _method("squeeze", "axis"), _method("argsort", "axis")
-    clip, round, conj = _method("clip", "min", "max"), _method("round"), _method("conj")
+    clip, round, conj = _method("clip", "min", "max"), _method("round", "decimals"), _method("conj")
 
     def numpy(self) -> Array:
         """The data as a read-only array. `numpy.array(x)` gives a writable copy."""
@@ -270,7 +280,8 @@ class Tensor:
         if isinstance(self._storage, Absent):
             return f"Tensor(<{self._storage.spec}, no data>)"
         values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
-        return f"Tensor({values}, dtype={self.dtype}, device={self.device!r})"
+        shape = f", shape={self.shape}" if self.size == 0 else ""
+        return f"Tensor({values}{shape}, dtype={self.dtype}, device={self.device!r})"
 
     def __getitem__(self, index: Any) -> "Tensor":
         return kernelry.ops.subscripts.getitem(self, index)
@@ -280,6 +291,9 @@ class Tensor:
 
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
 
     def __neg__(self) -> "Tensor":
         return kernelry.negative(self)

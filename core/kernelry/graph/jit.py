@@ -10,10 +10,10 @@ from kernelry.engine.errors import ArgumentError
 from kernelry.engine.scope import current_scope
 from kernelry.graph.arguments import is_array, split_arguments
 from kernelry.graph.optimizer import optimize
-from kernelry.graph.plan import Plan
 from kernelry.graph.plan_cache import PlanCache
+from kernelry.graph.python_floats import Runner, plan_with_floats
 from kernelry.graph.tracing import trace_specs
-from kernelry.graph.trees import flatten, unflatten
+from kernelry.graph.trees import Tree, flatten, unflatten
 from kernelry.ops.promotion import WeakFloat, fresh
 
 Parameters = ParamSpec("Parameters")
@@ -38,7 +38,7 @@ class Jitted:
     def __init__(self, f: Callable[..., Any]) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f = f
-        self._plans = PlanCache[Plan]()
+        self._plans = PlanCache[tuple[Runner, Tree]]()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_scope().interceptors:
@@ -56,12 +56,12 @@ class Jitted:
                 "strings and None, in lists, tuples and dicts."
             ) from None
 
-        def build() -> Plan:
+        def build() -> tuple[Runner, Tree]:
             graph = trace_specs(lambda args, kwargs: self._f(*args, **kwargs), specs, weak, tree)
-            return Plan(optimize(graph))
+            return plan_with_floats(optimize(graph), weak), graph._trees[1]
 
-        plan = self._plans.get((tree, specs, weak), build)
-        return unflatten(plan.graph._trees[1], plan(tensors))
+        plan, result_tree = self._plans.get((tree, specs, weak), build)
+        return unflatten(result_tree, plan(tensors))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -118,6 +118,14 @@ class Trace:
         return constants.fold(request.op.name, storages, request.attrs, request.outputs)
 
 
+class _FunctionTrace(Trace):
+    """Graphs for different shapes share the weights that a function closes over."""
+
+    def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
+        shared = map_inputs(lambda x: Tensor(constants.shared_copy(x._storage), x.device), inputs)
+        return super().call(request, shared)
+
+
 def trace(f: Callable[..., Any], *example_inputs: Any) -> Graph:
     """The graph of `f` for arguments like these. Arrays that `f` closes over are constants."""
     tensors, weak, tree = split_arguments("trace", example_inputs)
@@ -156,7 +164,7 @@ def _leaving_outer_tensors_alone() -> Iterator[None]:
 def _record(
     f: Callable[..., Any], specs: Sequence[Spec], weak: Sequence[bool], tree: Tree
 ) -> Graph:
-    recorder, inputs = Trace(), [Value(spec) for spec in specs]
+    recorder, inputs = _FunctionTrace(), [Value(spec) for spec in specs]
     with recorder.recording():
         tensors = map(recorder.tensor_of, inputs)
         leaves = [WeakFloat(x) if is_weak else x for x, is_weak in zip(tensors, weak, strict=True)]

@@ -50,6 +50,8 @@ def one_of(op: str, name: str, given: Any, valid: Iterable[str]) -> str:
 
 def normalize_axes(op: str, given: Any, ndim: int) -> tuple[int, ...]:
     """Distinct non-negative axes, in the order given."""
+    if type(given) is int and -ndim <= given < ndim:
+        return (given % ndim,)
     axes = integers(op, "axis", given)
     for axis in axes:
         if not -ndim <= axis < ndim:
@@ -62,7 +64,7 @@ def normalize_axes(op: str, given: Any, ndim: int) -> tuple[int, ...]:
 
 
 def normalize_axis(op: str, given: Any, ndim: int) -> int:
-    if isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0:
+    if type(given) is not int and isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0:
         raise ArgumentError(f"{op}: axis is {given!r}. Use one int.")
     return normalize_axes(op, given, ndim)[0]
 

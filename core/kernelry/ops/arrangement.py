@@ -159,15 +159,16 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
 def tril(x: Any, /, *, k: int = 0) -> Tensor:
     """`x` with zeros above diagonal `k` of its last two axes."""
     x = as_matrices("tril", x)
-    return where(diagonal_numbers(*x.shape[-2:]) <= k, x, x.dtype.type(0))
+    return where(diagonals_from("tril", k, *x.shape[-2:]) <= 0, x, x.dtype.type(0))
 
 
 def triu(x: Any, /, *, k: int = 0) -> Tensor:
     """`x` with zeros below diagonal `k` of its last two axes."""
     x = as_matrices("triu", x)
-    return where(diagonal_numbers(*x.shape[-2:]) >= k, x, x.dtype.type(0))
+    return where(diagonals_from("triu", k, *x.shape[-2:]) >= 0, x, x.dtype.type(0))
 
 
-def diagonal_numbers(rows: int, columns: int) -> Tensor:
-    """For each place in a matrix, how far it lies to the right of the main diagonal."""
-    return as_tensor("diagonal", np.arange(columns)) - np.arange(rows)[:, None]
+def diagonals_from(op: str, k: int, rows: int, columns: int) -> Tensor:
+    """For each place in a matrix, how far it lies to the right of diagonal `k`."""
+    k = max(-rows, min(integers(op, "k", [k])[0], columns))
+    return as_tensor(op, np.arange(columns) - k) - np.arange(rows)[:, None]

@@ -14,7 +14,7 @@ from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import checked_shape, real_number, require_canonical, shape_from_data
-from kernelry.ops.arrangement import diagonal_numbers, stack
+from kernelry.ops.arrangement import diagonals_from, stack
 from kernelry.ops.manipulation import broadcast_to
 from kernelry.ops.promotion import cast, fresh, promote
 from kernelry.ops.sample_data import Rng, values
@@ -26,10 +26,13 @@ def asarray(
     """A tensor holding `data`. Python floats become float32, and Python ints int64.
 
     An array is copied, unless `copy=False`, which is a promise not to write to it again.
+    Given a tensor, `copy=False` returns that very tensor.
     """
     dtype = None if dtype is None else dtypes.as_dtype("asarray", dtype)
     if copy is False:
         _require_no_copy(data, dtype)
+        if type(data) is Tensor and device in (None, data.device):
+            return data
     if copy is False and isinstance(data, np.ndarray):
         x = borrow("asarray", data)
     else:
@@ -135,7 +138,7 @@ def eye(
 ) -> Tensor:
     """A matrix with ones on diagonal `k` and zeros elsewhere."""
     shape = checked_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
-    on_diagonal = diagonal_numbers(*shape) == k
+    on_diagonal = diagonals_from("eye", k, *shape) == 0
     return astype(on_diagonal, dtypes.float32 if dtype is None else dtype, device=device)
 
 

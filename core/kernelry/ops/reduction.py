@@ -57,9 +57,13 @@ def sum_to(dy: Tensor, shape: Shape) -> Tensor:
     return fresh(dy) if dy.shape == shape else dy.reshape(shape)
 
 
-def mean(x: Any, /, *, axis: Any = None, keepdims: bool = False) -> Tensor:
+def mean(x: Any, /, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The mean over `axis`, or over all axes."""
-    return _reduce("Mean", promote("Mean", x, inexact=True)[0], axis, keepdims)
+    if dtype is not None:
+        x = accumulable("Mean", x, dtype)
+    elif type(x) is not Tensor or x.dtype.kind not in "fc":
+        (x,) = promote("Mean", x, inexact=True)
+    return _reduce("Mean", x, axis, keepdims)
 
 
 def max(x: Any, /, *, axis: Any = None, keepdims: bool = False) -> Tensor:

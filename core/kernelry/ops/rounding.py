@@ -7,8 +7,11 @@ from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dtypes import ALL, FLOATING, NUMERIC, REAL, bool_
 from kernelry.engine.spec import Attrs, Inputs
 from kernelry.engine.tensor import Tensor
+from kernelry.ops.arguments import integers
 from kernelry.ops.elementwise import sign
 from kernelry.ops.elementwise_family import BINARY_SHAPES, binary, flat, unary
+from kernelry.ops.promotion import cast
+from kernelry.ops.reduction import widened
 from kernelry.ops.sample_data import Rng, values
 
 
@@ -19,7 +22,7 @@ def _finite_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
 
 ceil = unary("ceil", "Ceil", REAL, "The smallest whole number not below x.", flat)
 trunc = unary("trunc", "Trunc", REAL, "x rounded toward zero.", flat)
-round = unary("round", "Round", NUMERIC, "The nearest whole number; halves go to the even.", flat)
+_round = unary("round", "Round", NUMERIC, "The nearest whole number; halves go to the even.", flat)
 floor_divide = binary(
     "floor_divide", "FloorDiv", REAL, "floor(a / b); an integer over 0 is 0.", flat, flat
 )
@@ -52,6 +55,17 @@ nextafter = binary(
     flat,
     samples=_finite_samples,
 )
+
+
+def round(x: Any, /, decimals: int = 0) -> Tensor:
+    """x rounded to `decimals` places after the point. Halves go to the even neighbour."""
+    y, (decimals,) = as_tensor("Round", x), integers("Round", "decimals", [decimals])
+    if decimals == 0 or (decimals > 0 and y.dtype.kind in "iu"):
+        return _round(y)
+    wide, scale = widened(y), 10.0 ** abs(decimals)
+    return cast(
+        _round(wide * scale) / scale if decimals > 0 else _round(wide / scale) * scale, y.dtype
+    )
 
 
 def isnan(x: Any, /) -> Tensor:
