@@ -62,10 +62,8 @@ def _product(op: str, inputs: Inputs, attrs: Attrs) -> Any:
     activation = attrs.get("activation")
     if activation == "linear" and "bias" not in inputs:
         return _decomposed(op, inputs, attrs)
-    if op == "_FusedMatMul" and activation == "prelu" and "bias" not in inputs:
-        a, b, slopes = inputs.values()
-        bias = zeros(slopes.shape, dtype=slopes.dtype)
-        return dispatch(op, {"a": a, "b": b, "bias": bias, "prelu_weights": slopes}, attrs)
+    if op == "_FusedMatMul":
+        return _fused_matmul(op, inputs, attrs)
     if op == "FusedDepthwiseConv2D" and activation == "leakyrelu":
         y = dispatch(op, inputs, {**attrs, "activation": "linear"})
         return activations.leaky_relu(y, attrs["leakyrelu_alpha"])
@@ -74,6 +72,24 @@ def _product(op: str, inputs: Inputs, attrs: Attrs) -> Any:
     if "strides" in attrs and max(attrs["strides"]) > 1 and max(attrs["dilations"]) > 1:
         rows, columns = attrs["strides"]
         return dispatch(op, inputs, {**attrs, "strides": (1, 1)})[:, ::rows, ::columns]
+    return None
+
+
+def _fused_matmul(op: str, inputs: Inputs, attrs: Attrs) -> Any:
+    """TF.js's WebAssembly kernel is right only for one matrix times another, with no transposes."""
+    a, b = inputs["a"], inputs["b"]
+    if len(b) != 1:
+        return _decomposed(op, inputs, attrs)
+    if len(a) != 1 or attrs["transpose_a"] or attrs["transpose_b"]:
+        a, b = a.mT if attrs["transpose_a"] else a, b.mT if attrs["transpose_b"] else b
+        rows = reshape(a, (1, len(a) * a.shape[1], a.shape[2])) if len(a) != 1 else a
+        plain = {**attrs, "transpose_a": False, "transpose_b": False}
+        y: Any = dispatch(op, {**inputs, "a": rows, "b": b}, plain)
+        return reshape(y, (*a.shape[:2], b.shape[2])) if len(a) != 1 else y
+    if "prelu_weights" in inputs and "bias" not in inputs:  # the first extra input must be a bias
+        slopes = inputs["prelu_weights"]
+        bias = zeros(slopes.shape, dtype=slopes.dtype)
+        return dispatch(op, {"a": a, "b": b, "bias": bias, "prelu_weights": slopes}, attrs)
     return None
 
 
@@ -174,6 +190,8 @@ _RULES: dict[str, Callable[[str, Inputs, Attrs], Any]] = {
     **dict.fromkeys(("ArgMax", "ArgMin"), _position),
     **dict.fromkeys(("Softmax", "Sort", "ArgSort"), partial(_on_axis, -1)),
     "Scatter": partial(_on_axis, 0),
+    # On WebAssembly, TF.js would take 0.5 for false.
+    "Cast": lambda op, inputs, attrs: inputs["x"] != 0 if attrs["dtype"].kind == "b" else None,
     "Prelu": _prelu,
     "ClipByValue": _clip,
     "PadV2": lambda op, inputs, attrs: None if inputs["x"].ndim else inputs["x"],
