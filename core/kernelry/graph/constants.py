@@ -27,6 +27,7 @@ SMALL = 4096
 
 _folded = WeakValueDictionary[Hashable, "Folded"]()
 _interned = WeakValueDictionary[Hashable, Storage]()
+_copies = WeakValueDictionary[Hashable, Storage]()
 _peaks = WeakKeyDictionary[Storage, float]()
 
 
@@ -67,6 +68,21 @@ def interned(array: Array) -> Storage:
     if storage is None:
         host = np.frombuffer(contents, spec.dtype).reshape(spec.shape)
         storage = _interned[key] = Storage(spec, host)
+    return storage
+
+
+def shared_copy(storage: Storage) -> Storage:
+    """An earlier storage with the same large contents, if one is alive; else `storage`.
+
+    Each trace copies the NumPy arrays that its function closes over.
+    """
+    array = storage.host
+    if array is None or array.size <= SMALL or type(storage) is not Storage:
+        return storage
+    sample = array.reshape(-1)[:: array.size // 64].tobytes()
+    earlier = _copies.setdefault((storage.spec, sample), storage)
+    if earlier is storage or np.array_equal(*(s.read().view(np.uint8) for s in (earlier, storage))):
+        return earlier
     return storage
 
 
