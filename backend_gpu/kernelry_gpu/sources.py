@@ -30,12 +30,16 @@ class Source(NamedTuple):
 
     templates: tuple[str, ...]
     macros: tuple[tuple[str, object], ...]
+    # A user's whole program, which stands in for the templates.
+    own_text: str | None = None
 
     @property
     def kernel_name(self) -> str:
         return self.templates[-1]
 
     def text(self) -> str:
+        if self.own_text is not None:
+            return self.own_text
         defines = [f"#define {name} {value}" for name, value in self.macros]
         return "\n".join([*defines, *map(_template, ("prelude", *self.templates))])
 

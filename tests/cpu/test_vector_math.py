@@ -8,7 +8,25 @@ import pytest
 import kernelry as kr
 from layer_cases import Case, run_compiled
 
-EDGES = [0, 1, 2, 3, 0.5, 1e-45, 1e-39, 1e-8, 87.5, 88.7, 88.8, 103, 105, 2**23 - 0.5, 3e38, np.inf]
+EDGES = [
+    0,
+    1,
+    2,
+    3,
+    0.5,
+    2.5,
+    1e-45,
+    1e-39,
+    1e-8,
+    87.5,
+    88.7,
+    88.8,
+    103,
+    105,
+    2**23 - 0.5,
+    3e38,
+    np.inf,
+]
 EDGES = np.float32([*EDGES, *(-float(x) for x in EDGES), np.nan])
 FUNCTIONS = {
     "exp": (kr.exp, np.exp),
@@ -17,6 +35,10 @@ FUNCTIONS = {
     "log1p": (kr.log1p, np.log1p),
     "tanh": (kr.tanh, np.tanh),
     "floor": (kr.floor, np.floor),
+    "ceil": (kr.ceil, np.ceil),
+    "trunc": (kr.trunc, np.trunc),
+    "round": (kr.round, np.round),
+    "sign": (kr.sign, np.sign),
     "sqrt": (kr.sqrt, np.sqrt),
     "sigmoid": (kr.nn.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
     "elu": (kr.nn.elu, lambda x: np.where(x < 0, np.expm1(x), x)),

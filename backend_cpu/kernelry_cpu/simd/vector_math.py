@@ -86,11 +86,19 @@ def erf(x: Vec) -> Vec:
     return size.equals(_ERF_REACH).select(x.like(1.0), y.at_most(1.0)).intrinsic("copysign", x)
 
 
-def floor(x: Vec) -> Vec:
-    # Plain SSE has no instruction for it.
+def nearest(x: Vec) -> Vec:
+    """Halves go to the even neighbour. Plain SSE has no instruction for this."""
     whole, size = float(1 << _MANTISSA_BITS), abs(x)
-    nearest = (size < whole).select((size + whole - whole).intrinsic("copysign", x), x)
-    return (nearest > x).select(nearest - 1.0, nearest)
+    return (size < whole).select((size + whole - whole).intrinsic("copysign", x), x)
+
+
+def floor(x: Vec) -> Vec:
+    y = nearest(x)
+    return (y > x).select(y - 1.0, y)
+
+
+def sign(x: Vec) -> Vec:
+    return (abs(x) > 0.0).select(x.like(1.0).intrinsic("copysign", x), abs(x))
 
 
 def _bits(x: float) -> int:

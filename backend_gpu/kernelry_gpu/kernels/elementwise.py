@@ -19,6 +19,9 @@ _COMPARISONS = {
     "Greater": "a > b",
     "GreaterEqual": "a >= b",
 }
+# Not sin, cos or tan: beside a huge lane, PoCL's are wrong in the other lanes of a vector.
+_ANGLES = ("Asin", "Acos", "Atan")
+_HYPERBOLIC = ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 FLOAT_TABLES = (
     {
         "Abs": "fabs(x)",
@@ -26,6 +29,11 @@ FLOAT_TABLES = (
         "Square": "x * x",
         "Sqrt": "sqrt(x)",
         "Floor": "floor(x)",
+        "Ceil": "ceil(x)",
+        "Trunc": "trunc(x)",
+        "Round": "rint(x)",
+        "Sign": "x != x ? x : sign(x)",
+        "StopGradient": "x",
         **_RECTIFIERS,
     },
     {
@@ -34,9 +42,11 @@ FLOAT_TABLES = (
         "Log": "log(x)",
         "Log1p": "log1p(x)",
         "Tanh": "tanh(x)",
+        "Erf": "erf(x)",
         "Elu": "ELU(x)",
         "Sigmoid": "SIGMOID(x)",
     },
+    {name: f"{name.lower()}(x)" for name in (*_ANGLES, *_HYPERBOLIC, "Log2", "Log10")},
     {"LeakyRelu": "SLOPED(x, alpha_)"},
     {"ClipByValue": "CLAMPED(x, min_, max_)"},
     {
@@ -44,10 +54,12 @@ FLOAT_TABLES = (
         "Sub": "a - b",
         "Multiply": "a * b",
         "RealDiv": "a / b",
+        "SquaredDifference": "(a - b) * (a - b)",
         "Prelu": "SLOPED(a, b)",
         **_EXTREMES,
     },
-    {"Pow": "pow(a, b)"},
+    {"Pow": "pow(a, b)", "Atan2": "atan2(a, b)", "Hypot": "hypot(a, b)"},
+    {"SelectGreater": "a > b ? then : otherwise"},
     _COMPARISONS,
 )
 # And booleans. Signed overflow is undefined in C, so arithmetic is unsigned, and wraps.
