@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import kernelry as kr
 from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels import KERNELS, Task, encode
@@ -37,6 +39,11 @@ class GpuBackend(kr.Backend):
 
     def upload(self, array: Array) -> Block:
         return self.runtime.upload(array, padding_for(array.shape, array.dtype, self.tuning()))
+
+    def allocate(self, shape: Shape, dtype: Any) -> Block:
+        """A handle for a `kernelry_gpu.Kernel` to fill, in row-major order with no padding."""
+        self.runtime.require_usable()
+        return self.runtime.allocate(tuple(shape), np.dtype(dtype), 0)
 
     def download(self, data: Block, shape: Shape, dtype: DType) -> Array:
         self.runtime.require_usable()

@@ -1,0 +1,83 @@
+"""Building programs, once for each source."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import pyopencl as cl
+from pyopencl.characterize import has_src_build_cache
+
+import kernelry as kr
+from kernelry_cpu.code_cache import cached_object
+from kernelry_gpu.sources import Source
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    built: Any
+    # For single launches, which set every argument. A plan binds kernel objects of its own.
+    shared_kernel: Any
+    # The largest work-group that the kernel's use of registers allows.
+    work_group: int
+
+    def new_kernel(self) -> Any:
+        return cl.Kernel(self.built, self.name)
+
+
+class Programs:
+    def __init__(self, context: Any, device: Any) -> None:
+        self._context, self._device = context, device
+        self._programs: dict[Source, Program] = {}
+        # No fast-math options: they assume that there is no NaN and no infinity.
+        self._options = ["-cl-std=CL1.2"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+
+    def get(self, source: Source) -> Program:
+        program = self._programs.get(source)
+        if program is None:
+            program = self._programs[source] = self._program(source)
+        return program
+
+    def _program(self, source: Source) -> Program:
+        name = source.kernel_name
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                built = self._build(source.text())
+            kernel: Any = cl.Kernel(built, name)
+            limit = cl.kernel_work_group_info.WORK_GROUP_SIZE
+            return Program(name, built, kernel, kernel.get_work_group_info(limit, self._device))
+        except cl.Error as error:
+            fix = "Update the driver, or choose another device with gpu_device."
+            if source.own_text is not None:
+                fix = "Check its source and its name."
+            raise kr.BackendError(
+                f"The OpenCL driver of {self._device.name.strip()!r} cannot build the {name} "
+                f"kernel. {fix} {error}"
+            ) from None
+
+    def _build(self, text: str) -> Any:
+        device = self._device
+        if has_src_build_cache(device) or not kr.flags.cache_dir:
+            return self._from_source(text)
+        fresh = []
+
+        def binary() -> bytes:
+            fresh.append(self._from_source(text))
+            return bytes(fresh[0].binaries[0])
+
+        driver = (device.platform.version, device.name, device.version, device.driver_version)
+        stored = cached_object(repr((driver, self._options, text)), binary)
+        if fresh:
+            return fresh[0]
+        try:
+            return cl.Program(self._context, [device], [stored]).build(self._options)
+        except cl.Error:  # some drivers refuse their own binaries
+            return self._from_source(text)
+
+    def _from_source(self, text: str) -> Any:
+        # pyopencl's own cache would ignore `cache_dir`, and wait on stale lock files.
+        no_cache: Any = False
+        return cl.Program(self._context, text).build(self._options, cache_dir=no_cache)
