@@ -1,4 +1,4 @@
-"""The image models of ../shared/make_models.py, made once and kept outside the repository."""
+"""The models of ../shared/make_models.py, made once and kept outside the repository."""
 
 import hashlib
 import importlib.util
@@ -26,6 +26,20 @@ def model_path(name):
     return path
 
 
+def minilm_path():
+    """In the hub client's own cache."""
+    return _download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def _download(repo, file):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, file))
+    except Exception as error:  # the hub's client raises those of its HTTP library too
+        missing(f"needs {file} of {repo} from Hugging Face: {error}")
+
+
 def _make(script, name):
     spec = importlib.util.spec_from_file_location("make_models", script)
     maker = importlib.util.module_from_spec(spec)
@@ -33,8 +47,5 @@ def _make(script, name):
     if name == "mobilenet_v2":
         return maker.mobilenet_v2()
     repo = f"timm/{name}.a1_in1k"
-    try:
-        maker.hf_hub_download(repo, "model.safetensors")
-    except Exception as error:  # the hub's client raises those of its HTTP library too
-        missing(f"needs the weights of {repo} from Hugging Face: {error}")
+    _download(repo, "model.safetensors")
     return maker.resnet(repo)

@@ -5,11 +5,16 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+import kernelry as kr
+
+_rng = np.random.default_rng(1)
+
 
 def parsed(text, opset=17, ir_version=8, **weights):
     """The bytes of the graph `text`, with `weights` as initializers. Python floats are float32."""
+    local = ', "local": 1' if "local." in text else ""
     model = onnx.parser.parse_model(
-        f'<ir_version: {ir_version}, opset_import: ["": {opset}]> graph {text}'
+        f'<ir_version: {ir_version}, opset_import: ["": {opset}{local}]> graph {text}'
     )
     model.graph.initializer.extend(
         numpy_helper.from_array(_array(value), name) for name, value in weights.items()
@@ -17,14 +22,14 @@ def parsed(text, opset=17, ir_version=8, **weights):
     return model.SerializeToString()
 
 
-def one_node(op, *operands, opset=17, fed=1, outputs=1, **attrs):
+def one_node(op, *operands, opset=17, fed=1, outputs=1, domain="", **attrs):
     """The bytes of a model, and its feeds: the first `fed` operands. The rest are initializers."""
     names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
     arrays = {name: _array(x) for name, x in zip(names, operands, strict=True) if name}
     feeds = {name: arrays.pop(name) for name in names[:fed] if name}
     results = [f"y{i}" for i in range(outputs)]
     graph = helper.make_graph(
-        [helper.make_node(op, names, results, **attrs)],
+        [helper.make_node(op, names, results, domain=domain, **attrs)],
         "graph",
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -33,7 +38,8 @@ def one_node(op, *operands, opset=17, fed=1, outputs=1, **attrs):
         [onnx.ValueInfoProto(name=name) for name in results],
         [numpy_helper.from_array(x, name) for name, x in arrays.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+    opsets = [helper.make_opsetid(*pair) for pair in {domain: 1, "": opset}.items()]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     return model.SerializeToString(), feeds
 
 
@@ -42,6 +48,23 @@ def onnx_runtime(data, feeds):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(data, options).run(None, feeds)
+
+
+def floats(*shape):
+    return _rng.standard_normal(shape).astype(np.float32)
+
+
+def assert_matches(op, *operands, **settings):
+    data, feeds = one_node(op, *operands, **settings)
+    expected = onnx_runtime(data, feeds)
+    for optimize in (False, True):
+        results = kr.load(data, optimize=optimize).run(feeds).values()
+        for got, want in zip(results, expected, strict=True):
+            context = f"{op} {[np.shape(x) for x in operands]} {settings}"
+            if want.dtype.kind == "f":
+                np.testing.assert_allclose(got, want, 1e-5, 1e-5, err_msg=context, strict=True)
+            else:
+                np.testing.assert_array_equal(got, want, err_msg=context, strict=True)
 
 
 def _array(value):

@@ -1,35 +1,15 @@
 """Single operators against ONNX Runtime, at older opsets and with odd attributes."""
 
 import itertools
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.formats.onnx.reader import IMPORTERS
-from onnx_models import one_node, onnx_runtime
+from onnx_models import assert_matches, floats, one_node
+from operator_table import MANUAL, updated_manual
 
-_rng = np.random.default_rng(1)
 INT64 = np.iinfo(np.int64)
-
-
-def floats(*shape):
-    return _rng.standard_normal(shape).astype(np.float32)
-
-
-def assert_matches(op, *operands, **settings):
-    data, feeds = one_node(op, *operands, **settings)
-    expected = onnx_runtime(data, feeds)
-    for optimize in (False, True):
-        results = kr.load(data, optimize=optimize).run(feeds).values()
-        for got, want in zip(results, expected, strict=True):
-            context = f"{op} {[np.shape(x) for x in operands]} {settings}"
-            if want.dtype.kind == "f":
-                np.testing.assert_allclose(got, want, 1e-5, 1e-5, err_msg=context, strict=True)
-            else:
-                np.testing.assert_array_equal(got, want, err_msg=context, strict=True)
 
 
 X = floats(2, 3, 4, 5)
@@ -114,28 +94,52 @@ def geometry(rng, rank):
     return attrs
 
 
-@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize(
     ("group", "inputs", "outputs"), [(1, 3, 4), (1, 1, 2), (2, 2, 3), (3, 1, 1), (3, 1, 2)]
 )
 def test_convolutions_match_onnx_runtime(rng, rank, group, inputs, outputs):
-    for i in range(8):
+    for i in range(8 if rank < 3 else 3):
         attrs = geometry(rng, rank)
         x = floats(2, group * inputs, *rng.integers(5, 10, rank))
         w = floats(group * outputs, inputs, *attrs["kernel_shape"])
         assert_matches("Conv", x, w, *[floats(len(w))][: i % 2], group=group, **attrs)
 
 
-@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("ceil_mode", [0, 1])
 @pytest.mark.parametrize(
     ("op", "extra"),
-    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+    [
+        ("MaxPool", {}),
+        ("MaxPool", {"outputs": 2, "storage_order": 1}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("LpPool", {"p": 3}),
+    ],
 )
 def test_pools_match_onnx_runtime(rng, rank, ceil_mode, op, extra):
-    for _ in range(25):
+    for _ in range(25 if rank < 3 else 8):
         x = floats(2, 3, *rng.integers(5, 10, rank))
-        assert_matches(op, x, opset=22, ceil_mode=ceil_mode, **geometry(rng, rank), **extra)
+        attrs = geometry(rng, rank) | extra
+        if ceil_mode and "count_include_pad" in extra:
+            attrs.pop("dilations", None)  # refused where such a window overhangs
+        assert_matches(op, x, opset=22, ceil_mode=ceil_mode, **attrs)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("group", "inputs", "outputs"), [(1, 3, 4), (2, 2, 3), (3, 2, 1)])
+def test_transposed_convolutions_match_onnx_runtime(rng, rank, group, inputs, outputs):
+    for i in range(12 if rank < 3 else 3):
+        attrs = geometry(rng, rank)
+        x = floats(2, group * inputs, *rng.integers(4, 7, rank))
+        w = floats(group * inputs, outputs, *attrs["kernel_shape"])
+        if i % 3 == 0:
+            attrs["output_padding"] = rng.integers(0, attrs["strides"]).tolist()
+        if i % 3 == 1 and attrs.pop("pads", None):
+            attrs["output_shape"] = ((np.array(x.shape[2:]) - 1) * attrs["strides"] + 1).tolist()
+        bias = [floats(group * outputs)][: i % 2]
+        assert_matches("ConvTranspose", x, w, *bias, group=group, **attrs)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +152,12 @@ def test_pools_match_onnx_runtime(rng, rank, ceil_mode, op, extra):
         ("Conv", [X, None], {}, "Conv with an input missing"),
         ("Relu", [X, X], {}, "Relu with 2 inputs"),
         ("Conv", [X, X], {"auto_pad": "SAME"}, "Conv with auto_pad='SAME'"),
-        ("MaxPool", [X], {"kernel_shape": [1, 1], "outputs": 2}, "MaxPool with 2 outputs"),
-        ("BatchNormalization", [X] * 5, {"training_mode": 1}, "with training_mode=1"),
+        ("Relu", [X], {"outputs": 2}, "Relu with 2 outputs"),
+        ("LSTM", [X] * 3, {"direction": "up"}, "LSTM with direction='up'"),
+        ("GRU", [X] * 3, {"speed": 1}, "GRU with the attribute speed"),
+        ("Attention", [X] * 3, {"opset": 23, "speed": 1}, "Attention with the attribute speed"),
+        ("Attention", [X] * 2, {"opset": 23}, "Attention with an input missing"),
+        ("Attention", [X] * 3, {}, "Attention of opset 17"),
         ("PRelu", [X, X], {"opset": 6}, "PRelu of opset 6"),
         ("Relu", [X], {"opset": 999}, "opset 999"),
     ],
@@ -165,7 +173,11 @@ def test_what_is_not_implemented_is_refused_at_load(op, operands, settings, word
         ("Reshape", [X, [7]], {}, kr.ShapeError, "Reshape node 'y0'.*120 elements"),
         ("Reshape", [X, [0] * 5], {}, kr.ModelError, "Reshape node 'y0' is not valid"),
         ("Conv", [X, floats(2, 3, 1, 1)], {"strides": [1]}, kr.ModelError, "needs 2 entries"),
-        ("Conv", [floats(1, 1, 2, 2, 2)] * 2, {}, kr.ModelError, "Only 1-D and 2-D"),
+        ("Conv", [X, floats(2, 3, 1)], {}, kr.ModelError, "one axis for each of the window's"),
+        ("TopK", [X, [6]], {"outputs": 2}, kr.ModelError, "k is 6"),
+        ("Resize", [X, None, [2.0]], {}, kr.ModelError, "4 positive numbers"),
+        ("GatherND", [X, [[2]]], {}, kr.ShapeError, "GatherND node 'y0'|out of range"),
+        ("ScatterND", [X, [[0]], X], {}, kr.ModelError, "the indices need"),
         ("Split", [X], {"axis": 3, "outputs": 2}, kr.ModelError, "does not split into 2"),
         ("Dropout", [X, 0.5, True], {}, kr.ModelError, "training mode"),
     ],
@@ -177,6 +189,4 @@ def test_an_invalid_node_is_named(op, operands, settings, error, words):
 
 
 def test_the_manual_lists_exactly_the_operators_that_load():
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    listed = re.findall(r"\w+", manual.split("### Operators")[1].split("###")[0])
-    assert listed == sorted(op for _, op in IMPORTERS)
+    assert MANUAL.read_text() == updated_manual(), "run tests/operator_table.py"

@@ -91,7 +91,7 @@ def test_a_step_may_read_what_it_computes_and_is_traced_once_for_each_value():
     steps = [Step("repeat", ("x", "counts"), ("y",), repeat)]
     program = Program(infos, [TensorInfo("y", None, None)], {}, steps)
     model = kr.Model(program, optimize=True, backend=None)
-    for x, counts in ((1, [1, 2]), (2, [3, 0]), (3, [1, 2]), (4, [3, 0])):
+    for x, counts in ((1, [1, 2]), (2, [3, 0]), (3, [2, 0]), (4, [3, 1])):
         assert model([x], counts).numpy().tolist() == [2 * x] * max(counts)
     assert traced == [(2,), (3,)]
 
@@ -104,3 +104,43 @@ def test_endless_new_values_take_bounded_memory(load):
             assert model.run({"x": [1], "v": [v]})["y"].tolist() == [1, v]
         counts.append(kr.memory().num_tensors)
     assert counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "at = NonZero(keep) rows = Transpose(at) y = GatherND(x, rows)",
+        "y = Compress(x, keep)",
+        "r = Round(x) kept, first, inverse, counts = Unique<sorted=0>(r) y = Gather(x, first)",
+        "n = Cast<to=7>(keep) k = ReduceSum(n) y, at = TopK(x, k)",
+    ],
+)
+def test_a_shape_may_depend_on_data(backend, load, rng, body):
+    text = f"(float[n] x) => (float[] z) {{ keep = Greater(x, zero) {body} z = Neg(y) }}"
+    model = load(text, zero=0.0)
+    for x in ([1, -2, 3], [-1, 5, 7], [-1, -1, -1], [4, 4, 2], [2, -2, 1], rng.normal(0, 3, 5000)):
+        feeds = {"x": np.float32(x)}
+        (expected,) = onnx_runtime(parsed(text, zero=0.0), feeds)
+        assert_array_equal(model.run(feeds)["z"], expected, strict=True)
+
+
+def test_inputs_with_the_same_count_share_a_plan(load):
+    model = load("(float[3] x) => (int64[] y) { y = NonZero(x) }")
+    model.run({"x": [1, 0, 1]})
+    before = kr.memory()
+    for first in range(1, 20):
+        assert model.run({"x": [0, first, 1]})["y"].tolist() == [[1, 2]]
+    assert kr.memory() == before
+
+
+@pytest.mark.parametrize("reads", [3, 20])
+def test_a_step_may_read_many_values_in_any_order(reads):
+    def total(x):
+        parts = [x * i for i in range(reads)]
+        return x + sum(float(parts[i]) for i in (*range(1, reads, 2), *range(0, reads, 2)))
+
+    info, steps = TensorInfo("x", (), kr.float32), [Step("total", ("x",), ("y",), total)]
+    program = Program([info], [TensorInfo("y", None, None)], {}, steps)
+    model = kr.Model(program, optimize=True, backend=None)
+    for x in (1, 2, 0, 1):
+        assert float(model(x)) == x + x * sum(range(reads))

@@ -8,15 +8,15 @@ import onnx
 import pytest
 
 import kernelry as kr
-from kernelry.formats.onnx.reader import IMPORTERS
+from kernelry import onnx_backend
+from operator_table import operators
 
-# What may be refused about an operator that has an importer.
+# What may be refused about an operator that loads.
 LIMITS = re.compile(
-    "unsupported type|Only tensors are supported|Only 1-D and 2-D windows|training.mode"
-    "|Cast with to=|MaxPool with 2 outputs|the newest known is"
+    "unsupported type|Only tensors are supported|training mode|Cast with to=|Scan of opset 8"
+    "|onnx and ONNX Runtime disagree|the newest known is"
 )
-# These spell out log(1 + tiny) in single operators, yet expect what only log1p can give.
-UNATTAINABLE = re.compile("test_logsoftmax_small_log_probability_.*_expanded")
+PASSING = 1900
 
 
 @pytest.fixture(scope="module")
@@ -24,20 +24,22 @@ def cases():
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         from onnx.backend.test.case.node import collect_testcases
 
-        return [case for case in collect_testcases(None) if not UNATTAINABLE.match(case.name)]
+        return collect_testcases(None)
 
 
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+def operators_in(graph):
+    for node in graph.node:
+        yield node.domain, node.op_type
+        for attr in node.attribute:
+            yield from operators_in(attr.g)
 
 
 def check(case, optimize):
-    model = kr.load(case.model.SerializeToString(), optimize=optimize)
+    model = onnx_backend.prepare(case.model, optimize=optimize)
     for inputs, outputs in case.data_sets:
-        feeds = {info.name: as_array(x) for info, x in zip(model.inputs, inputs, strict=True)}
-        results = model.run(feeds)
-        for info, output in zip(model.outputs, outputs, strict=True):
-            got, expected = results[info.name], np.asarray(as_array(output))
+        for got, output in zip(model.run(inputs), outputs, strict=True):
+            is_proto = isinstance(output, onnx.TensorProto)
+            expected = onnx.numpy_helper.to_array(output) if is_proto else np.asarray(output)
             assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
             if expected.dtype.kind == "f":
                 np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol)
@@ -45,18 +47,20 @@ def check(case, optimize):
                 np.testing.assert_array_equal(got, expected)
 
 
-@pytest.mark.parametrize("optimize", [False, True])
-def test_no_case_is_silently_wrong(cases, optimize):
-    covered, failures = set(), []
+@pytest.mark.parametrize(("backend", "optimize"), [("reference", False), ("cpu", True)])
+def test_no_case_is_silently_wrong(cases, backend, optimize):
+    supported, covered, passed, failures = operators().keys(), set(), 0, []
     for case in cases:
-        ops = {(node.domain, node.op_type) for node in case.model.graph.node}
+        ops = set(operators_in(case.model.graph))
         try:
-            check(case, optimize)
+            with kr.use_backend(backend):
+                check(case, optimize)
         except Exception as error:
-            expected = not ops <= IMPORTERS.keys() or LIMITS.search(str(error))
+            expected = not ops <= supported or LIMITS.search(str(error))
             if not (isinstance(error, kr.ModelError) and expected):
                 failures.append(f"{case.name}: {type(error).__name__}: {str(error)[:400]}")
         else:
-            covered |= ops
+            covered, passed = covered | ops, passed + 1
     assert not failures, "\n".join(failures)
-    assert covered == IMPORTERS.keys()
+    assert passed >= PASSING
+    assert covered == {(domain, op) for domain, op in supported if onnx.defs.has(op, domain)}

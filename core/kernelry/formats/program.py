@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
+from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dtypes import DType
-from kernelry.engine.errors import ModelError
+from kernelry.engine.errors import KernelryError, ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.graph.tracing import DataNeeded
 
 
 class TensorInfo(NamedTuple):
@@ -31,7 +34,28 @@ class Step:
     label: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    function: Callable[..., Tensor | Sequence[Tensor]]
+    function: Callable[..., Any]
+
+    def apply(self, values: dict[str, Tensor]) -> None:
+        """Add the results to `values`, which holds the inputs. Errors name the step."""
+        inputs = [values[name] if name else None for name in self.inputs]
+        try:
+            returned = self.function(*inputs)
+            results = returned if isinstance(returned, list | tuple) else [returned]
+            for name, result in zip_longest(self.outputs, results[: len(self.outputs)]):
+                if name and result is None:
+                    raise ModelError(f"it gives nothing for its output {name!r}.")
+                if name:
+                    values[name] = as_tensor(f"the output {name!r}", result)
+        except DataNeeded:
+            raise
+        except KernelryError as error:
+            raise type(error)(f"{self.label}: {error}") from error
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            shapes = ", ".join(str(x._storage.spec) for x in inputs if x is not None)
+            raise ModelError(
+                f"{self.label} is not valid for its inputs ({shapes}): {error}"
+            ) from error
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,14 @@
 """Tracing a program into graphs: one, or more where a step reads data that the inputs decide."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from kernelry.engine.conversion import borrow
-from kernelry.engine.dispatch import as_tuple
-from kernelry.engine.errors import KernelryError, ModelError
-from kernelry.engine.spec import Spec
+from kernelry.engine.routing import Request
+from kernelry.engine.spec import Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.program import Step
 from kernelry.graph import constants
@@ -19,32 +18,45 @@ from kernelry.graph.rewriting import live_nodes
 from kernelry.graph.tracing import DataNeeded, Trace, constant_storage
 
 Runner: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
+# A value inside a step: the number of its kernel call within the step, and of the output.
+Place: TypeAlias = tuple[int, int]
+
+# Each answer costs another run of the step so far. Past this many, its inputs are awaited.
+_MAX_ANSWERS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """What remains to be done. `variables` are passed in order when it runs."""
+    """What remains to be done. `variables` are passed in order when it runs.
+
+    `answers` are values that the first step computes and then reads, such as a count.
+    """
 
     steps: Sequence[Step]
     outputs: Sequence[str]
     variables: Mapping[str, Spec]
     constants: Mapping[str, Tensor]
+    answers: Mapping[Place, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class Pause:
     """Work that waits for data. A stage's results are the `awaited` values, then the variables."""
 
-    awaited: Mapping[str, Spec]
+    awaited: Mapping[str | Place, Spec]
     work: Work
 
     def resume(self, data: Sequence[bytes]) -> Work:
-        pairs = zip(self.awaited.items(), data, strict=True)
-        known = {
-            name: borrow("run", np.frombuffer(raw, spec.dtype).reshape(spec.shape))
-            for (name, spec), raw in pairs
-        }
-        return replace(self.work, constants={**self.work.constants, **known})
+        known, answers = dict(self.work.constants), dict(self.work.answers)
+        for (key, spec), raw in zip(self.awaited.items(), data, strict=True):
+            tensor = borrow("run", np.frombuffer(raw, spec.dtype).reshape(spec.shape))
+            # A new constant may change the calls that follow it, and so their places.
+            if isinstance(key, str):
+                known[key], answers = tensor, {}
+            else:
+                answers = {place: old for place, old in answers.items() if place[0] <= key[0]}
+                answers[key] = tensor
+        return replace(self.work, constants=known, answers=answers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,25 +68,48 @@ class Stage:
     pause: Pause | None
 
 
+class _StepTrace(Trace):
+    """Gives the current step its answers in place of the values that they stand for."""
+
+    start = 0
+    answers: Mapping[Place, Tensor] = {}
+
+    def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
+        number, results = len(self.nodes) - self.start, super().call(request, inputs)
+        return [self.answers.get((number, i), y) for i, y in enumerate(results)]
+
+
 def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -> Stage:
     """As much of `work` as can be traced without data. Uncompiled, it runs op by op."""
-    trace, inputs = Trace(), [Value(spec) for spec in work.variables.values()]
+    trace, inputs = _StepTrace(), [Value(spec) for spec in work.variables.values()]
     values = {
         **work.constants,
         **dict(zip(work.variables, map(trace.tensor_of, inputs), strict=True)),
     }
-    awaited: list[str] = []
+    awaited: dict[str | Place, Value] = {}
     with trace.recording():
         for position, step in enumerate(work.steps):
-            if awaited := _apply(step, values, trace):
-                work = replace(work, steps=work.steps[position:])
+            trace.start, trace.answers = len(trace.nodes), {} if position else work.answers
+            try:
+                step.apply(values)
+            except DataNeeded as error:
+                if not (awaited := _awaited(error.symbol.value, step, values, trace)):
+                    raise
+                work = replace(work, steps=work.steps[position:], answers=trace.answers)
                 break
     live = _live_names(work, values, awaited) if awaited else []
-    # Shape arithmetic must stay readable in the next stage, optimized or not.
-    known = {name: small for name in live if (small := _small_constant(values[name])) is not None}
+    # A step with answers must make the same calls again, so its constants stay just what they are.
+    pinned = work.steps[0].inputs if any(isinstance(key, tuple) for key in awaited) else ()
+    known = {}
+    for name in live:
+        # Shape arithmetic must stay readable in the next stage, optimized or not.
+        storage = constant_storage(values[name])
+        if storage is not None and (storage.spec.size <= constants.SMALL or name in pinned):
+            known[name] = Tensor(storage, values[name].device)
     passed = [name for name in live if name not in known]
     results = [
-        trace.value_of(values[n]) for n in ([*awaited, *passed] if awaited else work.outputs)
+        *awaited.values(),
+        *(trace.value_of(values[name]) for name in (passed if awaited else work.outputs)),
     ]
     graph = improve(Graph(inputs, live_nodes(trace.nodes, results), results))
     pause = None
@@ -82,48 +117,32 @@ def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -
         # Folding decides which larger values are worth keeping as constants.
         heads, variables = graph.outputs[: len(awaited)], {}
         for name, value in zip(passed, graph.outputs[len(awaited) :], strict=True):
-            if value.is_constant:
+            if value.is_constant and name not in pinned:
                 known[name] = trace.tensor_of(value)
             else:
                 variables[name] = value
         graph = Graph(graph.inputs, graph.nodes, [*heads, *variables.values()])
         specs = {name: value.spec for name, value in variables.items()}
         pause = Pause(
-            {name: value.spec for name, value in zip(awaited, heads, strict=True)},
+            {key: value.spec for key, value in awaited.items()},
             replace(work, variables=specs, constants=known),
         )
     return Stage(graph, Plan(graph) if compiled else Schedule(graph, graph.nodes).run, pause)
 
 
-def _apply(step: Step, values: dict[str, Tensor], trace: Trace) -> list[str]:
-    """Add the step's results to `values`, or else name the inputs whose data it needs first."""
-    recorded = len(trace.nodes)
-    try:
-        results = as_tuple(step.function(*(values[n] if n else None for n in step.inputs)))
-    except DataNeeded as error:
-        nodes = live_nodes(trace.nodes[recorded:], [error.symbol.value])
-        sources = {error.symbol.value, *(value for node in nodes for value in node.operands())}
-        variable = [n for n in step.inputs if n and constant_storage(values[n]) is None]
-        awaited = [n for n in dict.fromkeys(variable) if trace.value_of(values[n]) in sources]
-        if not awaited:
-            raise
-        return awaited
-    except KernelryError as error:
-        raise type(error)(f"{step.label}: {error}") from error
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        shapes = ", ".join(str(values[name]._storage.spec) for name in step.inputs if name)
-        raise ModelError(f"{step.label} is not valid for its inputs ({shapes}): {error}") from error
-    values.update(zip(step.outputs, results, strict=False))
-    return []
+def _awaited(
+    needed: Value, step: Step, values: Mapping[str, Tensor], trace: _StepTrace
+) -> dict[str | Place, Value]:
+    """What to wait for, so that `step` can read `needed`: that value, or the inputs behind it."""
+    nodes = trace.nodes[trace.start :]
+    for number, node in enumerate(nodes):
+        if needed in node.outputs and len(trace.answers) < _MAX_ANSWERS:
+            return {(number, node.outputs.index(needed)): needed}
+    sources = {needed, *(value for n in live_nodes(nodes, [needed]) for value in n.operands())}
+    variable = [name for name in step.inputs if name and constant_storage(values[name]) is None]
+    return {name: value for name in variable if (value := trace.value_of(values[name])) in sources}
 
 
-def _live_names(work: Work, values: Mapping[str, Tensor], awaited: Sequence[str]) -> list[str]:
+def _live_names(work: Work, values: Mapping[str, Tensor], awaited: Container[object]) -> list[str]:
     used = dict.fromkeys([*(name for step in work.steps for name in step.inputs), *work.outputs])
     return [name for name in used if name and name in values and name not in awaited]
-
-
-def _small_constant(tensor: Tensor) -> Tensor | None:
-    storage = constant_storage(tensor)
-    if storage is None or storage.spec.size > constants.SMALL:
-        return None
-    return Tensor(storage, tensor.device)

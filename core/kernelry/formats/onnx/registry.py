@@ -16,15 +16,21 @@ class Importer:
     """Takes a node's inputs by position (None if absent) and its attributes by keyword.
 
     The signature is the declaration: a node with any other attribute is refused.
+    With `like`, its `**attrs` stands for that function's attributes.
     """
 
     function: Callable[..., Any]
     only: Mapping[str, Container[Any]]
     max_outputs: int | None
+    like: Callable[..., Any] | None = None
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())
+        own = list(inspect.signature(self.function).parameters.values())
+        if self.like is None:
+            return own
+        shared = inspect.signature(self.like).parameters.values()
+        return own[:-1] + [p for p in shared if p.kind is p.KEYWORD_ONLY]
 
     def objections(
         self, inputs: Sequence[str], outputs: Sequence[str], attrs: Mapping[str, Any]
@@ -32,8 +38,9 @@ class Importer:
         """What is unsupported about such a node, in words that follow the operator's name."""
         keywords = {p.name: p for p in self._parameters if p.kind is p.KEYWORD_ONLY}
         keywords.pop(_OUTPUT_COUNT, None)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
         for name, value in attrs.items():
-            if name not in keywords:
+            if name not in keywords and not takes_any:
                 yield f"with the attribute {name}"
             elif name in self.only and value not in self.only[name]:
                 yield f"with {name}={value!r}"
@@ -43,17 +50,17 @@ class Importer:
         positional = [p for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         variadic = any(p.kind is p.VAR_POSITIONAL for p in self._parameters)
         required = sum(p.default is p.empty for p in positional)
-        if len(inputs) < required or not all(inputs if variadic else inputs[:required]):
+        if len(inputs) < required or not all(inputs[:required]):
             yield "with an input missing"
         if len(inputs) > len(positional) and not variadic:
             yield f"with {len(inputs)} inputs"
         if self.max_outputs is not None and any(outputs[self.max_outputs :]):
             yield f"with {len(outputs)} outputs"
 
-    def bind(self, outputs: Sequence[str], attrs: Mapping[str, Any]) -> Callable[..., Any]:
+    def bind(self, outputs: Sequence[str]) -> Callable[..., Any]:
         if any(p.name == _OUTPUT_COUNT for p in self._parameters):
-            attrs = {**attrs, _OUTPUT_COUNT: len(outputs)}
-        return partial(self.function, **attrs)
+            return partial(self.function, output_count=len(outputs))
+        return self.function
 
 
 # (domain, operator) -> the first opset that an importer serves -> the importer
@@ -67,11 +74,19 @@ def imports(
     domain: str = "",
     only: Mapping[str, Container[Any]] | None = None,
     max_outputs: int | None = 1,
+    like: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
-    """Register the importer of `op` from opset `since` on. `only` limits attributes' values."""
+    """Register the importer of `op` for all opsets from `since` on, in place of any other.
+
+    `only` limits attributes' values.
+    """
 
     def register(function: Function) -> Function:
-        IMPORTERS.setdefault((domain, op), {})[since] = Importer(function, only or {}, max_outputs)
+        earlier = {n: old for n, old in IMPORTERS.get((domain, op), {}).items() if n < since}
+        IMPORTERS[domain, op] = {
+            **earlier,
+            since: Importer(function, only or {}, max_outputs, like),
+        }
         return function
 
     return register

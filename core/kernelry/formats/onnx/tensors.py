@@ -14,6 +14,7 @@ from kernelry.engine.errors import ModelError
 from kernelry.engine.spec import Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.messages import Span
+from kernelry.formats.program import TensorInfo
 
 # TensorProto.DataType: our dtype, and the field that lists elements with that field's dtype.
 DTYPES: dict[int, tuple[DType, str, DType]] = {
@@ -43,6 +44,17 @@ def dtype_of(number: int, owner: str, message: Any) -> DType:
         valid = ", ".join(entry[0].name for entry in DTYPES.values())
         raise ModelError(f"{owner} has the unsupported type {name}. Valid choices: {valid}.")
     return DTYPES[number][0]
+
+
+def tensor_info(value: Any, role: str) -> TensorInfo:
+    owner, kind = f"the {role} {value.name!r}", value.type.WhichOneof("value")
+    if kind not in ("tensor_type", None):
+        raise ModelError(f"{owner} is a {kind.removesuffix('_type')}. Only tensors are supported.")
+    tensor = value.type.tensor_type
+    # Exporters spell a free length as a name, as nothing, as -1 or as 0.
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+    dtype = dtype_of(tensor.elem_type, owner, value) if tensor.elem_type else None
+    return TensorInfo(value.name, shape if tensor.HasField("shape") else None, dtype)
 
 
 def read_tensor(proto: Any, folder: Path | None, raw: Span | None = None) -> Tensor:

@@ -1,11 +1,15 @@
 """Activations."""
 
+import math
+
 import numpy as np
 
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.graph.tracing import constant_storage
 from kernelry.ops import activations
+from kernelry.ops.creation import astype
 from kernelry.ops.elementwise import abs, clip, exp, expm1, log1p, tanh, where
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -75,6 +79,21 @@ def softsign(x: Tensor) -> Tensor:
 @imports("Mish")
 def mish(x: Tensor) -> Tensor:
     return x * tanh(softplus(x))
+
+
+@imports("Gelu", only={"approximate": ("none", "tanh")})
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    y = wide(x)
+    if approximate == "none":
+        return astype(activations.gelu(y), x.dtype)
+    # (1 + tanh(z)) / 2 is sigmoid(2 z), which keeps its digits for negative z.
+    doubled = y * (y * y * 0.044715 + 1) * math.sqrt(8 / math.pi)
+    return astype(y * activations.sigmoid(doubled), x.dtype)
+
+
+@imports("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    return astype(where(x < -lambd, x + bias, where(x > lambd, x - bias, 0)), x.dtype)
 
 
 @imports("Clip")

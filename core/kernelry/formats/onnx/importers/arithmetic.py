@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from kernelry.engine.dtypes import float64, uint64
+from kernelry.engine.dtypes import float64
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import wide
 from kernelry.formats.onnx.registry import imports
-from kernelry.ops import elementwise
+from kernelry.ops import bitwise, elementwise, rounding, transcendental
+from kernelry.ops.activations import erf
 from kernelry.ops.creation import astype
 from kernelry.ops.elementwise import abs, where
 
@@ -18,7 +20,23 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Exp": elementwise.exp,
     "Log": elementwise.log,
     "Floor": elementwise.floor,
-    "Ceil": lambda x: -elementwise.floor(-x),
+    "Ceil": rounding.ceil,
+    "Round": rounding.round,
+    "Sign": elementwise.sign,
+    "Log1p": elementwise.log1p,
+    "Expm1": elementwise.expm1,
+    "Erf": lambda x: astype(erf(wide(x)), x.dtype),
+    "Sin": transcendental.sin,
+    "Cos": transcendental.cos,
+    "Tan": transcendental.tan,
+    "Asin": transcendental.asin,
+    "Acos": transcendental.acos,
+    "Atan": transcendental.atan,
+    "Sinh": transcendental.sinh,
+    "Cosh": transcendental.cosh,
+    "Asinh": transcendental.asinh,
+    "Acosh": transcendental.acosh,
+    "Atanh": transcendental.atanh,
     "Reciprocal": lambda x: 1 / x,
     "Add": elementwise.add,
     "Sub": elementwise.subtract,
@@ -28,11 +46,15 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "LessOrEqual": elementwise.less_equal,
     "Greater": elementwise.greater,
     "GreaterOrEqual": elementwise.greater_equal,
-    "IsNaN": lambda x: elementwise.not_equal(x, x),
-    "Not": lambda x: elementwise.equal(x, False),
-    "And": elementwise.minimum,
-    "Or": elementwise.maximum,
-    "Xor": elementwise.not_equal,
+    "IsNaN": rounding.isnan,
+    "Not": bitwise.logical_not,
+    "And": bitwise.logical_and,
+    "Or": bitwise.logical_or,
+    "Xor": bitwise.logical_xor,
+    "BitwiseNot": bitwise.bitwise_invert,
+    "BitwiseAnd": bitwise.bitwise_and,
+    "BitwiseOr": bitwise.bitwise_or,
+    "BitwiseXor": bitwise.bitwise_xor,
     "Where": elementwise.where,
 }
 _VARIADIC = {"Sum": elementwise.add, "Max": elementwise.maximum, "Min": elementwise.minimum}
@@ -53,9 +75,18 @@ def mean(first: Tensor, *rest: Tensor) -> Tensor:
     return _combine(elementwise.add, first, *rest) / (1 + len(rest))
 
 
-@imports("Sign")
-def sign(x: Tensor) -> Tensor:
-    return where(x > 0, 1, x if x.dtype.kind == "u" else where(x < 0, -1, x))
+@imports("BitShift", only={"direction": ("LEFT", "RIGHT")})
+def bit_shift(x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
+    return x << bits if direction == "LEFT" else x >> bits
+
+
+@imports("Mod", only={"fmod": (0, 1)})
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    """With the sign of `b`, or with `fmod` that of `a`."""
+    if fmod and a.dtype.kind == "f":
+        return rounding.copysign(abs(a) % abs(b), a)
+    rest = a % b
+    return where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest) if fmod else rest
 
 
 @imports("IsInf")
@@ -77,18 +108,4 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     """Integers round toward zero."""
     if a.dtype.kind == "f":
         return a / b
-    if a.dtype.itemsize < 8:
-        return astype(astype(a, float64) / b, a.dtype)
-    size = astype(_long_division(astype(abs(a), uint64), astype(abs(b), uint64)), a.dtype)
-    return where((a < 0) == (b < 0), size, -size)
-
-
-def _long_division(a: Tensor, b: Tensor) -> Tensor:
-    """Exact for uint64, which float64 cannot hold: two estimates from below, then the last one."""
-
-    def estimate(rest: Tensor) -> Tensor:
-        return astype(astype(rest, float64) / b * (1 - 2**-50), uint64)
-
-    quotient = estimate(a)
-    quotient = quotient + estimate(a - quotient * b)
-    return quotient + astype(a - quotient * b >= b, uint64)
+    return (a - modulo(a, b, fmod=1)) // b

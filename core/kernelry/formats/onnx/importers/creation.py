@@ -10,7 +10,7 @@ from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.tensors import DTYPES
-from kernelry.ops.creation import asarray, astype, full
+from kernelry.ops.creation import asarray, astype, eye, full
 
 
 @imports("Identity")
@@ -72,3 +72,9 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 @imports("CastLike")
 def cast_like(x: Tensor, target: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return astype(x, target.dtype)
+
+
+@imports("EyeLike", only={"dtype": DTYPES})
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    return eye(rows, columns, k=k, dtype=x.dtype if dtype is None else DTYPES[dtype][0])

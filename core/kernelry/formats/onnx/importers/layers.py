@@ -1,20 +1,25 @@
-"""Matrix products, normalization and dropout."""
+"""Matrix products, softmax and dropout."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
-from kernelry.engine.dtypes import bool_, float16, float32
+from kernelry.engine.dtypes import bool_, float16
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import wide
+from kernelry.formats.onnx.importers.reduction import shifted_log_sum_exp
 from kernelry.formats.onnx.registry import imports
+from kernelry.linalg import det
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
-from kernelry.ops.creation import astype, full
-from kernelry.ops.elementwise import exp, log1p
-from kernelry.ops.manipulation import permute_dims, reshape
+from kernelry.ops.arrangement import matrix_transpose, moveaxis
+from kernelry.ops.contraction import einsum
+from kernelry.ops.creation import arange, astype, full
+from kernelry.ops.elementwise import exp
+from kernelry.ops.manipulation import reshape
 from kernelry.ops.matmul import fused_matmul, matmul
-from kernelry.ops.normalization import batch_norm, softmax
+from kernelry.ops.normalization import softmax
 
 imports("MatMul")(matmul)
 
@@ -35,42 +40,39 @@ def gemm(
     bias = None if c is None or beta == 0 else c if beta == 1 else c * beta
     if alpha == 1 and a.dtype.kind == "f":
         return fused_matmul(a, b, bias, transpose_a=bool(transA), transpose_b=bool(transB))
-    y = matmul(_transposed(a) if transA else a, _transposed(b) if transB else b)
+    y = matmul(matrix_transpose(a) if transA else a, matrix_transpose(b) if transB else b)
     y = y if alpha == 1 else y * alpha
     return astype(y if bias is None else y + bias, a.dtype)
 
 
-def _transposed(x: Tensor) -> Tensor:
-    return x if x.ndim < 2 else permute_dims(x, (*range(x.ndim - 2), -1, -2))
+@imports("Einsum")
+def einstein_sum(first: Tensor, *rest: Tensor, equation: str) -> Tensor:
+    return astype(einsum(equation, first, *rest), first.dtype)
 
 
-@imports("BatchNormalization", since=7, only={"training_mode": (0,), "spatial": (1,)})
-def batch_normalization(
-    x: Tensor,
-    scale: Tensor,
-    offset: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,  # acts in training only
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> Tensor:
-    y = batch_norm(x, mean, variance, offset, scale, epsilon=epsilon, axis=min(1, x.ndim - 1))
-    return astype(y, x.dtype)
+@imports("Det")
+def determinant(x: Tensor) -> Tensor:
+    return astype(det(wide(x)), x.dtype)
+
+
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    if x.dtype != float16 or not 0 < x.shape[normalize_axis("Softmax", axis, x.ndim)] < 2**15:
+        return softmax(x, axis)
+    # The standard defines it by these steps, each rounded to float16. A longer sum could overflow.
+    powers = exp(x - reduction.max(x, axis=axis, keepdims=True))
+    return powers / reduction.sum(powers, axis=axis, keepdims=True)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    top, rest = shifted_log_sum_exp(wide(x), axis)
+    return astype(wide(x) - top - rest, x.dtype)
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
     if x.size == 0:
         return x
-    wide = astype(x, float32) if x.dtype == float16 else x
-    shifted = wide - reduction.max(wide, axis=axis, keepdims=True)
-    # Each largest element adds exactly 1, which would swallow small terms if summed with them.
-    largest = astype(shifted == 0, wide.dtype)
-    small = reduction.sum(exp(shifted) - largest, axis=axis, keepdims=True)
-    ties = reduction.sum(largest, axis=axis, keepdims=True) - 1
-    return astype(shifted - log1p(small + ties), x.dtype)
+    places = moveaxis(reshape(arange(x.shape[axis]), (-1, *[1] * (x.ndim - 1))), 0, axis)
+    return astype(reduction.argmax(x, axis=axis, keepdims=True) == places, x.dtype)
 
 
 def _along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int = -1) -> Tensor:
@@ -85,7 +87,11 @@ def _from_axis_on(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis:
     return reshape(function(rows, axis), x.shape)
 
 
-for _op, _function in {"Softmax": softmax, "LogSoftmax": _log_softmax}.items():
+for _op, _function in {
+    "Softmax": _softmax,
+    "LogSoftmax": _log_softmax,
+    "Hardmax": _hardmax,
+}.items():
     imports(_op)(partial(_from_axis_on, _function))
     imports(_op, since=13)(partial(_along_axis, _function))
 

@@ -8,6 +8,10 @@ from kernelry.formats.onnx.importers.operands import Ints, ints
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import manipulation
 from kernelry.ops.arguments import broadcast_shapes
+from kernelry.ops.creation import arange
+from kernelry.ops.elementwise import where
+
+_BLOCK_ORDERS = {"mode": ("DCR", "CRD")}
 
 
 @imports("Reshape")
@@ -64,3 +68,29 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     if repeats.size != x.ndim:
         raise ModelError(f"repeats has {repeats.size} entries, but x {x.shape} needs {x.ndim}.")
     return manipulation.tile(x, ints(repeats))
+
+
+@imports("Trilu")
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    diagonals = arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
+    edge = 0 if k is None else k.reshape(())
+    return where(diagonals >= edge if upper else diagonals <= edge, x, x.dtype.type(0))
+
+
+@imports("DepthToSpace", only=_BLOCK_ORDERS)
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
+    depth = channels // blocksize**2
+    split = (*block, depth) if mode == "DCR" else (depth, *block)
+    order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
+    y = transpose(manipulation.reshape(x, (batch, *split, height, width)), perm=order)
+    return manipulation.reshape(y, (batch, depth, height * blocksize, width * blocksize))
+
+
+@imports("SpaceToDepth", only=_BLOCK_ORDERS)
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    y = manipulation.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
+    y = transpose(y, perm=(0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return manipulation.reshape(y, (batch, channels * blocksize**2, rows, columns))

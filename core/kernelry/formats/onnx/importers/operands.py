@@ -1,10 +1,13 @@
-"""Inputs that ops take as Python numbers."""
+"""Inputs, in the forms that ops take."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from kernelry.engine.dtypes import float16, float32, float64
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.ops.creation import astype
+from kernelry.ops.manipulation import reshape
 
 Ints: TypeAlias = Sequence[int]
 
@@ -19,3 +22,13 @@ def per_axis(name: str, given: Ints, count: int, default: int) -> list[int]:
     if given and len(given) != count:
         raise ModelError(f"{name} is {list(given)}, but needs {count} entries.")
     return list(given) or [default] * count
+
+
+def wide(x: Tensor) -> Tensor:
+    """`x` as floats in which sums can be taken."""
+    return astype(x, float32 if x.dtype == float16 else x.dtype if x.dtype.kind == "f" else float64)
+
+
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    """`vector` along axis 1 of `x`."""
+    return reshape(vector, (x.shape[1], *[1] * (x.ndim - 2)))

@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dtypes import float16, float32, float64
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.onnx.importers.operands import Ints, ints
+from kernelry.formats.onnx.importers.operands import Ints, ints, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
+from kernelry.ops.arguments import normalize_axis
+from kernelry.ops.arrangement import flip
 from kernelry.ops.creation import astype, full
-from kernelry.ops.elementwise import abs, exp, log, sqrt, square, where
+from kernelry.ops.cumulative import cumulative_prod, cumulative_sum
+from kernelry.ops.elementwise import abs, clip, exp, floor, log, log1p, minimum, sqrt, square
+from kernelry.ops.manipulation import along
+from kernelry.ops.stop_gradient import held_constant
 
 # Takes x, and `axis` and `keepdims` by keyword.
 Reducer = Callable[..., Tensor]
@@ -30,27 +34,32 @@ def _extreme(function: Reducer, sign: int, x: Tensor, **how: Any) -> Tensor:
     return full(reduction.sum(x, **how).shape, neutral, dtype=x.dtype)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return astype(x, float32 if x.dtype == float16 else x.dtype if x.dtype.kind == "f" else float64)
+def shifted_log_sum_exp(x: Tensor, axis: Any) -> tuple[Tensor, Tensor]:
+    """Two terms that sum to `log(sum(exp(x)))`: the maximum, and the rest with all its digits."""
+    most = float(np.finfo(x.dtype).max)
+    top = clip(held_constant(_extreme(reduction.max, 1, x, axis=axis, keepdims=True)), -most, most)
+    powers = exp(x - top)
+    # Each largest element adds exactly 1, which would swallow small terms if summed with them.
+    largest = minimum(floor(held_constant(powers)), 1)
+    small = reduction.sum(powers - largest, axis=axis, keepdims=True)
+    return top, log1p(small + (reduction.sum(largest, axis=axis, keepdims=True) - 1))
 
 
 def _log_sum_exp(x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
-    x = _wide(x)
-    top = _extreme(reduction.max, 1, x, axis=axis, keepdims=True)
-    top = where(abs(top) < math.inf, top, 0)
-    y = log(reduction.sum(exp(x - top), axis=axis, keepdims=True)) + top
-    return y if keepdims else reduction.sum(y, axis=axis)
+    top, rest = shifted_log_sum_exp(wide(x), axis)
+    return top + rest if keepdims else reduction.sum(top + rest, axis=axis)
 
 
 _REDUCERS: dict[str, Reducer] = {
     "ReduceSum": reduction.sum,
+    "ReduceProd": reduction.prod,
     "ReduceMean": reduction.mean,
     "ReduceMax": partial(_extreme, reduction.max, 1),
     "ReduceMin": partial(_extreme, reduction.min, -1),
     "ReduceL1": lambda x, **how: reduction.sum(abs(x), **how),
-    "ReduceL2": lambda x, **how: sqrt(reduction.sum(square(_wide(x)), **how)),
+    "ReduceL2": lambda x, **how: sqrt(reduction.sum(square(wide(x)), **how)),
     "ReduceSumSquare": lambda x, **how: reduction.sum(square(x), **how),
-    "ReduceLogSum": lambda x, **how: log(reduction.sum(_wide(x), **how)),
+    "ReduceLogSum": lambda x, **how: log(reduction.sum(wide(x), **how)),
     "ReduceLogSumExp": _log_sum_exp,
 }
 
@@ -81,3 +90,26 @@ for _op, _reducer in _REDUCERS.items():
     imports(_op, since=13 if _op == "ReduceSum" else 18)(partial(_by_input, _reducer))
 imports("GlobalAveragePool")(partial(_global_pool, reduction.mean))
 imports("GlobalMaxPool")(partial(_global_pool, reduction.max))
+
+
+@imports("GlobalLpPool", since=2)
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    magnitudes = abs(wide(x))
+    # In units of the largest, so that the powers neither overflow nor vanish.
+    limits = np.finfo(magnitudes.dtype)
+    unit = clip(_global_pool(_REDUCERS["ReduceMax"], magnitudes), limits.tiny, limits.max)
+    return astype(_global_pool(reduction.sum, (magnitudes / unit) ** p) ** (1 / p) * unit, x.dtype)
+
+
+def _running(
+    function: Reducer, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
+    chosen = normalize_axis("axis", axis.numpy().item(), x.ndim)
+    y = flip(x, axis=chosen) if reverse else x
+    y = function(y, axis=chosen, include_initial=bool(exclusive))
+    y = along(y, chosen, slice(-1)) if exclusive else y
+    return astype(flip(y, axis=chosen) if reverse else y, x.dtype)
+
+
+imports("CumSum")(partial(_running, cumulative_sum))
+imports("CumProd")(partial(_running, cumulative_prod))

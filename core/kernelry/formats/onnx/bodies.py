@@ -1,0 +1,160 @@
+"""From ONNX nodes to steps: those of the main graph, of subgraphs and of functions."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count, zip_longest
+from pathlib import Path
+from typing import Any
+
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx import schema_functions
+from kernelry.formats.onnx.idioms import with_idioms_replaced
+from kernelry.formats.onnx.registry import IMPORTERS, importer_for
+from kernelry.formats.onnx.subgraphs import Body, with_subgraphs
+from kernelry.formats.onnx.tensors import read_tensor, tensor_info
+from kernelry.formats.program import Step
+
+_MAX_CALL_DEPTH = 64
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(owner: Any) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the nodes of one graph or function mean. `arguments` are the caller's attributes."""
+
+    opsets: Mapping[str, int]
+    folder: Path | None = None
+    functions: Mapping[tuple[str, str, str], Any] = field(default_factory=dict)
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    depth: int = 0
+    unsupported: Counter[str] = field(default_factory=Counter)
+    calls: Iterator[int] = field(default_factory=count)
+
+    def checked_steps(self, nodes: Iterable[Any]) -> list[Step]:
+        """The steps, or one error for all that is unsupported, however deep it lies."""
+        steps = self._steps(nodes)
+        if self.unsupported:
+            counts = sorted(self.unsupported.items())
+            listed = ", ".join(f"{op} ({n} node{'s' * (n > 1)})" for op, n in counts)
+            raise ModelError(
+                f"it uses unsupported ops: {listed}. "
+                "You can supply them with kernelry.onnx_backend.register_importer."
+            )
+        return steps
+
+    def _steps(self, nodes: Iterable[Any]) -> list[Step]:
+        rewritten = with_idioms_replaced(list(nodes), self.opsets)
+        return [step for node, opsets in rewritten for step in self._node_steps(node, opsets)]
+
+    def _node_steps(self, node: Any, opsets: Mapping[str, int]) -> list[Step]:
+        domain = domain_of(node.domain)
+        opset = opsets.get(domain, 0)
+        op = f"{domain}.{node.op_type}" if domain else node.op_type
+        inputs, outputs = tuple(node.input), tuple(node.output)
+        label = f"{op} node {node.name or next(iter(outputs), '')!r}"
+        protos = self._attribute_protos(node)
+        if importer := importer_for(domain, node.op_type, opset):
+            attrs = {name: self._attribute(proto) for name, proto in protos.items()}
+            objections = importer.objections(inputs, outputs, attrs)
+            self.unsupported.update(f"{op} {why}" for why in objections)
+            return [with_subgraphs(label, inputs, outputs, importer.bind(outputs), attrs)]
+        if function := self.functions.get((domain, node.op_type, getattr(node, "overload", ""))):
+            return self._inlined(function, label, inputs, outputs, protos)
+        if schema := schema_functions.find(domain, node.op_type, opset):
+            objections = schema_functions.objections(schema, inputs, outputs, protos)
+            self.unsupported.update(f"{op} {why}" for why in objections)
+            call = schema_functions.Call.of(schema, opset, node, protos)
+            return [Step(label, inputs, outputs, partial(_expand, call, self.opsets))]
+        known = (domain, node.op_type) in {*IMPORTERS, *schema_functions.EXPANDED}
+        self.unsupported[f"{op} of opset {opset}" if known else op] += 1
+        return [Step(label, inputs, outputs, tuple)]  # never run; it keeps subgraphs whole
+
+    def _attribute_protos(self, node: Any) -> dict[str, Any]:
+        given = {
+            attr.name: self.arguments.get(attr.ref_attr_name) if attr.ref_attr_name else attr
+            for attr in node.attribute
+        }
+        return {name: attr for name, attr in given.items() if attr is not None}
+
+    def _attribute(self, attr: Any) -> Any:
+        match attr.type:
+            case attr.FLOAT:
+                return attr.f
+            case attr.INT:
+                return attr.i
+            case attr.STRING:
+                return attr.s.decode(errors="replace")
+            case attr.TENSOR:
+                return read_tensor(attr.t, self.folder)
+            case attr.GRAPH:
+                return self._subgraph(attr.g)
+            case attr.FLOATS:
+                return tuple(attr.floats)
+            case attr.INTS:
+                return tuple(attr.ints)
+            case attr.STRINGS:
+                return tuple(text.decode(errors="replace") for text in attr.strings)
+        return f"<{attr.AttributeType.Name(attr.type).lower()}>"
+
+    def _subgraph(self, graph: Any) -> Body:
+        return Body.of(
+            [value.name for value in graph.input],
+            [tensor_info(value, "subgraph's output") for value in graph.output],
+            {proto.name: read_tensor(proto, self.folder) for proto in graph.initializer},
+            self._steps(graph.node),
+        )
+
+    def _inside(self, function: Any, arguments: Mapping[str, Any]) -> "Context":
+        if self.depth == _MAX_CALL_DEPTH:
+            raise ModelError(f"the function {function.name!r} is part of a cycle of calls.")
+        defaults = {attr.name: attr for attr in function.attribute_proto}
+        opsets = {**self.opsets, **opsets_of(function)}
+        return replace(
+            self, opsets=opsets, arguments={**defaults, **arguments}, depth=self.depth + 1
+        )
+
+    def _inlined(
+        self,
+        function: Any,
+        label: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        arguments: Mapping[str, Any],
+    ) -> list[Step]:
+        """A function of the model, with its values renamed to be unique to this call."""
+        if len(inputs) > len(function.input) or len(outputs) > len(function.output):
+            raise ModelError(f"{label} has more inputs or outputs than its function.")
+        prefix = f"{function.name}#{next(self.calls)}/"
+        passed = {"": "", **dict(zip_longest(function.input, inputs, fillvalue=""))}
+
+        def renamed(names: Iterable[str]) -> tuple[str, ...]:
+            return tuple(passed.get(name, prefix + name) for name in names)
+
+        steps = [
+            Step(f"{label}: {s.label}", renamed(s.inputs), renamed(s.outputs), s.function)
+            for s in self._inside(function, arguments)._steps(function.node)
+        ]
+        results = zip(renamed(function.output), outputs, strict=False)
+        return steps + [Step(label, (own,), (name,), lambda x: x) for own, name in results if name]
+
+
+def _expand(
+    call: schema_functions.Call, opsets: Mapping[str, int], *inputs: Tensor | None
+) -> list[Tensor | None]:
+    """An operator by its schema's function, whose body may depend on the inputs' types."""
+    function = call.function(inputs)
+    steps = Context(opsets)._inside(function, call.arguments).checked_steps(function.node)
+    values: dict[str, Any] = dict(zip_longest(function.input, inputs[: len(function.input)]))
+    for step in steps:
+        step.apply(values)
+    return [values.get(name) for name in function.output]

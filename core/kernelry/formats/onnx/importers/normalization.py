@@ -1,0 +1,141 @@
+"""Normalizations."""
+
+import math
+
+from kernelry.engine.dtypes import float32
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import per_channel, wide
+from kernelry.formats.onnx.registry import imports
+from kernelry.ops import reduction
+from kernelry.ops.arguments import normalize_axis
+from kernelry.ops.creation import astype
+from kernelry.ops.elementwise import abs, sqrt, where
+from kernelry.ops.manipulation import pad_along, reshape
+from kernelry.ops.normalization import batch_norm, layer_norm
+
+# Statistics are taken in float32, or in float64 for such an input.
+_STASH = {"stash_type": (1,)}
+
+
+@imports("BatchNormalization", since=7, only={"spatial": (1,)})
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,  # acts in training only
+    spatial: int = 1,
+) -> Tensor:
+    y = batch_norm(x, mean, variance, offset, scale, epsilon=epsilon, axis=min(1, x.ndim - 1))
+    return astype(y, x.dtype)
+
+
+@imports("BatchNormalization", since=14, max_outputs=3)
+def batch_normalization_with_modes(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Tensor]:
+    if not training_mode:
+        return [batch_normalization(x, scale, offset, mean, variance, epsilon=epsilon)]
+    axes = (0, *range(2, x.ndim))
+    own = reduction.mean(wide(x), axis=axes), reduction.var(wide(x), axis=axes)
+    running = [
+        astype(old * momentum + new * (1 - momentum), old.dtype)
+        for old, new in zip((mean, variance), own, strict=True)
+    ]
+    return [batch_normalization(x, scale, offset, *own, epsilon=epsilon), *running]
+
+
+def _trailing_axes(x: Tensor, axis: int) -> tuple[int, ...]:
+    return tuple(range(normalize_axis("normalization", axis, x.ndim), x.ndim))
+
+
+# ONNX Runtime's exporters wrote it before the standard had it, in opset 17.
+@imports("LayerNormalization", only=_STASH, max_outputs=3)
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor | None = None,
+    *,
+    output_count: int,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Tensor]:
+    axes = _trailing_axes(x, axis)
+    y = layer_norm(x, scale, offset, epsilon=epsilon, axis=axes)
+    if output_count == 1:
+        return [y]
+    mean = reduction.mean(wide(x), axis=axes, keepdims=True)
+    variance = reduction.var(wide(x), axis=axes, keepdims=True)
+    return [y, astype(mean, float32), astype(1 / sqrt(variance + epsilon), float32)]
+
+
+@imports("RMSNormalization", only=_STASH)
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    y = wide(x)
+    power = reduction.mean(y * y, axis=_trailing_axes(x, axis), keepdims=True)
+    return astype(y / sqrt(power + epsilon) * scale, scale.dtype)
+
+
+@imports("InstanceNormalization")
+def instance_normalization(
+    x: Tensor, scale: Tensor, offset: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    y = layer_norm(x, epsilon=epsilon, axis=tuple(range(2, x.ndim)))
+    return y * per_channel(scale, x) + per_channel(offset, x)
+
+
+def _groups(x: Tensor, count: int) -> Tensor:
+    return reshape(x, (len(x), count, x.shape[1] // count * math.prod(x.shape[2:])))
+
+
+@imports("GroupNormalization", since=18)
+def normalization_scaled_by_group(
+    x: Tensor, scale: Tensor, offset: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Tensor:
+    y = instance_normalization(_groups(x, num_groups), scale, offset, epsilon=epsilon)
+    return reshape(y, x.shape)
+
+
+@imports("GroupNormalization", since=21, only=_STASH)
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    y = reshape(layer_norm(_groups(x, num_groups), epsilon=epsilon), x.shape)
+    return y * per_channel(scale, x) + per_channel(offset, x)
+
+
+@imports("LpNormalization", only={"p": (1, 2)})
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    y = wide(x)
+    total = reduction.sum(abs(y) if p == 1 else y * y, axis=axis, keepdims=True)
+    return astype(y / where(total == 0, math.inf, total if p == 1 else sqrt(total)), x.dtype)
+
+
+@imports("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    y, channels = wide(x), x.shape[1]
+    squares = pad_along(y * y, 1, (size - 1) // 2, size // 2)
+    total = sum((squares[:, i : i + channels] for i in range(1, size)), squares[:, :channels])
+    return astype(y / (total * (alpha / size) + bias) ** beta, x.dtype)

@@ -1,0 +1,196 @@
+"""Recurrent layers, unrolled over the sequence."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers import activations as known
+from kernelry.formats.onnx.registry import imports
+from kernelry.ops import elementwise
+from kernelry.ops.activations import relu, sigmoid
+from kernelry.ops.arrangement import moveaxis, stack
+from kernelry.ops.creation import zeros
+from kernelry.ops.elementwise import tanh, where
+from kernelry.ops.matmul import fused_matmul
+
+Activation: TypeAlias = Callable[[Tensor], Tensor]
+# From one step's projected input and the states, to the next states. The output comes first.
+Cell: TypeAlias = Callable[..., list[Tensor]]
+
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "relu": relu,
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "affine": lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta,
+    "leakyrelu": known.leaky_relu,
+    "thresholdedrelu": known.thresholded_relu,
+    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: tanh(x * beta) * alpha,
+    "hardsigmoid": known.hard_sigmoid,
+    "elu": known.elu,
+    "softsign": known.softsign,
+    "softplus": known.softplus,
+}
+_LAYOUTS = {"direction": ("forward", "reverse", "bidirectional"), "layout": (0, 1)}
+
+
+def _functions(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    """Each function that takes an alpha or a beta uses up the next one."""
+    unused, functions = {"alpha": list(alphas), "beta": list(betas)}, list[Activation]()
+    for name in names:
+        if (function := _ACTIVATIONS.get(name.lower())) is None:
+            raise ModelError(f"the activation {name!r} is unknown.")
+        takes = inspect.signature(function).parameters
+        given = {key: left.pop(0) for key, left in unused.items() if key in takes and left}
+        functions.append(partial(function, **given))
+    return functions
+
+
+def _project(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fused_matmul(x, weights, bias, transpose_b=True)
+
+
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    size = x.shape[-1] // count
+    return [x[..., i * size : (i + 1) * size] for i in range(count)]
+
+
+def _unroll(
+    make_cell: Callable[[int, Sequence[Activation], Activation], tuple[Tensor | None, Cell]],
+    defaults: Sequence[str],
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Tensor]:
+    """`make_cell(direction, activations, clipping)` gives the input's bias and the cell."""
+    backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    if len(w) != len(backwards) or hidden_size not in (None, r.shape[2]):
+        raise ModelError(f"R {r.shape} does not fit {direction=} and {hidden_size=}.")
+    functions = _functions(activations or [*defaults] * 2, activation_alpha, activation_beta)
+    x, runs = moveaxis(x, layout, 0), []
+
+    def clipped(y: Tensor) -> Tensor:
+        return y if clip is None else elementwise.clip(y, -clip, clip)
+
+    for d, backward in enumerate(backwards):
+        bias, cell = make_cell(d, functions[d * len(defaults) :][: len(defaults)], clipped)
+        blank = zeros((x.shape[1], r.shape[2]), dtype=x.dtype)
+        states = [
+            blank if given is None else given[:, d] if layout else given[d] for given in initial
+        ]
+        projected, outputs = _project(x, w[d], bias), [blank] * len(x)
+        for t in range(len(x))[:: -1 if backward else 1]:
+            new = cell(projected[t], *states)
+            outputs[t] = new[0]
+            if lengths is not None:
+                running = lengths[:, None] > t
+                outputs[t] = where(running, new[0], blank)
+                new = [where(running, *pair) for pair in zip(new, states, strict=True)]
+            states = new
+        if lengths is not None:
+            states = [where(lengths[:, None] > 0, state, blank) for state in states]
+        runs.append((stack(outputs) if outputs else blank[None][:0], *states))
+    sequences, *finals = zip(*runs, strict=True)
+    y = stack(sequences, axis=1)
+    return [moveaxis(y, 2, 0) if layout else y, *(stack(final, axis=layout) for final in finals)]
+
+
+def _both_biases(b: Tensor | None, d: int) -> Tensor | None:
+    return None if b is None else elementwise.add(*_gates(b[d], 2))
+
+
+@imports("RNN", since=7, like=_unroll, only=_LAYOUTS, max_outputs=2)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    **attrs: Any,
+) -> list[Tensor]:
+    def make_cell(d: int, functions: Sequence[Activation], clipped: Activation) -> Any:
+        (f,), weights = functions, r[d]
+        return _both_biases(b, d), lambda step, h: [f(clipped(_project(h, weights) + step))]
+
+    return _unroll(make_cell, ["Tanh"], x, w, r, lengths, [initial_h], **attrs)
+
+
+@imports("GRU", since=7, like=_unroll, only=_LAYOUTS, max_outputs=2)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **attrs: Any,
+) -> list[Tensor]:
+    def make_cell(d: int, functions: Sequence[Activation], clipped: Activation) -> Any:
+        (f, g), split = functions, 2 * r.shape[2]
+        input_bias, state_bias = (None, None) if b is None else _gates(b[d], 2)
+        for_gates, for_candidate = (
+            partial(
+                _project, weights=r[d, part], bias=None if state_bias is None else state_bias[part]
+            )
+            for part in (slice(split), slice(split, None))
+        )
+
+        def cell(step: Tensor, h: Tensor) -> list[Tensor]:
+            update, reset = _gates(f(clipped(for_gates(h) + step[:, :split])), 2)
+            past = reset * for_candidate(h) if linear_before_reset else for_candidate(reset * h)
+            return [(1 - update) * g(clipped(past + step[:, split:])) + update * h]
+
+        return input_bias, cell
+
+    return _unroll(make_cell, ["Sigmoid", "Tanh"], x, w, r, lengths, [initial_h], **attrs)
+
+
+@imports("LSTM", since=7, like=_unroll, only=_LAYOUTS, max_outputs=3)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    input_forget: int = 0,
+    **attrs: Any,
+) -> list[Tensor]:
+    def make_cell(d: int, functions: Sequence[Activation], clipped: Activation) -> Any:
+        (f, g, squash), weights = functions, r[d]
+        peeks = None if peepholes is None else _gates(peepholes[d], 3)
+
+        def cell(step: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+            sums = _gates(_project(h, weights) + step, 4)  # input, output, forget, candidate
+
+            def gate(i: int, seen: Tensor) -> Tensor:
+                return f(clipped(sums[i] if peeks is None else sums[i] + peeks[i] * seen))
+
+            admit = gate(0, c)
+            c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(clipped(sums[3]))
+            return [gate(1, c) * squash(c), c]
+
+        return _both_biases(b, d), cell
+
+    defaults = ["Sigmoid", "Tanh", "Tanh"]
+    return _unroll(make_cell, defaults, x, w, r, lengths, [initial_h, initial_c], **attrs)

@@ -1,0 +1,155 @@
+"""Resize, one axis at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine.dtypes import Array
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import Ints, ints, wide
+from kernelry.formats.onnx.registry import imports
+from kernelry.formats.resampling import resample_axis
+from kernelry.ops.arguments import normalize_axes
+from kernelry.ops.creation import asarray, astype
+from kernelry.ops.elementwise import clip, where
+from kernelry.ops.rounding import round
+
+_NEAREST: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+_CHOICES = {
+    "mode": ("nearest", "linear", "cubic"),
+    "nearest_mode": _NEAREST,
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    "coordinate_transformation_mode": (
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_half_pixel_for_nn",
+        "tf_crop_and_resize",
+    ),
+}
+_EARLY_MODES = {"mode": ("nearest", "linear")}
+
+
+def cubic_weight(distance: Any, a: float) -> Any:
+    """Keys' kernel, of an array or a Tensor of distances."""
+    near, far = distance.clip(0, 1), distance.clip(1, 2)
+    return ((a + 2) * near - (a + 3)) * near * near + 1 + a * (((far - 5) * far + 8) * far - 4)
+
+
+def _sources(mode: str, length: int, count: int, scale: float, roi: Array) -> Array:
+    """Where each output lies in the input. In float32, whose rounding decides ties elsewhere."""
+    at, factor = np.arange(count, dtype=np.float32), np.float32(scale)
+    if mode == "asymmetric":
+        return at / factor
+    if mode == "tf_half_pixel_for_nn":
+        return (at + 0.5) / factor
+    if mode == "tf_crop_and_resize":
+        start, end = roi
+        if count == 1:
+            return at + 0.5 * (start + end) * (length - 1)
+        return start * (length - 1) + at * (end - start) * (length - 1) / (count - 1)
+    if count == 1 and mode in ("align_corners", "pytorch_half_pixel"):
+        return at
+    if mode == "align_corners":
+        return at * (length - 1) / (count - 1)
+    if mode == "half_pixel_symmetric":
+        shift = length / 2 * (1 - count / (factor * length))
+        return np.asarray(shift + (at.astype(np.float64) + 0.5) / factor - 0.5, np.float32)
+    return (at + 0.5) / factor - 0.5
+
+
+def _taps(
+    at: Array, length: int, cubic: float | None, stretch: float, exclude_outside: int
+) -> tuple[Array, Array]:
+    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    distance = np.abs(indices - at.astype(np.float64)) / stretch
+    weights = np.maximum(1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
+    inside = np.clip(indices, 0, length - 1)
+    weights = weights * (inside == indices) if exclude_outside else weights
+    total = weights.sum(axis=0)
+    return inside, weights / np.where(total == 0, 1, total)
+
+
+def _targets(
+    lengths: Ints, scales: Tensor | None, sizes: Tensor | None, policy: str
+) -> list[tuple[int, float]]:
+    """Each axis's new length and its scale."""
+    given = [x for x in (scales, sizes) if x is not None and x.size]
+    if len(given) != 1 or given[0].shape != (len(lengths),) or given[0].numpy().min() < 0:
+        raise ModelError(f"it needs either scales or sizes: {len(lengths)} positive numbers.")
+    if given[0] is scales:
+        return [(int(s * n), float(s)) for s, n in zip(scales.numpy(), lengths, strict=True)]
+    pairs = zip(ints(given[0]), lengths, strict=True)
+    targets = [(size, size / n if n else 1.0) for size, n in pairs]
+    if policy == "stretch":
+        return targets
+    scale = (min if policy == "not_larger" else max)(scale for _, scale in targets)
+    return [(int(scale * n + 0.5), scale) for n in lengths]
+
+
+@imports("Upsample", since=7, only=_EARLY_MODES)
+def upsample(x: Tensor, *, scales: tuple[float, ...], mode: str = "nearest") -> Tensor:
+    return resize_by_scales(x, asarray(scales), mode=mode)
+
+
+@imports("Upsample", since=9, only=_EARLY_MODES)
+@imports("Resize", since=10, only=_EARLY_MODES)
+def resize_by_scales(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+    how: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    return resize(x, None, scales, nearest_mode=None, **how)
+
+
+@imports("Resize", since=11, only=_CHOICES)
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str | None = "round_prefer_floor",
+) -> Tensor:
+    chosen = normalize_axes("Resize", axes or range(x.ndim), x.ndim)
+    targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    regions = np.tile(np.float32([0, 1]), (len(chosen), 1))
+    if crops and roi is not None and roi.size:
+        regions = roi.numpy().reshape(2, len(chosen)).T
+    y, outside = x if mode == "nearest" else wide(x), np.zeros((1,) * x.ndim, bool)
+    # The last axis first: gathering along it is the slowest, so it should see the least data.
+    for axis, (count, scale), region in [*zip(chosen, targets, regions, strict=True)][::-1]:
+        length = x.shape[axis]
+        if count == length and scale == 1 and tuple(region) == (0, 1):
+            continue
+        at = _sources(coordinate_transformation_mode, length, count, scale, region)
+        if crops:
+            beyond = (at < 0) | (at > length - 1)
+            outside = outside | beyond.reshape(-1, *[1] * (x.ndim - axis - 1))
+        if mode == "nearest":
+            nearest = _NEAREST[nearest_mode or ("ceil" if scale < 1 else "floor")](at)
+            y = resample_axis(y, axis, np.clip(nearest, 0, length - 1)[None])
+        else:
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            stretch = 1 / scale if antialias and 0 < scale < 1 else 1
+            y = resample_axis(y, axis, *_taps(at, length, cubic, stretch, exclude_outside))
+    if y.dtype != x.dtype and x.dtype.kind in "iu":
+        y = clip(round(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return astype(where(outside, extrapolation_value, y) if outside.any() else y, x.dtype)

@@ -1,0 +1,129 @@
+"""Operators that interpolate an image at computed coordinates."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from itertools import product
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kernelry.engine.dtypes import int64
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import wide
+from kernelry.formats.onnx.importers.resizing import cubic_weight
+from kernelry.formats.onnx.registry import imports
+from kernelry.ops import reduction
+from kernelry.ops.arrangement import moveaxis
+from kernelry.ops.creation import astype, ones_like
+from kernelry.ops.elementwise import abs, clip, floor, maximum, where
+from kernelry.ops.indexing import take
+from kernelry.ops.manipulation import reshape
+from kernelry.ops.rounding import ceil, isnan, round
+
+# Along one axis: the whole coordinates of each neighbour, and its weight.
+Taps: TypeAlias = list[tuple[Tensor, Tensor]]
+_GRID_MODES = {
+    "mode": ("nearest", "linear", "bilinear", "cubic", "bicubic"),
+    "padding_mode": ("zeros", "border", "reflection"),
+}
+_ROI_MODES = {
+    "mode": ("avg", "max"),
+    "coordinate_transformation_mode": ("half_pixel", "output_half_pixel"),
+}
+
+
+def _taps(at: Tensor, mode: str) -> Taps:
+    if mode == "nearest":
+        return [(round(at), ones_like(at))]
+    left = floor(at)
+    if "linear" in mode:
+        return [(left, 1 - (at - left)), (left + 1, at - left)]
+    return [(left + i, cubic_weight(abs(at - left - i), -0.75)) for i in range(-1, 3)]
+
+
+def _terms(x: Tensor, images: Any, axes: Sequence[Taps]) -> Iterator[Tensor]:
+    """Each neighbour's weighted pixels, channels last. Those outside the image are zero."""
+    rows = reshape(moveaxis(x, 1, -1), (-1, x.shape[1]))
+    for taps in product(*axes):
+        place, weights = images, []
+        for (at, weight), length in zip(taps, x.shape[2:], strict=True):
+            inside = clip(where(isnan(at), 0, at), 0, length - 1)
+            place = astype(inside, int64) + place * length
+            weights.append(weight * (inside == at))
+        yield take(rows, place, axis=0) * reduce(operator.mul, weights)[..., None]
+
+
+@imports("GridSample", only=_GRID_MODES)
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    if grid.ndim != x.ndim or (len(grid), grid.shape[-1]) != (len(x), x.ndim - 2):
+        raise ModelError(f"grid {grid.shape} does not fit x {x.shape}.")
+
+    def folded(at: Tensor, length: int) -> Tensor:
+        span, low = (length - 1, 0.0) if align_corners else (length, -0.5)
+        if padding_mode == "reflection" and span:
+            at = span - abs((at - low) % (2 * span) - span) + low
+        return at if padding_mode == "zeros" else clip(at, 0, length - 1)
+
+    axes = []
+    for i, length in enumerate(x.shape[2:]):
+        unit = wide(grid[..., -1 - i]) + 1
+        at = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
+        taps = _taps(at if "cubic" in mode else folded(at, length), mode)
+        axes.append([(folded(place, length), weight) for place, weight in taps])
+    images = np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 2))
+    return astype(moveaxis(reduce(operator.add, _terms(x, images, axes)), -1, 1), x.dtype)
+
+
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    images: Tensor,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    centered = coordinate_transformation_mode == "half_pixel"
+    corners = wide(rois)[:, :, None, None] * spatial_scale - 0.5 * centered
+    lines, counts = [], []
+    for column, bins in ((1, np.arange(output_height)[:, None]), (0, np.arange(output_width))):
+        start, length = corners[:, column], x.shape[3 - column]
+        size = corners[:, column + 2] - start
+        size = (size if centered else maximum(size, 1)) / len(bins)
+        count = ones_like(size) * sampling_ratio if sampling_ratio > 0 else maximum(ceil(size), 0)
+        most = sampling_ratio or (int(reduction.max(count)) if count.size else 0)
+        counts.append(maximum(count, 1))
+        # Every region takes as many samples as the largest, and gives its spare ones no weight.
+        samples = []
+        for i in range(max(most, 1)):
+            at = start + size * bins.astype(size.dtype) + size * (i + 0.5) / counts[-1]
+            seen = (count > i) & (at >= -1) & (at <= length)
+            taps = _taps(clip(at, 0, length - 1), "linear")
+            samples.append((counts[-1] > i, [(place, weight * seen) for place, weight in taps]))
+        lines.append(samples)
+    terms = (
+        term if mode == "avg" else where((in_rows & in_columns)[..., None], term, -math.inf)
+        for (in_rows, rows), (in_columns, columns) in product(*lines)
+        for term in _terms(x, images[:, None, None], [rows, columns])
+    )
+    y = reduce(operator.add if mode == "avg" else maximum, terms)
+    y = y / (counts[0] * counts[1])[..., None] if mode == "avg" else y
+    return astype(moveaxis(y, -1, 1), x.dtype)
+
+
+_FIRST_ROI_ALIGN = partial(roi_align, coordinate_transformation_mode="output_half_pixel")
+imports("RoiAlign", since=10, only=_ROI_MODES)(_FIRST_ROI_ALIGN)
+imports("RoiAlign", since=16, only=_ROI_MODES)(roi_align)

@@ -1,0 +1,130 @@
+"""Operators that rank elements, and those whose result's shape depends on data."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from kernelry.engine.dtypes import Array, int64
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.operands import ints
+from kernelry.formats.onnx.registry import imports
+from kernelry.ops import reduction, sorting
+from kernelry.ops.arguments import normalize_axis
+from kernelry.ops.arrangement import flip, moveaxis, stack
+from kernelry.ops.creation import asarray, zeros
+from kernelry.ops.indexing import take
+from kernelry.ops.manipulation import along, reshape
+from kernelry.ops.sets import unique_all
+
+
+def _position(
+    find: Callable[..., Tensor],
+    x: Tensor,
+    *,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+) -> Tensor:
+    y = find(flip(x, axis=axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
+    return x.shape[axis] - 1 - y if select_last_index else y
+
+
+imports("ArgMax")(partial(_position, reduction.argmax))
+imports("ArgMin")(partial(_position, reduction.argmin))
+
+
+@imports("TopK", max_outputs=2)
+def top_k_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> list[Tensor]:
+    return top_k(x, asarray([k]), axis=axis)
+
+
+@imports("TopK", since=10, max_outputs=2)
+def top_k(
+    x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
+    (count,), axis = ints(k), normalize_axis("TopK", axis, x.ndim)
+    if not 0 <= count <= x.shape[axis]:
+        raise ModelError(f"k is {count}, but axis {axis} of x {x.shape} has {x.shape[axis]}.")
+    indices = along(sorting.argsort(x, axis=axis, descending=bool(largest)), axis, slice(count))
+    return [sorting.take_along_axis(x, indices, axis=axis), indices]
+
+
+@imports("NonZero")
+def nonzero(x: Tensor) -> Tensor:
+    indices = stack(sorting.nonzero(x if x.ndim else x[None]))
+    return indices if x.ndim else indices[:0]
+
+
+@imports("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    return take(x, sorting.true_positions("Compress", condition), axis=axis)
+
+
+@imports("Unique", max_outputs=4)
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
+    keys = reshape(x, x.size) if axis is None else _slice_ranks(moveaxis(x, axis, 0))
+    _, firsts, inverse, counts = unique_all(keys)
+    if not sorted:
+        order = sorting.argsort(firsts)
+        firsts, counts = take(firsts, order), take(counts, order)
+        inverse = take(sorting.argsort(order), inverse)
+    return [take(x, firsts, axis=axis), firsts, inverse, counts]
+
+
+def _slice_ranks(x: Tensor) -> Tensor:
+    """A number for each entry of the first axis, which orders them as a dictionary would."""
+    rows, ranks = reshape(x, (len(x), math.prod(x.shape[1:]))), zeros(len(x), dtype=int64)
+
+    def ranked(keys: Tensor) -> Tensor:
+        return sorting.searchsorted(sorting.sort(keys), keys)
+
+    for column in range(rows.shape[1]):
+        ranks = ranked(ranks * len(x) + ranked(rows[:, column]))
+    return ranks
+
+
+@imports("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Tensor:
+    """On the host: each choice depends on all earlier ones."""
+    if boxes.shape != (len(scores), scores.shape[2], 4):
+        raise ModelError(f"boxes {boxes.shape} do not fit scores {scores.shape}.")
+    count, overlap, least = (
+        default if x is None or not x.size else x.numpy().item()
+        for x, default in ((most, 0), (iou_threshold, 0), (score_threshold, -math.inf))
+    )
+    first, second = np.split(boxes.numpy(), 2, axis=-1)
+    if center_point_box:
+        first, second = first - second / 2, first + second / 2
+    low, high, table = np.minimum(first, second), np.maximum(first, second), scores.numpy()
+    chosen = [
+        (batch, label, box)
+        for batch, label in np.ndindex(table.shape[:2])
+        for box in _survivors(low[batch], high[batch], table[batch, label], count, overlap, least)
+    ]
+    return asarray(np.array(chosen, np.int64).reshape(-1, 3))
+
+
+def _survivors(
+    low: Array, high: Array, scores: Array, count: float, overlap: float, least: float
+) -> list[int]:
+    left = np.flatnonzero(scores > least)
+    left, kept = left[np.argsort(-scores[left], kind="stable")], list[int]()
+    while len(left) and len(kept) < count:
+        kept.append(left[0])
+        starts, ends = low[left], high[left]
+        areas = (ends - starts).prod(axis=-1)
+        shared = (np.minimum(ends, ends[0]) - np.maximum(starts, starts[0])).clip(0).prod(axis=-1)
+        with np.errstate(all="ignore"):
+            left = left[1:][~(shared / (areas + areas[0] - shared) > overlap)[1:]]
+    return kept

@@ -1,0 +1,66 @@
+"""Graphs that are attributes of a node, and that see the values around it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
+from kernelry.formats.program import Step, TensorInfo, in_running_order
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """Called with its inputs, it returns its outputs. `outer` gives the values of `captures`."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[TensorInfo]
+    weights: Mapping[str, Tensor]
+    steps: Sequence[Step]
+    captures: Sequence[str]
+    outer: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Sequence[str],
+        outputs: Sequence[TensorInfo],
+        weights: Mapping[str, Tensor],
+        steps: Sequence[Step],
+    ) -> "Body":
+        results = [info.name for info in outputs]
+        own = {"", *inputs, *weights, *(name for step in steps for name in step.outputs)}
+        used = dict.fromkeys([*(name for step in steps for name in step.inputs), *results])
+        captures = [name for name in used if name not in own]
+        ordered = in_running_order(steps, {*inputs, *weights, *captures}, results)
+        return cls(inputs, outputs, weights, ordered, captures)
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        required = [name for name in self.inputs if name not in self.weights]
+        if not len(required) <= len(inputs) <= len(self.inputs):
+            raise ModelError(f"its subgraph takes {len(required)} inputs, not {len(inputs)}.")
+        values = {**self.outer, **self.weights, **dict(zip(self.inputs, inputs, strict=False))}
+        for step in self.steps:
+            step.apply(values)
+        return [values[info.name] for info in self.outputs]
+
+
+def with_subgraphs(
+    label: str,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    importer: Callable[..., Any],
+    attrs: Mapping[str, Any],
+) -> Step:
+    """A node's step. What its subgraphs capture become further inputs."""
+    bodies = {name: value for name, value in attrs.items() if isinstance(value, Body)}
+    captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))
+    function = partial(importer, **attrs)
+
+    def enclosed(*given: Tensor) -> Any:
+        outer = dict(zip(captures, given[len(inputs) :], strict=True))
+        closures = {name: replace(body, outer=outer) for name, body in bodies.items()}
+        return function(*given[: len(inputs)], **closures)
+
+    return Step(label, inputs + captures, outputs, enclosed if captures else function)

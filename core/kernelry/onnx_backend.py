@@ -1,0 +1,134 @@
+"""The standard `onnx.backend` interface, and importers for operators that kernelry lacks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx.backend import base
+
+from kernelry.engine.backends import device_of, list_backends
+from kernelry.engine.errors import ArgumentError, KernelryError, ModelError
+from kernelry.formats.onnx import reader, registry
+from kernelry.formats.onnx.bodies import domain_of
+from kernelry.model.loading import load
+from kernelry.model.model import Model
+
+__all__ = [
+    "Backend",
+    "BackendRep",
+    "is_compatible",
+    "prepare",
+    "register_importer",
+    "run_model",
+    "run_node",
+    "supports_device",
+]
+
+
+def register_importer(
+    op: str, *, domain: str = "", since: int = 1
+) -> Callable[[registry.Function], registry.Function]:
+    """A decorator for the function that stands for `op` in models loaded from now on.
+
+    It takes a node's inputs by position, None if absent, and its attributes as keyword-only
+    parameters. It returns a Tensor, or one for each output. It serves opsets from `since` on.
+    """
+    if not (isinstance(op, str) and isinstance(domain, str) and isinstance(since, int)):
+        raise ArgumentError(
+            f"register_importer: got op={op!r}, domain={domain!r} and since={since!r}. "
+            'Write @register_importer("Name", domain="com.example").'
+        )
+    return registry.imports(op, since=since, domain=domain_of(domain), max_outputs=None)
+
+
+class BackendRep(base.BackendRep):
+    """A prepared model."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._results = base.namedtupledict("Outputs", [info.name for info in model.outputs])
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The outputs, by position or name, for a list of inputs, a dict of them or one array."""
+        if not isinstance(inputs, Mapping):
+            names = [info.name for info in self.model.inputs]
+            inputs = _by_name(names, inputs if isinstance(inputs, list | tuple) else [inputs])
+        arrays = {
+            name: onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
+            for name, x in inputs.items()
+        }
+        results = self.model.run(arrays)
+        return self._results(*(results[info.name] for info in self.model.outputs))
+
+
+class Backend(base.Backend):
+    """The device "CPU" stands for the current backend. A backend's own name is a device too."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        try:
+            if (name := _backend_of(device)) is not None:
+                device_of(name)
+        except KernelryError:
+            return False
+        return True
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        try:
+            cls.prepare(model, device, **kwargs)
+        except KernelryError:
+            return False
+        return True
+
+    @classmethod
+    def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """`model` is a ModelProto, or what `kr.load` takes. So is the option `optimize`."""
+        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+        optimize = kwargs.get("optimize", True)
+        return BackendRep(load(source, optimize=optimize, backend=_backend_of(device)))
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """One node's outputs, in the opset `opset_version` or else the newest."""
+        names = [name for name in node.input if name]
+        feeds = inputs if isinstance(inputs, Mapping) else _by_name(names, inputs)
+        graph = onnx.helper.make_graph(
+            [node],
+            "node",
+            [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names)],
+            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        )
+        version = kwargs.get("opset_version", reader.NEWEST_OPSET)
+        opsets = [onnx.helper.make_opsetid(node.domain, version)]
+        model = onnx.helper.make_model(graph, opset_imports=opsets)
+        return cls.run_model(model, feeds, device, **kwargs)
+
+
+def _by_name(names: Sequence[str], inputs: Sequence[Any]) -> dict[str, Any]:
+    if len(inputs) != len(names):
+        raise ModelError(f"Got {len(inputs)} inputs, but expected {len(names)}: {list(names)}.")
+    return dict(zip(names, inputs, strict=True))
+
+
+def _backend_of(device: str) -> str | None:
+    if device.partition(":")[0] == "CPU":
+        return None
+    if device not in list_backends():
+        valid = ", ".join(["CPU", *list_backends()])
+        raise ArgumentError(f"onnx_backend: unknown device {device!r}. Valid choices: {valid}.")
+    return device
+
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device
