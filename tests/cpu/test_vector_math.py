@@ -8,26 +8,8 @@ import pytest
 import kernelry as kr
 from layer_cases import Case, run_compiled
 
-EDGES = [
-    0,
-    1,
-    2,
-    3,
-    0.5,
-    2.5,
-    1e-45,
-    1e-39,
-    1e-8,
-    87.5,
-    88.7,
-    88.8,
-    103,
-    105,
-    2**23 - 0.5,
-    3e38,
-    np.inf,
-]
-EDGES = np.float32([*EDGES, *(-float(x) for x in EDGES), np.nan])
+SIZES = (0, 1, 2, 3, 0.5, 2.5, 1e-45, 1e-39, 1e-8, 87.5, 88.7, 88.8, 103, 105, 2**23 - 0.5, 3e38)
+EDGES = np.float32([np.nan] + [sign * x for x in (*SIZES, np.inf) for sign in (1.0, -1.0)])
 FUNCTIONS = {
     "exp": (kr.exp, np.exp),
     "expm1": (kr.expm1, np.expm1),

@@ -5,6 +5,7 @@ It is in float64, which a device may lack, and would split a compiled plan.
 
 from collections.abc import Callable, Sequence
 
+from kernelry.engine.dtypes import float64
 from kernelry.engine.scope import changed
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.ir import Graph, Node, Schedule
@@ -22,7 +23,7 @@ def plan_with_floats(graph: Graph, weak: Sequence[bool]) -> Runner:
     for node in graph.nodes:
         is_scalar = node.op in ELEMENTWISE and node.output.shape == ()
         if is_scalar and all(value in known or value.is_constant for value in node.operands()):
-            known.add(node.output)
+            known.update(value for value in node.outputs if value.dtype is float64)
             on_host.append(node)
         else:
             rest.append(node)
