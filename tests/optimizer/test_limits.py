@@ -76,6 +76,10 @@ def test_a_scale_collapses_from_either_side():
     assert kernels(optimized(lambda x: 2 * x + 1, normal(3, 4))) == "FusedBatchNorm"
 
 
+def test_a_square_is_not_a_power():
+    assert kernels(optimized(lambda x: x**2 + x**3, normal(3, 4))) == "Square Pow Add"
+
+
 def test_picking_channels_does_not_stop_transposes():
     def f(x):
         y = kr.nn.conv2d(x, normal(1, 1, 3, 4), data_format="NCHW")

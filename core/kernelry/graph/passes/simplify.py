@@ -63,7 +63,7 @@ def _identity(value: Value) -> Hashable:
 
 
 def _shortened(node: Node, producers: dict[Value, Node]) -> Node:
-    """`node`, reading past producers whose work it can do itself."""
+    """`node`, in a cheaper form, or reading past producers whose work it can do itself."""
     inputs: dict[str, Any] = dict(node.inputs)
     attrs = node.attrs
     if node.op in ("Reshape", "Transpose", "BroadcastTo"):
@@ -72,6 +72,12 @@ def _shortened(node: Node, producers: dict[Value, Node]) -> Node:
             inputs["x"] = before.inputs["x"]
             if node.op == "Transpose":
                 attrs = {"perm": tuple(before.attrs["perm"][axis] for axis in attrs["perm"])}
+    elif (
+        node.op == "Pow"
+        and inputs["a"].spec == node.output.spec
+        and uniform_value(inputs["b"]) == 2
+    ):
+        return Node("Square", {"x": inputs["a"]}, {}, node.outputs)
     elif node.op in ELEMENTWISE and inputs.keys() == {"a", "b"}:
         for name, other in ("ab", "ba"):
             before = producers.get(inputs[name])
