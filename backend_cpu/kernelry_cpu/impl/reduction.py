@@ -1,5 +1,6 @@
 """Reductions."""
 
+import builtins
 import math
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +14,9 @@ import kernelry as kr
 from kernelry_cpu.impl.backend import Array, Function, widened
 
 Axes = tuple[int, ...]
-_SHORT_SUM, _LONG_SUM = 128, 1024
-_LONG_ROW = 512
+_LONG_SUM = 1024
+_LONG_RUN = 256
+_WIDE_ROW = 16384
 
 
 def _kernel(name: str) -> Callable[[Function], Function]:
@@ -28,7 +30,7 @@ def _kernel(name: str) -> Callable[[Function], Function]:
 
 
 def total(x: Array, axes: Axes, keep_dims: bool) -> Any:
-    """The sum, possibly in a wider dtype than x's."""
+    """The sum; float32 for float16."""
     x = widened(x)
     # NumPy sums pairwise along trailing axes only; along others, float32 errors pile up.
     leading = [axis for i, axis in enumerate(axes) if axis != x.ndim - len(axes) + i]
@@ -36,33 +38,26 @@ def total(x: Array, axes: Axes, keep_dims: bool) -> Any:
         return x.sum(axes, keepdims=keep_dims)
     if trailing := axes[len(leading) :]:
         x = x.sum(trailing, keepdims=True)
-    if math.prod(x.shape[leading[-1] + 1 :]) >= _LONG_ROW:
-        y = _sum_by_halves(x, tuple(leading))
-        return y if keep_dims else y.squeeze(axes)
     for _, neighbours in groupby(enumerate(leading), lambda pair: pair[1] - pair[0]):
         run = [axis for _, axis in neighbours]
         before, after = x.shape[: run[0]], x.shape[run[-1] + 1 :]
         rows = x.reshape(math.prod(before), math.prod(x.shape[i] for i in run), math.prod(after))
-        x = _sum_of_short_rows(rows).reshape(*before, *[1] * len(run), *after)
+        x = _sum_of_rows(rows).reshape(*before, *[1] * len(run), *after)
     return x if keep_dims else x.squeeze(axes)
 
 
-def _sum_by_halves(x: Array, axes: Axes) -> Any:
-    if math.prod([x.shape[axis] for axis in axes]) <= _LONG_SUM:
-        return np.add.reduce(x, axes, keepdims=True)
-    axis = next(axis for axis in axes if x.shape[axis] > 1)
-    whole, half = (slice(None),) * axis, x.shape[axis] // 2
-    first, second = x[(*whole, slice(half))], x[(*whole, slice(half, None))]
-    return _sum_by_halves(first, axes) + _sum_by_halves(second, axes)
-
-
-def _sum_of_short_rows(x: Array) -> Any:
-    """Over the middle of three axes, with many rows side by side so that NumPy's loop is long."""
+def _sum_of_rows(x: Array) -> Any:
+    """Over the middle of three axes, with no long run of additions to one total."""
     outer, count, inner = x.shape
-    sums = count // _SHORT_SUM
-    short = x[:, : sums * _SHORT_SUM].reshape(outer, _SHORT_SUM, sums * inner).sum(1)
-    rest = x[:, sums * _SHORT_SUM :].sum(1)
-    return short.reshape(outer, sums, inner).sum(1, np.result_type(x.dtype, np.float64)) + rest
+    abreast = builtins.min(_WIDE_ROW // (inner or 1), count // 64)
+    if abreast > 1:  # rows side by side make NumPy's inner loop long
+        most = count - count % abreast
+        y = _sum_of_rows(x[:, :most].reshape(outer, most // abreast, abreast * inner))
+        y = _sum_of_rows(y.reshape(outer, abreast, inner))
+        return y if most == count else y + _sum_of_rows(x[:, most:])
+    if count > _LONG_RUN:
+        return _sum_of_rows(x[:, : count // 2]) + _sum_of_rows(x[:, count // 2 :])
+    return np.add.reduce(x, 1)
 
 
 @_kernel("Sum")
