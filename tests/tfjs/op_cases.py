@@ -139,6 +139,10 @@ def _windows():
             yield call(op, x, ksize=[1, 3, 4, 1], strides=[1, 2, 3, 1], padding=padding)
             volume = {"ksize": [1, 3, 2, 3, 1], "strides": [1, 2, 1, 2, 1], "padding": padding}
             yield call(f"{op}3D", f(2, 6, 4, 5, 2), **volume)
+        window = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 2, 1], "padding": padding, "outputs": 2}
+        for batched in (False, True):
+            ties = i(2, 5, 5, 2, low=-3, high=1) * 1.0
+            yield call("MaxPoolWithArgmax", ties, include_batch_in_index=batched, **window)
         volume = {"strides": [1, 2, 1, 2, 1], "dilations": [1] * 5, "padding": padding}
         yield call("Conv3D", f(2, 6, 4, 5, 2), w(3, 2, 3, 2, 4), data_format="NDHWC", **volume)
         yield call("Conv1D", f(2, 9, 3), w(4, 3, 2), stride=2, padding=padding)
@@ -182,6 +186,15 @@ def _images():
     for method, size in product(("bilinear", "nearest"), ([4, 6], [1, 4])):
         options = {"method": method, "extrapolation_value": 7.0}
         yield call("CropAndResize", f(2, 7, 8, 3), boxes, np.array([1, 0, 1]), size, **options)
+    warps = np.array(
+        [[1.3, 0.41, -2.2, -0.33, 1.7, -1.13, 0.01, 0.02], [2.1, 0, -9.3, 0, -1.9, 3.23, 0, 0]]
+    )
+    for method, mode in product(
+        ("BILINEAR", "NEAREST"), ("CONSTANT", "REFLECT", "WRAP", "NEAREST")
+    ):
+        options = {"interpolation": method, "fill_mode": mode}
+        for warp in warps[:, None]:
+            yield call("ImageProjectiveTransformV3", f(1, 5, 6, 2), warp, [5, 6], 3.0, **options)
     corners = np.tile(_rng.random((40, 2)), 2) + np.array([0, 0, 0.4, 0.4])
     scores = _rng.random(40)
     yield call("NonMaxSuppressionV2", corners, scores, 30, 0.3)

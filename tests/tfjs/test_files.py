@@ -77,6 +77,7 @@ def sorted_keys(text):
         lambda text: sorted_keys(text).replace("\n", "\r").encode(),
         lambda text: text.replace('"3"', "3").replace('"DT_FLOAT"', "1").encode(),
         lambda text: text.replace('["x", "w"]', '["x:0", "w", "^x"]').encode(),
+        lambda text: text.replace("[3]", "[3.0]").encode(),
         lambda text: text.replace("weights.bin", "./weights.bin").encode(),
     ],
 )
@@ -90,6 +91,12 @@ def test_other_spellings_load_the_same(tmp_path, respelt):
 def test_nodes_may_come_in_any_order(tmp_path):
     write(tmp_path, [node("y", "Neg", "z"), node("z", "Square", "x"), placeholder("x", [-1])])
     assert answer(tmp_path) == answer(tmp_path / "model.json") == [-1, -4, -9]
+
+
+@pytest.mark.parametrize("given", [[1, 2, 3], X.astype(np.uint8), X.astype(float)])
+def test_a_placeholder_with_no_type_takes_any_numbers(tmp_path, given):
+    write(tmp_path, [node("x", "Placeholder"), node("y", "Mul", "x", "w")], {"w": 0.5})
+    np.testing.assert_array_equal(kr.load(tmp_path).run({"x": given})["y"], X / 2, strict=True)
 
 
 def test_names_aliases_and_the_order_of_outputs():

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -10,6 +13,8 @@ from tfjs.real_tfjs import assert_close, run_in_tfjs
 ONES = [1, 1, 1, 1]
 X, IMAGE = f(3, 3).astype(np.float32), f(1, 2, 2, 2).astype(np.float32)
 NCHW_BIAS = IMAGE + np.array([1, 2], np.float32)[:, None, None]
+PAIR = np.stack([X, -X])[..., None]
+IDENTITY_AND_TRANSPOSE = [[1.0, 0, 0, 0, 1, 0, 0, 0], [0, 1, 0, 1, 0, 0, 0, 0]]
 # Where TF.js lacks an op or departs from TensorFlow, NumPy gives what TensorFlow defines.
 BEYOND_TFJS = [
     (call("BatchMatMulV3", X, X, adj_y=True), X @ X.T),
@@ -18,6 +23,17 @@ BEYOND_TFJS = [
     (call("CheckNumerics", X), X),
     (call("Conj", call("Complex", X, X)), X - 1j * X),
     (call("Cumsum", X, -2), X.cumsum(0)),
+    (
+        call(
+            "ImageProjectiveTransformV3",
+            PAIR,
+            IDENTITY_AND_TRANSPOSE,
+            [3, 3],
+            0.0,
+            interpolation="NEAREST",
+        ),
+        np.stack([X, -X.T])[..., None],
+    ),
     (call("MatrixBandPart", X, -1, 0), np.tril(X)),
     (call("MatrixBandPart", X, 1, -1), np.triu(X, -1)),
     (call("FloorDiv", X, 0.3), X // np.float32(0.3)),
@@ -83,6 +99,12 @@ def test_every_importer_has_a_case():
         seen.add(case.op)
         pending += [operand for operand in case.operands if isinstance(operand, Call)]
     assert seen == set(IMPORTERS)
+
+
+def test_the_docs_list_every_op():
+    page = (Path(__file__).parents[2] / "docs" / "tfjs.md").read_text()
+    listed = page.partition("The ops that are read:")[2].partition("##")[0]
+    assert re.findall(r"`(\w+)`", listed) == sorted(IMPORTERS)
 
 
 def kernels(case, folder):

@@ -68,8 +68,9 @@ def _convolve(
         return transformation.batch_to_space(restore(y) if restore else y, last_block, crops)
     if axis is not None:
         x = expand_dims(x, axis)
-        for each, neutral in ((dilations, 1), (before, (0, 0)), (after, (0, 0))):
-            each.insert(axis - 1, neutral)  # type: ignore[attr-defined]
+        dilations.insert(axis - 1, 1)
+        before.insert(axis - 1, (0, 0))
+        after.insert(axis - 1, (0, 0))
     # What is cropped need not be padded and computed first.
     net = [p - c for both in zip(before, after, strict=True) for p, c in zip(*both, strict=True)]
     geometry: dict[str, Any] = {

@@ -62,6 +62,8 @@ def _declared(entry: Any) -> _Weight:
     if not isinstance(entry, dict) or not isinstance(name := entry.get("name"), str):
         raise ModelError(f"its weightsManifest lists {str(entry)[:200]}, which has no name.")
     shape, dtype = entry.get("shape"), str(entry.get("dtype"))
+    if isinstance(shape, list):  # JavaScript does not tell 3.0 from 3
+        shape = [int(n) if type(n) is float and n.is_integer() else n for n in shape]
     if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
         raise ModelError(f"the weight {name!r} has the invalid shape {shape}.")
     if len(shape) > 32 or math.prod(filter(None, shape)) >= 2**60:
@@ -103,7 +105,7 @@ def _joined(paths: Sequence[Any], folder: Path | None, weights: Sequence[_Weight
     data, start = np.empty(sum(sizes), np.uint8), 0
     for file, size in zip(files, sizes, strict=True):
         with file.open("rb") as stream:
-            start += stream.readinto(memoryview(data)[start : start + size])
+            start += stream.readinto(data.data[start : start + size])
     return data[:start]
 
 

@@ -1,5 +1,6 @@
 """Convolutions and matrix products, fused or not, and pooling."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -11,8 +12,8 @@ from kernelry.formats.tfjs.importers.operands import ints, matched
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops import convolution, pooling, windows
 from kernelry.ops.arrangement import moveaxis
-from kernelry.ops.creation import zeros
-from kernelry.ops.elementwise import conj, maximum
+from kernelry.ops.creation import arange, zeros
+from kernelry.ops.elementwise import conj, maximum, minimum, where
 from kernelry.ops.epilogue import ACTIVATIONS
 from kernelry.ops.manipulation import expand_dims, squeeze
 from kernelry.ops.matmul import fused_matmul, matmul
@@ -175,12 +176,28 @@ _import_pool("MaxPool", pooling.max_pool)
 _import_pool("AvgPool", pooling.avg_pool)
 
 
+def _cells(x: Tensor, window: Ints, geometry: dict[str, Any], fill: float) -> list[Tensor]:
+    attrs = windows.window_attrs("window", x.shape[1:3], tuple(window), *geometry.values())
+    size = windows.output_size("window", x.shape, tuple(window), attrs)
+    return list(windows.window_cells(x, tuple(window), size, attrs, fill))
+
+
+@imports("MaxPoolWithArgmax", only={"padding": ("SAME", "VALID")}, max_outputs=2)
+def pool_with_positions(
+    x: Tensor, *, ksize: Ints, strides: Ints, padding: str, include_batch_in_index: bool = False
+) -> tuple[Tensor, Tensor]:
+    window, geometry = _spatial("ksize", ksize, "NHWC"), _geometry(strides, padding, (), (), "NHWC")
+    numbered = x.shape if include_batch_in_index else (1, *x.shape[1:])
+    places = _cells(arange(math.prod(numbered)).reshape(numbered), window, geometry, x.size)
+    y = pooling.max_pool(x, window, **geometry)
+    pairs = zip(_cells(x, window, geometry, 0), places, strict=True)
+    return y, reduce(minimum, (where(cell == y, place, x.size) for cell, place in pairs))
+
+
 @imports("Dilation2D", only={"padding": ("SAME", "VALID")})
 def grey_dilation(x: Tensor, filter: Tensor, *, strides: Ints, rates: Ints, padding: str) -> Tensor:
     window, geometry = filter.shape[:2], _geometry(strides, padding, (), rates, "NHWC")
-    attrs = windows.window_attrs("Dilation2D", x.shape[1:3], window, *geometry.values())
-    size = windows.output_size("Dilation2D", x.shape, window, attrs)
-    cells = windows.window_cells(x, window, size, attrs, float("-inf"))
+    cells = _cells(x, window, geometry, -math.inf)
     return reduce(maximum, (cell + filter[divmod(i, window[1])] for i, cell in enumerate(cells)))
 
 

@@ -1,6 +1,7 @@
 """Resizing and cropping images."""
 
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from kernelry.engine.tensor import Tensor
 from kernelry.formats.resampling import resample_axis
 from kernelry.formats.tfjs.importers.operands import ints
 from kernelry.formats.tfjs.registry import imports
-from kernelry.ops.creation import asarray
+from kernelry.ops.creation import arange, asarray
 from kernelry.ops.elementwise import clip, floor, where
 from kernelry.ops.indexing import take
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.promotion import cast
+from kernelry.ops.rounding import trunc
 
 Sampler = Callable[[Tensor, int, Array, bool, bool], Tensor]
 
@@ -93,3 +95,62 @@ def _taps(places: Tensor, length: int, method: str) -> list[tuple[Tensor, Tensor
         return [(cast(floor(places + 0.5), dtypes.int32), asarray(1.0))]
     below, share = cast(floor(places), dtypes.int32), places - floor(places)
     return [(below, 1 - share), (clip(below + 1, 0, length - 1), share)]
+
+
+def _reflected(places: Tensor, length: int) -> Tensor:
+    cycle = places % (2 * length)
+    return where(cycle >= length, 2 * length - 1 - cycle, cycle)
+
+
+def _wrapped(places: Tensor, length: int) -> Tensor:
+    turns = trunc(places / max(length - 1, 1))
+    return places - length * where(places < 0, turns - 1, where(places > length - 1, turns, 0))
+
+
+_EDGES = {"REFLECT": _reflected, "WRAP": _wrapped, "NEAREST": lambda places, length: places}
+
+
+@imports(
+    "ImageProjectiveTransformV3",
+    only={"interpolation": ("BILINEAR", "NEAREST"), "fill_mode": (*_EDGES, "CONSTANT")},
+)
+def warp(
+    images: Tensor,
+    transforms: Tensor,
+    size: Tensor,
+    fill: Tensor,
+    *,
+    interpolation: str,
+    fill_mode: str = "CONSTANT",
+) -> Tensor:
+    """Each transform has the eight numbers that take a result's pixel to a place in the image."""
+    count, height, width, channels = images.shape
+    y, x = (arange(n, dtype=dtypes.float32) for n in ints(size))
+    a = [transforms[:, i, None, None] for i in range(8)]
+    depth = a[6] * x + a[7] * y[:, None] + 1
+
+    def taps(first: int, length: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """The pixels around each place, their weights, and whether they are in the image."""
+        places = (a[first] * x + a[first + 1] * y[:, None] + a[first + 2]) / where(
+            depth == 0, 1, depth
+        )
+        if fill_mode != "CONSTANT":
+            places = clip(_EDGES[fill_mode](places, length), 0, length - 1)
+        below = floor(places + 0.5 * (interpolation == "NEAREST"))
+        share = places - below
+        both = [(below, 1 - share), (below + 1, share)]
+        return [
+            (cast(clip(at, 0, length - 1), dtypes.int32), weight, (at >= 0) & (at < length))
+            for at, weight in ([(below, asarray(1.0))] if interpolation == "NEAREST" else both)
+        ]
+
+    pixels = reshape(cast(images, dtypes.float32), (count * height * width, channels))
+    first_pixel = reshape(arange(count, dtype=dtypes.int32), (count, 1, 1)) * (height * width)
+    terms = []
+    for (row, up, in_rows), (column, across, in_columns) in product(
+        taps(3, height), taps(0, width)
+    ):
+        seen = take(pixels, first_pixel + row * width + column, axis=0)
+        inside = in_rows & in_columns & (depth != 0)
+        terms.append(where(inside[..., None], seen, fill) * (up * across)[..., None])
+    return sum(terms[1:], terms[0])

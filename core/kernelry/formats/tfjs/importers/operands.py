@@ -2,6 +2,7 @@
 
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.tfjs.nodes import narrowed
 from kernelry.ops.promotion import cast
 
 
@@ -23,7 +24,7 @@ def pairs(x: Tensor) -> list[tuple[int, int]]:
 
 def matched(*tensors: Tensor) -> list[Tensor]:
     """In the widest of their dtypes, where an int32 with a float32 is a float32."""
-    widest = max((x.dtype for x in tensors), key=lambda dtype: "bifc".index(dtype.kind))
+    widest = max((narrowed(x.dtype) for x in tensors), key=lambda dtype: "bifc".index(dtype.kind))
     return [cast(x, widest) for x in tensors]
 
 
