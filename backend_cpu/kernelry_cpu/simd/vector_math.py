@@ -77,13 +77,18 @@ def tanh(x: Vec) -> Vec:
 _ERF_REACH = 3.9375
 _ERF_NUMERATOR = [1.1283791, 0.19106804, 0.05282172, 0.0037901667, 0.0002847574, 2.0359287e-06]
 _ERF_DENOMINATOR = [1.0, 0.50266236, 0.11436941, 0.015018747, 0.0011672401, 3.7939e-05]
+# From 2 on, 1 - erf(x) as the eighth power of a polynomial in x - 2: GELU needs that difference.
+_ERF_TAIL = [0.51139253, -0.28242147, 0.018857187, 0.017597008, -0.0035899545]
 
 
 def erf(x: Vec) -> Vec:
     size = abs(x).at_most(_ERF_REACH)
     square = size * size
     y = size * polynomial(square, _ERF_NUMERATOR) / polynomial(square, _ERF_DENOMINATOR)
-    return size.equals(_ERF_REACH).select(x.like(1.0), y.at_most(1.0)).intrinsic("copysign", x)
+    tail = polynomial(size - 2.0, _ERF_TAIL)
+    for _ in range(3):
+        tail = tail * tail
+    return (size > 2.0).select(x.like(1.0) - tail, y).intrinsic("copysign", x)
 
 
 def nearest(x: Vec) -> Vec:
