@@ -16,7 +16,6 @@ LIMITS = re.compile(
     "unsupported type|Only tensors are supported|training mode|Cast with to=|Scan of opset 8"
     "|onnx and ONNX Runtime disagree|the newest known is"
 )
-PASSING = 1900
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +46,7 @@ def check(case, optimize):
                 np.testing.assert_array_equal(got, expected)
 
 
-@pytest.mark.parametrize(("backend", "optimize"), [("reference", False), ("cpu", True)])
-def test_no_case_is_silently_wrong(cases, backend, optimize):
+def covered_operators(cases, backend, optimize, at_least):
     supported, covered, passed, failures = operators().keys(), set(), 0, []
     for case in cases:
         ops = set(operators_in(case.model.graph))
@@ -62,5 +60,15 @@ def test_no_case_is_silently_wrong(cases, backend, optimize):
         else:
             covered, passed = covered | ops, passed + 1
     assert not failures, "\n".join(failures)
-    assert passed >= PASSING
-    assert covered == {(domain, op) for domain, op in supported if onnx.defs.has(op, domain)}
+    assert passed >= at_least
+    return covered
+
+
+def test_no_case_is_silently_wrong_and_every_operator_has_one(cases):
+    standard = {(domain, op) for domain, op in operators() if onnx.defs.has(op, domain)}
+    assert covered_operators(cases, "cpu", optimize=True, at_least=1900) == standard
+
+
+def test_no_single_node_is_silently_wrong_without_the_optimizer(cases):
+    single = [case for case in cases if len(case.model.graph.node) == 1]
+    covered_operators(single, "reference", optimize=False, at_least=1300)

@@ -17,9 +17,11 @@ from kernelry.ops.creation import asarray, astype
 from kernelry.ops.elementwise import clip, where
 from kernelry.ops.rounding import round
 
+# A coordinate this close to halfway is a tie that rounding has moved.
+_TIE = 1e-6
 _NEAREST: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -144,7 +146,7 @@ def resize(
             beyond = (at < 0) | (at > length - 1)
             outside = outside | beyond.reshape(-1, *[1] * (x.ndim - axis - 1))
         if mode == "nearest":
-            nearest = _NEAREST[nearest_mode or ("ceil" if scale < 1 else "floor")](at)
+            nearest = _NEAREST[nearest_mode or ("ceil" if scale < 1 else "floor")](at.astype(float))
             y = resample_axis(y, axis, np.clip(nearest, 0, length - 1)[None])
         else:
             cubic = cubic_coeff_a if mode == "cubic" else None
