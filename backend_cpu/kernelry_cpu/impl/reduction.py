@@ -57,7 +57,7 @@ def _sum_of_rows(x: Array) -> Any:
         return y if most == count else y + _sum_of_rows(x[:, most:])
     if count > _LONG_RUN:
         return _sum_of_rows(x[:, : count // 2]) + _sum_of_rows(x[:, count // 2 :])
-    return np.add.reduce(x, 1)
+    return x.sum(1)
 
 
 @_kernel("Sum")
@@ -114,9 +114,9 @@ _kernel("ArgMin")(partial(_position, np.argmin))
 
 @_kernel("Max")
 def max(x: Array, axes: Axes, keep_dims: bool) -> Any:
-    return np.asarray(np.maximum.reduce(x, axes, keepdims=keep_dims))
+    return np.asarray(x.max(axes, keepdims=keep_dims))
 
 
 @_kernel("Min")
 def min(x: Array, axes: Axes, keep_dims: bool) -> Any:
-    return np.asarray(np.minimum.reduce(x, axes, keepdims=keep_dims))
+    return np.asarray(x.min(axes, keepdims=keep_dims))
