@@ -12,7 +12,7 @@ from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ModelError
 from kernelry.formats.tfjs.nodes import DTYPES
 
-LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER = b"version https://git-lfs"
 _DECODED = {dtype.name: dtype for dtype in DTYPES}
 _QUANTIZED = {
     "uint8": ("float32", "int32"),
@@ -127,7 +127,7 @@ def _located(path: Any, folder: Path | None) -> Path:
     if not file.is_file():
         raise ModelError(f"the shard {path!r} is missing. Put it in {str(folder)!r}.")
     with file.open("rb") as stream:
-        if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ModelError(
                 f"the shard {path!r} is a Git LFS pointer, not the weights. "
                 "Fetch those with: git lfs pull"

@@ -107,7 +107,11 @@ def _wrapped(places: Tensor, length: int) -> Tensor:
     return places - length * where(places < 0, turns - 1, where(places > length - 1, turns, 0))
 
 
-_EDGES = {"REFLECT": _reflected, "WRAP": _wrapped, "NEAREST": lambda places, length: places}
+_EDGES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "REFLECT": _reflected,
+    "WRAP": _wrapped,
+    "NEAREST": lambda places, length: places,
+}
 
 
 @imports(
