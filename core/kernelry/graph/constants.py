@@ -81,7 +81,7 @@ def shared_copy(storage: Storage) -> Storage:
         return storage
     sample = array.reshape(-1)[:: array.size // 64].tobytes()
     earlier = _copies.setdefault((storage.spec, sample), storage)
-    if earlier is storage or np.array_equal(*(s.read().view(np.uint8) for s in (earlier, storage))):
+    if earlier is storage or np.array_equal(earlier.read().view(np.uint8), array.view(np.uint8)):
         return earlier
     return storage
 
