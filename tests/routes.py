@@ -21,12 +21,12 @@ FLOAT32_FAMILIES = {
     *("Sum", "Mean", "Max", "Min"),
     *("Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", "Concat", "GatherV2"),
 }
-TRIGONOMETRY = {"Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh"}
+TRIGONOMETRY = {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh"}
 SELECTING = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Select", "Cast"}
 # The kernels that each backend must run itself, on float32 arrays that are not empty.
 NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}
 NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES
-NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY
+NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | {"Prod"}
 
 
 def run(kernel, function, *args, **kwargs):

@@ -134,3 +134,13 @@ def test_what_the_kernels_cannot_index_is_forwarded(pretend, rng):
         y, taken = routes(kr.permute_dims, x, tuple(range(9))[::-1])
         assert routes(kr.negative, ones(3, np.int64))[1] == taken == ["forwarded"]
     np.testing.assert_array_equal(y.numpy(), x.T)
+
+
+def test_logic_and_its_reductions_stay_on_the_device():
+    x = np.float32([[0.5, 2, -1], [0.1, 0.2, 0.3]])
+    with kr.flags.override(fallback="error", gpu_cpu_forward=False):
+        inside = kr.greater(x, 0) & ~kr.greater_equal(x, 1)
+        assert inside.numpy().tolist() == [[True, False, False], [True, True, True]]
+        assert kr.all(inside, axis=1).numpy().tolist() == [False, True]
+        assert kr.any(~inside, axis=0).numpy().tolist() == [False, True, True]
+        assert (~kr.asarray([5, -1]) ^ 3).numpy().tolist() == [-7, 3]

@@ -29,6 +29,7 @@ typedef JOIN(T, LANES) V;
 #define AT_LEAST(x, low) ((x) < (V)(low) ? (V)(low) : (x))
 #define CLAMPED(x, low, high) (AT_LEAST(x, low) > (V)(high) ? (V)(high) : AT_LEAST(x, low))
 #define SUMMED(a, b) ((a) + (b))
+#define MULTIPLIED(a, b) ((a) * (b))
 #define SLOPED(x, slope) ((x) < (V)(0) ? (x) * (slope) : (x))
 #define ELU(x) ((x) < (V)(0) ? expm1(x) : (x))
 #define SIGMOID(x) ((V)(1) / ((V)(1) + exp(-(x))))

@@ -19,7 +19,8 @@ _COMPARISONS = {
     "Greater": "a > b",
     "GreaterEqual": "a >= b",
 }
-# Not sin, cos or tan: beside a huge lane, PoCL's are wrong in the other lanes of a vector.
+# Never on vectors: beside a huge lane, PoCL's are wrong in the other lanes.
+_PERIODIC = {"Sin": "sin(x)", "Cos": "cos(x)", "Tan": "tan(x)"}
 _ANGLES = ("Asin", "Acos", "Atan")
 _HYPERBOLIC = ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 FLOAT_TABLES = (
@@ -47,6 +48,7 @@ FLOAT_TABLES = (
         "Sigmoid": "SIGMOID(x)",
     },
     {name: f"{name.lower()}(x)" for name in (*_ANGLES, *_HYPERBOLIC, "Log2", "Log10")},
+    _PERIODIC,
     {"LeakyRelu": "SLOPED(x, alpha_)"},
     {"ClipByValue": "CLAMPED(x, min_, max_)"},
     {
@@ -69,6 +71,7 @@ INTEGER_TABLES = (
         "Neg": "-(WRAPPING)x",
         "Square": "(WRAPPING)x * (WRAPPING)x",
         "Floor": "x",
+        "BitwiseNot": "~x",
         **_RECTIFIERS,
     },
     {
@@ -76,14 +79,18 @@ INTEGER_TABLES = (
         "Sub": "(WRAPPING)a - (WRAPPING)b",
         "Multiply": "(WRAPPING)a * (WRAPPING)b",
         "Pow": "INTEGER_POWER(a, b)",
+        "BitwiseAnd": "a & b",
+        "BitwiseOr": "a | b",
+        "BitwiseXor": "a ^ b",
         **_EXTREMES,
     },
     _COMPARISONS,
 )
+BOOLEAN_TABLES = ({"BitwiseNot": "!x"},)
 # By the op's name and the dtype's kind.
 CHOICES = {
     (name, kind): Choice(tuple(table.values()), index)
-    for kinds, tables in (("f", FLOAT_TABLES), ("iub", INTEGER_TABLES))
+    for kinds, tables in (("f", FLOAT_TABLES), ("iub", INTEGER_TABLES), ("b", BOOLEAN_TABLES))
     for kind in kinds
     for table in tables
     for index, name in enumerate(table)
@@ -95,7 +102,8 @@ def _elementwise(encoder: Encoder, task: Task) -> View:
     dtype = next(iter(inputs.values())).dtype
     scalars = {f"{name}_": scalar(value, dtype) for name, value in task.attrs.items()}
     y = encoder.empty(task.output.shape, task.output.dtype)
-    return map_into(encoder, y, CHOICES[task.name, dtype.kind], inputs, scalars, dtype.kind == "f")
+    packed = dtype.kind == "f" and task.name not in _PERIODIC
+    return map_into(encoder, y, CHOICES[task.name, dtype.kind], inputs, scalars, packed)
 
 
 def _has_row(task: Task) -> bool:

@@ -13,7 +13,10 @@ from kernelry_gpu.sources import source
 
 # What one work-item adds up. Short chains keep a GPU busy, and rounding errors from piling up.
 _CHAIN = 64
-_COMBINE = {"Sum": "SUMMED", "Mean": "SUMMED", "Max": "LARGER", "Min": "SMALLER"}
+_COMBINE = {"Sum": "SUMMED", "Mean": "SUMMED", "Prod": "MULTIPLIED"}
+_COMBINE |= {"Max": "LARGER", "Any": "LARGER", "Min": "SMALLER", "All": "SMALLER"}
+# The result over no elements.
+_OF_NOTHING = {"Sum": 0, "Mean": math.nan, "Prod": 1, "Any": 0, "All": 1}
 
 
 def extreme(dtype: DType, sign: int) -> np.generic:
@@ -58,9 +61,12 @@ def _shorten(encoder: Encoder, name: str, x: View, run: list[int], left: int, di
     interleaved = not tuning.coarse and pieces > 1
     walk = (1, pieces) if interleaved else (_CHAIN, 1)
     combine = _COMBINE[name]
-    start = scalar(0, dtype) if combine == "SUMMED" else extreme(dtype, 1 if name == "Min" else -1)
-    if combine == "SUMMED" and dtype.kind == "i":
-        dtype = np.dtype(f"u{dtype.itemsize}")  # signed overflow is undefined in C
+    if combine in ("LARGER", "SMALLER"):
+        start = extreme(dtype, 1 if combine == "SMALLER" else -1)
+    else:
+        start = scalar(int(name == "Prod"), dtype)
+        if dtype.kind == "i":
+            dtype = np.dtype(f"u{dtype.itemsize}")  # signed overflow is undefined in C
     program = source("reduce", dtype=dtype, lanes=lanes, COMBINE=combine)
     sizes = (count, pieces, width, steps, _CHAIN, *walk, 0 if after else length)
     strides = (span * length, span) if after else (span, lanes)
@@ -72,10 +78,10 @@ def _shorten(encoder: Encoder, name: str, x: View, run: list[int], left: int, di
 def _reduction(encoder: Encoder, task: Task) -> View:
     x, (shape, dtype) = encoder.view(task.inputs["x"]), (task.output.shape, task.output.dtype)
     if x.size == 0:
-        return fill(encoder, encoder.empty(shape, dtype), math.nan if task.name == "Mean" else 0)
+        return fill(encoder, encoder.empty(shape, dtype), _OF_NOTHING.get(task.name, 0))
     return reshaped(encoder, reduce(encoder, task.name, x, task.attrs["axes"]), shape)
 
 
 kernel("Sum", dtypes=NUMBERS)(_reduction)
-kernel("Mean", dtypes=FLOATS)(_reduction)
-kernel("Max", "Min", dtypes=ORDERED)(_reduction)
+kernel("Mean", "Prod", dtypes=FLOATS)(_reduction)
+kernel("Max", "Min", "All", "Any", dtypes=ORDERED)(_reduction)
