@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from timing import interleave, processor, require_agreement
 
 import kernelry as kr
+from timing import interleave, processor, require_agreement
 
 Feeds = dict[str, np.ndarray]
 Run = Callable[[], Sequence[np.ndarray]]

@@ -4,10 +4,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-import kernelry_wasm
 import numpy as np
 
 import kernelry as kr
+import kernelry_wasm
 
 module = kernelry_wasm.Module(Path(__file__).with_name("softsign.wat"))
 

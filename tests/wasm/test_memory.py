@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernelry_wasm.heap import Heap
 
 import kernelry as kr
 import layer_cases
+from kernelry_wasm.heap import Heap
 from oracles import assert_close
 
 GIB = 1 << 30

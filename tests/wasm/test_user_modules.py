@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 import wasmtime
-from kernelry_wasm import Module
 
 import kernelry as kr
+from kernelry_wasm import Module
 
 MEMORY = '(import "env" "memory" (memory 1))'
 # Adds the float at address 8, which is the module's static data, to one element.
