@@ -144,3 +144,34 @@ def test_a_step_may_read_many_values_in_any_order(reads):
     model = kr.Model(program, optimize=True, backend=None)
     for x in (1, 2, 0, 1):
         assert float(model(x)) == x + x * sum(range(reads))
+
+
+PAD = "(float[2] x, float v) => (float[4] y) { a = Pad(x, pads, v) y = Mul(a, v) }"
+LOOP = """(float[2] x) => (float[2] y) {
+    y = Loop("", "", x) <body = step (int64 i, bool go, float[2] old) => (bool more, float[2] new) {
+        new = Add(old, old) sum = ReduceSum<keepdims=0>(new) more = Less(sum, limit)
+    }>
+}"""
+KEPT_SCORES = """(float[1,1,2] s) => (float[] y) {
+    rows = NonMaxSuppression(boxes, s, most) at = Gather<axis=1>(rows, two)
+    y = Gather<axis=2>(s, at)
+}"""
+
+
+def test_a_gradient_through_a_value_that_is_read_is_refused(load):
+    pad = load(PAD, pads=[1, 1])
+    scores = load(KEPT_SCORES, boxes=[[[0.0, 0, 1, 1], [2, 2, 3, 3]]], most=[2], two=2)
+    for op, function, x in (
+        ("Pad", lambda v: pad([1, 2], v), 3.0),
+        ("Loop", load(LOOP, limit=1e6), [1.0, 1.0]),
+        ("NonMaxSuppression", scores, [[[0.9, 0.8]]]),
+    ):
+        with pytest.raises(kr.KernelryError, match=f"{op} node .* being differentiated"):
+            kr.grad(lambda x, f=function: kr.sum(f(x)))(kr.asarray(np.float32(x)))
+
+
+def test_a_gradient_passes_by_a_value_that_is_read(load):
+    pad, x = load(PAD, pads=[1, 1]), kr.asarray(np.float32([1, 2]))
+    assert kr.grad(lambda x: kr.sum(pad(x, 3)))(x).tolist() == [3, 3]
+    loop = load(LOOP, limit=20.0)
+    assert kr.grad(lambda x: kr.sum(loop(x)))(x).tolist() == [8, 8]

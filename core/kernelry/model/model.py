@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelry.engine.backends import get_backend
 from kernelry.engine.dtypes import Array
-from kernelry.engine.errors import ModelError, choices
+from kernelry.engine.errors import ModelError, TraceError, choices
 from kernelry.engine.scope import changed, current_scope
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.program import Program, TensorInfo
@@ -145,13 +145,20 @@ class Model:
     ) -> tuple[Stage, list[Tensor]]:
         count = len(pause.awaited)
         try:
-            data = tuple([tensor.numpy().tobytes() for tensor in results[:count]])
+            # Through NumPy, so that a tensor which is being differentiated is refused.
+            data = tuple([np.asarray(tensor).tobytes() for tensor in results[:count]])
         except DataNeeded as error:
             error.args = (
                 f"The model takes a shape from its inputs' values, at {pause.work.steps[0].label}, "
                 "and a traced tensor has none. Call it outside jit, or make that input static.",
             )
             raise
+        except TraceError as error:
+            raise TraceError(
+                f"grad: {pause.work.steps[0].label} reads a value that is being differentiated, "
+                "and the rest of the model would treat it as a constant and drop its gradient. "
+                "Differentiate only by inputs that this node does not depend on."
+            ) from error
         build = partial(build_stage, improve=self._improve, compiled=compiled)
         stage = self._continuations.get((pause, data), lambda: build(pause.resume(data)))
         return stage, results[count:]
