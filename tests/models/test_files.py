@@ -70,8 +70,11 @@ def test_external_weights(external):
     weights.write_bytes(weights.read_bytes()[:-1])
     with pytest.raises(kr.ModelError, match="takes 8 bytes, but 7 are stored"):
         kr.load(external)
+    weights.write_bytes(BAD_FILES["Git LFS pointer"])
+    with pytest.raises(kr.ModelError, match="kept in 'weights', is a Git LFS pointer"):
+        kr.load(external)
     weights.unlink()
-    with pytest.raises(kr.ModelError, match="kept in 'weights', cannot be read"):
+    with pytest.raises(kr.ModelError, match="kept in 'weights', is missing"):
         kr.load(external)
 
 
@@ -85,7 +88,23 @@ def test_external_weights_must_lie_in_the_models_folder(external, tmp_path):
             kr.load(external)
 
 
+def test_a_link_out_of_the_folder_is_followed_only_to_where_the_model_lies(external, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    weights = external.with_name("weights")
+    weights.symlink_to(weights.rename(store / "1"))
+    with pytest.raises(kr.ModelError, match=r"is a link to .* outside the model's folder"):
+        kr.load(external)
+    external.symlink_to(external.rename(store / "2"))
+    assert kr.load(external)([1, 2]).numpy().tolist() == [3, 5]
+
+
+def with_empty_weight(*dims):
+    return edited(lambda graph: graph.initializer.add(name="e", data_type=1, dims=dims))
+
+
 BAD_FILES = {
+    "more bytes than any file": with_empty_weight(0, 2**62, 2**62),
+    "65 dimensions": with_empty_weight(*[0] * 65),
     "it is empty": b"",
     "not an ONNX model": b"\x89PNG\r\n\x1a\n" + bytes(100),
     "cut off": SCALE[:40],

@@ -96,3 +96,27 @@ def test_an_endless_loop_is_an_error():
     }"""
     with pytest.raises(kr.ModelError, match="has not ended after 10000 iterations"):
         kr.load(parsed(text))(1.0)
+
+
+def test_unsupported_types_do_not_hide_unsupported_ops():
+    text = """(float[2] x) => (float[2] y) {
+        a = Foo(x)  c = Constant<value=bfloat16[1] {1}>()
+        y = If(a) <
+            then_branch = yes () => (seq(float[2]) r) { r = Bar(x) },
+            else_branch = no () => (float[2] s) { s = Baz(x) }
+        >
+    }"""
+    with pytest.raises(kr.ModelError, match=r"Bar .*Baz .*Foo .*type bfloat16.*'r' is a sequence"):
+        kr.load(parsed(text))
+    with pytest.raises(kr.ModelError, match="unsupported type bfloat16"):
+        kr.load(parsed("() => (float y) { y = Constant<value=bfloat16[1] {1}>() }"))
+
+
+@pytest.mark.parametrize(("condition", "expected"), [('""', 8), ("yes", 2)])
+def test_a_counted_loop_heeds_its_body_only_if_it_has_a_condition(load, condition, expected):
+    text = f"""(float x) => (float y) {{
+        y = Loop(n, {condition}, x) <body = step (int64 i, bool go, float v) => (bool c, float w) {{
+            c = Not(yes) w = Add(v, v)
+        }}>
+    }}"""
+    assert float(load(text, n=3, yes=True)(1.0)) == expected

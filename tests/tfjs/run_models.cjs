@@ -1,6 +1,7 @@
 // Runs graph models in TF.js. Arguments: BACKEND JOBS.json
 // A job is {folder, inputs: {name: {shape, dtype, data}}, outputs}, with data in base64. Its
 // result, {name: tensor} in the same form or else an error's text, goes to JOBS.json.out.
+// Where outputs is null, `predict` takes the inputs in order, and results are named by position.
 const fs = require("node:fs");
 const path = require("node:path");
 const tf = require("@tensorflow/tfjs");
@@ -30,6 +31,9 @@ function encoded(tensor) {
 
 async function run({ folder, inputs, outputs }) {
   const model = await load(folder);
+  if (outputs === null) {
+    return { ...[model.predict(Object.values(inputs).map(decoded))].flat().map(encoded) };
+  }
   const feeds = Object.fromEntries(Object.entries(inputs).map(([name, x]) => [name, decoded(x)]));
   const results = [await model.executeAsync(feeds, outputs)].flat();
   return Object.fromEntries(outputs.map((name, i) => [name, encoded(results[i])]));

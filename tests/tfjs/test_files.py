@@ -183,6 +183,12 @@ BAD_DOCUMENTS = [
     ("outputs needs the value 'z'", top(signature={"outputs": {"z": {"name": "z"}}})),
     ("cycle", more(node("a", "Neg", "b"), node("b", "Neg", "a"), node("c", "Neg", "b"))),
     ("cycle", more(node("a", "Add", "y", "b"), node("b", "Neg", "a"))),
+    ("cycle", more(node("a", "Add", "x", "b"), node("b", "Neg", "a"))),
+    ("cycle", more(node("a", "Neg", "y", "^b"), node("b", "Neg", "a"), node("c", "Neg", "b"))),
+    (
+        r"unsupported ops: Hash \(1 node\).*input 's' has the unsupported type DT_STRING",
+        more(node("s", "Placeholder", dtype="DT_STRING"), node("h", "Hash", "s")),
+    ),
     ("Neg node 'a' needs the value 'z'", more(node("a", "Neg", "z"))),
     ("'y' is given to two nodes", more(node("y", "Neg", "x"))),
     ("must be strings", more({"name": "a"})),
@@ -247,3 +253,22 @@ def test_a_disposed_model_holds_no_memory(tmp_path):
     model.run({"x": X})
     kr.dispose(model)
     assert kr.memory() == before
+
+
+def test_a_link_out_of_the_folder_is_followed_only_to_where_the_model_lies(tmp_path):
+    folder, store = scaling(tmp_path / "model"), tmp_path / "store"
+    store.mkdir()
+    (tmp_path / "alias").symlink_to(folder)
+    assert answer(tmp_path / "alias") == [2, 6, 12]
+    (folder / "weights.bin").symlink_to((folder / "weights.bin").rename(store / "1"))
+    with pytest.raises(kr.ModelError, match=r"is a link to .* outside the model's folder"):
+        kr.load(folder)
+    (folder / "model.json").symlink_to((folder / "model.json").rename(store / "2"))
+    assert answer(folder) == [2, 6, 12]
+
+
+def test_with_a_signature_a_cycle_counts_if_an_output_waits_for_it(tmp_path):
+    edit = more(node("a", "Neg", "y", "^b"), node("b", "NoOp", "^a"))
+    assert answer(scaling(tmp_path, signature={"outputs": {"y": {}}}, edit=edit)) == [2, 6, 12]
+    with pytest.raises(kr.ModelError, match="cycle"):
+        kr.load(scaling(tmp_path, signature={"outputs": {"a": {}}}, edit=edit))

@@ -11,7 +11,7 @@ import kernelry as kr
 from image_models import model_path
 from kernelry.cli import main
 from onnx_models import onnx_runtime, parsed
-from tfjs.graph_models import sample
+from tfjs.graph_models import node, placeholder, sample, write
 from tfjs.real_tfjs import assert_close, run_in_tfjs
 
 _rng = np.random.default_rng(0)
@@ -223,3 +223,42 @@ def test_the_command_quantizes_and_spares_its_source(tmp_path, monkeypatch, caps
         (line,) = capsys.readouterr().err.splitlines()
         assert message in line
     assert contents(tmp_path) == before
+
+
+def test_a_layers_model_is_not_overwritten(tmp_path):
+    before = contents(write(tmp_path, [], modelTopology={"model_config": {}}))
+    with pytest.raises(kr.ModelError, match="layers model"):
+        kr.load(NETWORK).save(tmp_path, SHAPES)
+    assert contents(tmp_path) == before
+
+
+def test_an_earlier_shard_stays_only_if_another_json_file_names_it(tmp_path):
+    model = kr.load(NETWORK)
+    model.save(tmp_path, SHAPES)
+    (tmp_path / "copy.json").write_text(json.dumps(document(tmp_path)))
+    (tmp_path / "labels.json").write_text("[]")
+    for _ in range(3):
+        model.save(tmp_path, SHAPES)
+        assert len(list(tmp_path.glob("*.bin"))) == 2
+    assert_close(kr.load(tmp_path / "copy.json")(X).numpy(), kr.load(tmp_path)(X).numpy())
+
+
+def test_metadata_is_kept_without_the_old_signature(tmp_path):
+    kept = {"labels": ["cat", "dog"], "structuredOutputKeys": ["scores"]}
+    old = {**kept, "signature": {"outputs": {"y": {}}}, "originalNames": {"gone": "a:b"}}
+    write(tmp_path, [placeholder("x", [2]), node("y", "Neg", "x")], userDefinedMetadata=old)
+    kr.load(tmp_path).save(tmp_path)
+    assert document(tmp_path)["userDefinedMetadata"] == kept
+
+
+def test_names_like_integers_keep_their_order_in_tfjs(tmp_path):
+    text = """(float[1] x, float[1] "1") => (float[1] "20", float[1] "3")
+        { "20" = Sub(x, "1")  "3" = Neg(x) }"""
+    kr.load(parsed(text)).save(tmp_path)
+    five, two = np.float32([5]), np.float32([2])
+    feeds = {"x": five, "1": two}
+    jobs = [(tmp_path, {"first": five, "second": two}, None), (tmp_path, feeds, ["20", "3"])]
+    by_position, by_name = run_in_tfjs(jobs)
+    assert [y.tolist() for y in by_position.values()] == [[3], [-5]]
+    for results in (by_name, kr.load(tmp_path).run(feeds)):
+        assert {name: y.tolist() for name, y in results.items()} == {"20": [3], "3": [-5]}

@@ -11,6 +11,8 @@ from kernelry.engine.errors import KernelryError, ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.tracing import DataNeeded
 
+_MAX_FAULTS_LISTED = 5
+
 
 class TensorInfo(NamedTuple):
     """A model's input or output. A free length is None, and so is a shape of unknown rank."""
@@ -84,6 +86,14 @@ class Program:
                 needed.update(filter(None, step.inputs))
                 steps.append(step)
         return steps[::-1]
+
+
+def refuse_unsupported(ops: Mapping[str, int], faults: Sequence[str], advice: str = "") -> None:
+    """One error for the `ops`, with their counts of nodes, and for the first other `faults`."""
+    listed = ", ".join(f"{op} ({n} node{'s' * (n > 1)})" for op, n in sorted(ops.items()))
+    sentences = [f"it uses unsupported ops: {listed}.{advice}"] if ops else []
+    if sentences := sentences + list(dict.fromkeys(faults))[:_MAX_FAULTS_LISTED]:
+        raise ModelError(" Also, ".join(sentences))
 
 
 def in_running_order(

@@ -9,9 +9,8 @@ from typing import BinaryIO
 from kernelry.engine.backends import device_of
 from kernelry.engine.errors import ModelError
 from kernelry.formats.program import Program
+from kernelry.formats.weight_files import refuse_lfs_pointer
 from kernelry.model.model import Model
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def load(
@@ -48,24 +47,23 @@ def _read_path(path: Path) -> Program:
         if not path.exists():
             raise ModelError("it is a folder with no model.json. Pass the path of a model file.")
     with path.open("rb") as stream:
-        return _read(stream if stream.seekable() else io.BytesIO(stream.read()), path.parent)
+        return _read(stream if stream.seekable() else io.BytesIO(stream.read()), path)
 
 
 def _is_json(start: bytes) -> bool:
     return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith(("{", "["))
 
 
-def _read(stream: BinaryIO, folder: Path | None) -> Program:
+def _read(stream: BinaryIO, model_file: Path | None) -> Program:
     start = stream.read(1024)
     if not start:
         raise ModelError("it is empty. Copy or export it again.")
-    if start.startswith(_LFS_POINTER):
-        raise ModelError("it is a Git LFS pointer, not the model. Fetch that with: git lfs pull")
+    refuse_lfs_pointer("it", start)
     # The readers are not paid for by `import kernelry`.
     if _is_json(start):
         from kernelry.formats.tfjs.reader import read_tfjs
 
-        return read_tfjs(start + stream.read(), folder)
+        return read_tfjs(start + stream.read(), model_file)
     from kernelry.formats.onnx.reader import read_onnx
 
-    return read_onnx(stream, folder)
+    return read_onnx(stream, model_file)

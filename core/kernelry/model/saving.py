@@ -34,7 +34,8 @@ def save(program: Program, folder: Path, input_shapes: Any, quantize: str | None
                 f"{stage.pause.work.steps[0].label} depends on the values of the inputs, "
                 "and only a graph of fixed shapes can be written."
             )
-        document, weights = write_tfjs(stage.graph, inputs, outputs, quantize)
+        metadata = program.metadata.get("userDefinedMetadata")
+        document, weights = write_tfjs(stage.graph, inputs, outputs, quantize, metadata)
         write_folder(
             folder, {**document, "convertedBy": f"kernelry {version('kernelry')}"}, weights
         )

@@ -8,6 +8,7 @@ from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
 
+from kernelry.engine.conversion import as_tensor
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx import schema_functions
@@ -15,7 +16,7 @@ from kernelry.formats.onnx.idioms import with_idioms_replaced
 from kernelry.formats.onnx.registry import IMPORTERS, importer_for
 from kernelry.formats.onnx.subgraphs import Body, with_subgraphs
 from kernelry.formats.onnx.tensors import read_tensor, tensor_info
-from kernelry.formats.program import Step
+from kernelry.formats.program import Step, TensorInfo, refuse_unsupported
 
 _MAX_CALL_DEPTH = 64
 
@@ -33,23 +34,19 @@ class Context:
     """What the nodes of one graph or function mean. `arguments` are the caller's attributes."""
 
     opsets: Mapping[str, int]
-    folder: Path | None = None
+    model_file: Path | None = None
     functions: Mapping[tuple[str, str, str], Any] = field(default_factory=dict)
     arguments: Mapping[str, Any] = field(default_factory=dict)
     depth: int = 0
     unsupported: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
     calls: Iterator[int] = field(default_factory=count)
 
     def checked_steps(self, nodes: Iterable[Any]) -> list[Step]:
         """The steps, or one error for all that is unsupported, however deep it lies."""
         steps = self._steps(nodes)
-        if self.unsupported:
-            counts = sorted(self.unsupported.items())
-            listed = ", ".join(f"{op} ({n} node{'s' * (n > 1)})" for op, n in counts)
-            raise ModelError(
-                f"it uses unsupported ops: {listed}. "
-                "You can supply them with kernelry.onnx_backend.register_importer."
-            )
+        advice = " You can supply them with kernelry.onnx_backend.register_importer."
+        refuse_unsupported(self.unsupported, self.faults, advice)
         return steps
 
     def _steps(self, nodes: Iterable[Any]) -> list[Step]:
@@ -95,7 +92,7 @@ class Context:
             case attr.STRING:
                 return attr.s.decode(errors="replace")
             case attr.TENSOR:
-                return read_tensor(attr.t, self.folder)
+                return self._tensor(attr.t)
             case attr.GRAPH:
                 return self._subgraph(attr.g)
             case attr.FLOATS:
@@ -106,11 +103,26 @@ class Context:
                 return tuple(text.decode(errors="replace") for text in attr.strings)
         return f"<{attr.AttributeType.Name(attr.type).lower()}>"
 
+    def _tensor(self, proto: Any) -> Tensor:
+        """A fault is noted and a stand-in given, so that the nodes after it are checked too."""
+        try:
+            return read_tensor(proto, self.model_file)
+        except ModelError as error:
+            self.faults.append(str(error))
+            return as_tensor("load", 0)
+
+    def _output_info(self, value: Any) -> TensorInfo:
+        try:
+            return tensor_info(value, "subgraph's output")
+        except ModelError as error:
+            self.faults.append(str(error))
+            return TensorInfo(value.name, None, None)
+
     def _subgraph(self, graph: Any) -> Body:
         return Body.of(
             [value.name for value in graph.input],
-            [tensor_info(value, "subgraph's output") for value in graph.output],
-            {proto.name: read_tensor(proto, self.folder) for proto in graph.initializer},
+            [self._output_info(value) for value in graph.output],
+            {proto.name: self._tensor(proto) for proto in graph.initializer},
             self._steps(graph.node),
         )
 

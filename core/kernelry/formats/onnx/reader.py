@@ -17,18 +17,18 @@ _FIRST_IR_WITH_DEFAULTS = 4
 _METADATA = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 
 
-def read_onnx(stream: BinaryIO, folder: Path | None) -> Program:
-    """`folder` is where external weights are looked for."""
+def read_onnx(stream: BinaryIO, model_file: Path | None) -> Program:
+    """External weights are looked for beside `model_file`."""
     model, spans = parse_model(stream)
     graph, opsets = model.graph, _opsets(model)
     functions = {
         (domain_of(f.domain), f.name, getattr(f, "overload", "")): f for f in model.functions
     }
-    steps = Context(opsets, folder, functions).checked_steps(graph.node)
+    steps = Context(opsets, model_file, functions).checked_steps(graph.node)
     if graph.sparse_initializer:
         raise ModelError("sparse initializers are not supported. Export them as dense tensors.")
     weights = {
-        proto.name: read_tensor(proto, folder, span)
+        proto.name: read_tensor(proto, model_file, span)
         for proto, span in zip(graph.initializer, spans, strict=True)
     }
     declared = [tensor_info(value, "input") for value in graph.input]

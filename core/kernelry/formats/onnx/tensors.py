@@ -15,6 +15,7 @@ from kernelry.engine.spec import Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.messages import Span
 from kernelry.formats.program import TensorInfo
+from kernelry.formats.weight_files import refuse_oversized, weight_file
 
 # TensorProto.DataType: our dtype, and the field that lists elements with that field's dtype.
 DTYPES: dict[int, tuple[DType, str, DType]] = {
@@ -57,17 +58,18 @@ def tensor_info(value: Any, role: str) -> TensorInfo:
     return TensorInfo(value.name, shape if tensor.HasField("shape") else None, dtype)
 
 
-def read_tensor(proto: Any, folder: Path | None, raw: Span | None = None) -> Tensor:
-    """A TensorProto's value. `folder` holds the model, and `raw` stands for its `raw_data`."""
+def read_tensor(proto: Any, model_file: Path | None, raw: Span | None = None) -> Tensor:
+    """A TensorProto's value. `raw` stands for its `raw_data`."""
     owner = f"the tensor {proto.name!r}"
     spec = Spec(tuple(proto.dims), dtype_of(proto.data_type, owner, proto))
     if any(length < 0 for length in spec.shape):
         raise ModelError(f"{owner} has the negative shape {spec.shape}.")
+    refuse_oversized(owner, spec.shape)
     if raw is None and proto.HasField("raw_data"):
         data = proto.raw_data
         raw = Span(io.BytesIO(data), 0, len(data))
     if proto.data_location == _EXTERNAL:
-        array = _read_external(proto, folder, spec, owner)
+        array = _read_external(proto, model_file, spec, owner)
     elif raw is not None:
         array = _read_raw(raw, spec, owner)
     else:
@@ -100,17 +102,12 @@ def _read_listed(proto: Any, spec: Spec, owner: str) -> Array:
     return items.view(spec.dtype) if per_element == 2 else items.astype(spec.dtype, copy=False)
 
 
-def _read_external(proto: Any, folder: Path | None, spec: Spec, owner: str) -> Array:
+def _read_external(proto: Any, model_file: Path | None, spec: Spec, owner: str) -> Array:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = Path(entries.get("location", ""))
     owner = f"{owner}, kept in {str(location)!r},"
-    if folder is None:
-        raise ModelError(f"{owner} cannot be found from the model's bytes. Pass its path.")
-    # Judged by its spelling: download caches make each file a link to a store elsewhere.
-    if location.anchor or ".." in location.parts:
-        raise ModelError(f"{owner} lies outside the model's folder, so it is not read.")
     try:
-        with (folder / location).open("rb") as stream:
+        with weight_file(owner, location, model_file).open("rb") as stream:
             start, length = int(entries.get("offset", 0)), int(entries.get("length", spec.nbytes))
             length = min(length, max(0, stream.seek(0, io.SEEK_END) - start))
             return _read_raw(Span(stream, start, length), spec, owner)

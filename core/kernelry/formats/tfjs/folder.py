@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ModelError
+from kernelry.formats.tfjs.nodes import is_layers_model
 
 # Browsers cache files up to this size.
 _SHARD_BYTES = 4 << 20
@@ -31,7 +32,12 @@ def write_folder(folder: Path, document: dict[str, Any], weights: Sequence[Array
     choices = ([f"group{g}-shard{i + 1}of{total}.bin" for i in range(total)] for g in count(1))
     names = next(each for each in choices if not any((folder / name).exists() for name in each))
     manifest = [{**group, "paths": names} for group in document["weightsManifest"] if weights]
-    text = json.dumps({**document, "weightsManifest": manifest}, allow_nan=False)
+    try:
+        text = json.dumps({**document, "weightsManifest": manifest}, allow_nan=False)
+    except ValueError:
+        raise ModelError(
+            "its metadata or attributes hold NaN or infinity, which JSON lacks."
+        ) from None
     folder.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".kernelry-", dir=folder if exists else folder.parent))
     try:
@@ -69,11 +75,12 @@ def _move_in(staged: Path, folder: Path, shards: Sequence[str]) -> None:
 
 
 def _shards_of_earlier_model(folder: Path) -> set[str]:
-    """Those that may be removed: none, if another JSON file might share them."""
+    """Those that may be removed: all that no other JSON file names."""
     if not (folder / _MODEL).exists():
         return set()
     try:
-        manifest = json.loads((folder / _MODEL).read_bytes())["weightsManifest"]
+        document = json.loads((folder / _MODEL).read_bytes())
+        manifest, layers = document["weightsManifest"], is_layers_model(document)
         paths = {
             path for group in manifest for path in group["paths"] if _SHARD_NAME.fullmatch(path)
         }
@@ -81,4 +88,10 @@ def _shards_of_earlier_model(folder: Path) -> set[str]:
         raise ModelError(
             f"it holds a {_MODEL} that is not a TF.js model. Move that, or name another folder."
         ) from None
-    return paths if len(list(folder.glob("*.json"))) == 1 else set()
+    if layers:
+        raise ModelError("it holds a TF.js layers model. Move that, or name another folder.")
+    for other in folder.glob("*.json"):
+        if other.name != _MODEL and other.is_file():
+            data = other.read_bytes()
+            paths -= set(_SHARD_NAME.findall(data.decode(json.detect_encoding(data), "ignore")))
+    return paths

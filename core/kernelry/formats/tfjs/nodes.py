@@ -56,6 +56,11 @@ class FileNode:
         return f"{self.op} node {self.name!r}"
 
 
+def is_layers_model(document: Mapping[str, Any]) -> bool:
+    keras = {"model_config", "class_name"}.intersection(document.get("modelTopology") or ())
+    return document.get("format") == "layers-model" or bool(keras)
+
+
 def value_name(reference: str) -> str:
     return reference.removesuffix(":0")
 

@@ -17,6 +17,7 @@ from kernelry.formats.tfjs.nodes import (
     decode_node,
     decode_shape,
     decode_type,
+    is_layers_model,
     split_reference,
     value_name,
 )
@@ -34,8 +35,8 @@ class _Port(NamedTuple):
     info: TensorInfo
 
 
-def read_tfjs(text: bytes, folder: Path | None) -> Program:
-    """`folder` is where the shards are looked for."""
+def read_tfjs(text: bytes, model_file: Path | None) -> Program:
+    """The shards are looked for beside `model_file`."""
     document = _parsed(text)
     nodes = _nodes(document)
     try:
@@ -50,10 +51,10 @@ def read_tfjs(text: bytes, folder: Path | None) -> Program:
         raise ModelError(f"its signature is damaged: {error}.") from None
     wanted = _unique(port.info for port in outputs) or _ends(nodes)
     if not wanted:
-        steps = steps_of([node for node in nodes.values() if node.inputs], ())
-        in_running_order(steps, [name for name, node in nodes.items() if not node.inputs], ())
+        steps_of([node for node in nodes.values() if node.inputs], ())
+        _refuse_cycles(nodes, {})
         raise ModelError("its graph has no outputs.")
-    arrays = read_weights(document.get("weightsManifest"), folder)
+    arrays = read_weights(document.get("weightsManifest"), model_file)
     fed = {port.info.name: port.info for port in inputs}
     needed = _ancestors(nodes, wanted, fed)
     try:
@@ -61,6 +62,8 @@ def read_tfjs(text: bytes, folder: Path | None) -> Program:
     except ModelError:
         # As in TF.js, a node that no output needs may be of any kind.
         program = _program(needed, needed, arrays, fed, wanted)
+    # With no signature, a cycle could hide the very nodes that were meant as outputs.
+    _refuse_cycles(_ancestors(nodes, wanted, fed, ordering=True) if outputs else nodes, fed)
     program = replace(program, metadata={k: document[k] for k in _METADATA if document.get(k)})
     return _with_aliases(_renamed(program, names) if names else program, inputs, outputs, names)
 
@@ -83,7 +86,7 @@ def _nodes(document: Mapping[str, Any]) -> dict[str, FileNode]:
         raise ModelError(
             "it is JSON, but has no modelTopology. Pass the model.json of a TF.js graph model."
         )
-    if document.get("format") == "layers-model" or {"model_config", "class_name"} & set(topology):
+    if is_layers_model(document):
         raise ModelError(
             "it is a TF.js layers model, and only graph models are read. Convert it with: "
             "tensorflowjs_converter --input_format tfjs_layers_model "
@@ -124,15 +127,30 @@ def _ends(nodes: Mapping[str, FileNode]) -> list[TensorInfo]:
 
 
 def _ancestors(
-    nodes: Mapping[str, FileNode], outputs: Sequence[TensorInfo], fed: Mapping[str, TensorInfo]
+    nodes: Mapping[str, FileNode],
+    outputs: Sequence[TensorInfo],
+    fed: Mapping[str, TensorInfo],
+    *,
+    ordering: bool = False,
 ) -> dict[str, FileNode]:
+    """With `ordering`, those too that must only run earlier."""
     pending, seen = [info.name for info in outputs], set(fed)
     while pending:
         name = split_reference(pending.pop())[0]
         if name not in seen and name in nodes:
             seen.add(name)
-            pending += nodes[name].inputs
+            pending += nodes[name].inputs + (nodes[name].runs_after if ordering else ())
     return {name: node for name, node in nodes.items() if name in seen}
+
+
+def _refuse_cycles(nodes: Mapping[str, FileNode], fed: Mapping[str, TensorInfo]) -> None:
+    """Control edges count. A loop's way back, through NextIteration, does not."""
+    steps = []
+    for name, node in nodes.items():
+        cut = name in fed or node.op == "NextIteration"
+        earlier = () if cut else (split_reference(x)[0] for x in (*node.inputs, *node.runs_after))
+        steps.append(Step(node.label, tuple(x for x in earlier if x in nodes), (name,), tuple))
+    in_running_order(steps, (), ())
 
 
 def _program(
@@ -159,7 +177,13 @@ def _program(
         elif name not in fed:
             computed.append(node)
     names = [info.name for info in outputs]
-    steps = steps_of(computed, names)
+    faults = [
+        f"the input {name!r} has the unsupported type {kind}."
+        for name in infos
+        if nodes[name].op.startswith("Placeholder")
+        and isinstance(kind := nodes[name].attrs.get("dtype"), str)
+    ]
+    steps = steps_of(computed, names, faults)
     weights = {name: _weight(source, arrays) for name, source in sources.items()}
     return Program(
         inputs=[info for info in infos.values() if info.name not in weights],
@@ -173,8 +197,6 @@ def _program(
 def _input(node: FileNode, declared: TensorInfo | None) -> TensorInfo:
     shape, dtype = declared[1:] if declared else (None, None)
     shape, dtype = node.attrs.get("shape", shape), node.attrs.get("dtype", dtype)
-    if isinstance(dtype, str):
-        raise ModelError(f"the input {node.name!r} has the unsupported type {dtype}.")
     return TensorInfo(node.name, shape, dtype)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ModelError
 from kernelry.formats.tfjs.nodes import DTYPES
+from kernelry.formats.weight_files import refuse_oversized, weight_file
 
-_LFS_POINTER = b"version https://git-lfs"
 _DECODED = {dtype.name: dtype for dtype in DTYPES}
 _QUANTIZED = {
     "uint8": ("float32", "int32"),
@@ -37,7 +37,7 @@ class _Weight:
         return math.prod(self.shape) * self.stored.itemsize
 
 
-def read_weights(manifest: Any, folder: Path | None) -> dict[str, Array | None]:
+def read_weights(manifest: Any, model_file: Path | None) -> dict[str, Array | None]:
     """Each weight by its name; None for one of strings."""
     if not isinstance(manifest, list):
         raise ModelError("it has no list called weightsManifest. Convert the model again.")
@@ -47,7 +47,7 @@ def read_weights(manifest: Any, folder: Path | None) -> dict[str, Array | None]:
         if not isinstance(paths, list) or not isinstance(entries, list):
             raise ModelError("a group in its weightsManifest lacks a list of paths or of weights.")
         weights = [_declared(entry) for entry in entries]
-        data, start = _joined(paths, folder, weights), 0
+        data, start = _joined(paths, model_file, weights), 0
         for weight in weights:
             if weight.name in arrays:
                 raise ModelError(f"the weight {weight.name!r} is listed twice.")
@@ -66,8 +66,7 @@ def _declared(entry: Any) -> _Weight:
         shape = [int(n) if type(n) is float and n.is_integer() else n for n in shape]
     if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
         raise ModelError(f"the weight {name!r} has the invalid shape {shape}.")
-    if len(shape) > 32 or math.prod(filter(None, shape)) >= 2**60:
-        raise ModelError(f"the weight {name!r} has shape {shape}, more bytes than any file holds.")
+    refuse_oversized(f"the weight {name!r}", shape)
     if dtype == "string":
         return _Weight(name, tuple(shape), None, _STRING_LENGTH)
     if dtype not in _DECODED:
@@ -96,8 +95,8 @@ def _quantized(
     return np.dtype(stored), (float(given["scale"]), float(given["min"]))
 
 
-def _joined(paths: Sequence[Any], folder: Path | None, weights: Sequence[_Weight]) -> Array:
-    files = [_located(path, folder) for path in paths]
+def _joined(paths: Sequence[Any], model_file: Path | None, weights: Sequence[_Weight]) -> Array:
+    files = [_located(path, model_file) for path in paths]
     sizes = [file.stat().st_size for file in files]
     needed = sum(weight.least_bytes for weight in weights)
     if sum(sizes) < needed or all(weight.dtype is not None for weight in weights):
@@ -109,30 +108,12 @@ def _joined(paths: Sequence[Any], folder: Path | None, weights: Sequence[_Weight
     return data[:start]
 
 
-def _located(path: Any, folder: Path | None) -> Path:
+def _located(path: Any, model_file: Path | None) -> Path:
     if not isinstance(path, str) or "\0" in path:
         raise ModelError(f"its weightsManifest lists {path!r}, which is not a path.")
-    # Judged by its spelling: download caches make each file a link to a store elsewhere.
-    spelt = PureWindowsPath(path)
-    if spelt.anchor or ".." in spelt.parts or "://" in path:
-        raise ModelError(
-            f"the shard {path!r} lies outside the model's folder, so it is not read. "
-            "Move it there, and mend its path in weightsManifest."
-        )
-    if folder is None:
-        raise ModelError(
-            f"the shard {path!r} cannot be found from the model's bytes. Pass its path."
-        )
-    file = folder.joinpath(*spelt.parts)
-    if not file.is_file():
-        raise ModelError(f"the shard {path!r} is missing. Put it in {str(folder)!r}.")
-    with file.open("rb") as stream:
-        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ModelError(
-                f"the shard {path!r} is a Git LFS pointer, not the weights. "
-                "Fetch those with: git lfs pull"
-            )
-    return file
+    if "://" in path:
+        raise ModelError(f"the shard {path!r} is a URL outside the model's folder. Put it there.")
+    return weight_file(f"the shard {path!r}", PureWindowsPath(path), model_file)
 
 
 def _require_size(paths: Sequence[str], needed: int, found: int) -> None:

@@ -9,7 +9,7 @@ import kernelry.formats.tfjs.importers  # noqa: F401 - fills the table
 from kernelry.engine.dispatch import as_tuple
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.program import Step
+from kernelry.formats.program import Step, refuse_unsupported
 from kernelry.formats.tfjs.dilation import dilated_convolution
 from kernelry.formats.tfjs.nodes import FileNode, narrowed, split_reference
 from kernelry.formats.tfjs.registry import IMPORTERS, attributes_of
@@ -18,8 +18,10 @@ from kernelry.ops.promotion import cast
 _MAX_OUTPUTS = 1 << 16
 
 
-def steps_of(nodes: Sequence[FileNode], outputs: Iterable[str]) -> list[Step]:
-    """A step for each node. Refuses all that are unsupported at once."""
+def steps_of(
+    nodes: Sequence[FileNode], outputs: Iterable[str], faults: Sequence[str] = ()
+) -> list[Step]:
+    """A step for each node. Refuses all that are unsupported at once, with any other `faults`."""
     counts: Counter[str] = Counter()
     for reference in (*outputs, *(name for node in nodes for name in node.inputs)):
         name, index = split_reference(reference)
@@ -38,9 +40,7 @@ def steps_of(nodes: Sequence[FileNode], outputs: Iterable[str]) -> list[Step]:
         whole = dilated_convolution(node, by_name)
         inputs, function = whole or (node.inputs, partial(importer.function, **attrs))
         steps.append(Step(node.label, inputs, made, partial(_run, function, count)))
-    if unsupported:
-        listed = (f"{op} ({n} node{'s' * (n > 1)})" for op, n in sorted(unsupported.items()))
-        raise ModelError(f"it uses unsupported ops: {', '.join(listed)}.")
+    refuse_unsupported(unsupported, faults)
     return steps
 
 

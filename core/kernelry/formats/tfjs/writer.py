@@ -1,5 +1,6 @@
 """From a graph to model.json and its weights."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -24,6 +25,9 @@ from kernelry.ops.epilogue import FUSED_KERNELS
 QUANTIZATIONS = ("float16", "uint8")
 _PRODUCTS = {*FUSED_KERNELS, *FUSED_KERNELS.values()}
 _MIN_TABLE = 1024
+# In userDefinedMetadata: a key for each output, under which `predict` returns it.
+_OUTPUT_KEYS = "structuredOutputKeys"
+_INTEGER = re.compile("0|[1-9][0-9]{0,9}")
 
 
 def write_tfjs(
@@ -31,10 +35,12 @@ def write_tfjs(
     inputs: Mapping[str, str],
     outputs: Mapping[str, str],
     quantize: str | None = None,
+    metadata: object = None,
 ) -> tuple[dict[str, Any], list[Array]]:
     """The JSON, with no paths of shards yet, and the weights as they are stored.
 
     `inputs` and `outputs` give each name its key in the signature, in the graph's order.
+    `metadata` is the source's userDefinedMetadata.
     """
     graph = adapted(graph)
     own = _node_names([*inputs, *outputs])
@@ -61,9 +67,21 @@ def write_tfjs(
         "modelTopology": {"node": list(map(encode_node, draft.nodes)), "versions": {}},
         "weightsManifest": [{"paths": [], "weights": [entry for entry, _ in stored]}],
     }
+    extra = _still_true(metadata, len(outputs))
     if renamed := {node: name for name, node in own.items() if node != name}:
-        document["userDefinedMetadata"] = {ORIGINAL_NAMES: renamed}
+        extra[ORIGINAL_NAMES] = renamed
+    if extra:
+        document["userDefinedMetadata"] = extra
     return document, [array for _, array in stored]
+
+
+def _still_true(metadata: object, output_count: int) -> dict[str, Any]:
+    """The metadata, without what describes the source's inputs and outputs."""
+    given = metadata if isinstance(metadata, dict) else {}
+    stale = {"signature", ORIGINAL_NAMES}
+    if not isinstance(keys := given.get(_OUTPUT_KEYS), list) or len(keys) != output_count:
+        stale.add(_OUTPUT_KEYS)
+    return {key: value for key, value in given.items() if key not in stale}
 
 
 def _node_names(names: Sequence[str]) -> dict[str, str]:
@@ -91,6 +109,24 @@ def _add_nodes(draft: Draft, graph: Graph) -> None:
         raise ModelError(f"it uses ops that cannot be written for TF.js: {', '.join(listed)}.")
 
 
+def _order_keeping(keys: Mapping[str, str]) -> Mapping[str, str]:
+    """JavaScript lists an object's integer keys first, ascending, and `predict` goes by that list.
+
+    A key that is not its node's name stays, since callers could reach it in no other way.
+    """
+    given = list(keys.values())
+    integers = sorted(filter(_INTEGER.fullmatch, given), key=int)
+    if given[: len(integers)] == integers:
+        return keys
+    result = dict(keys)
+    for name in integers:
+        if keys.get(name) == name:
+            result[name] = f"{name}:0"
+            while result[name] in given:
+                result[name] += "_"
+    return result
+
+
 def _ports(keys: Mapping[str, str], own: Mapping[str, str], values: Sequence[Value]) -> Any:
     return {
         key: {
@@ -98,7 +134,7 @@ def _ports(keys: Mapping[str, str], own: Mapping[str, str], values: Sequence[Val
             "dtype": encode_type(value.dtype),
             "tensorShape": encode_shape(value.shape),
         }
-        for (name, key), value in zip(keys.items(), values, strict=True)
+        for (name, key), value in zip(_order_keeping(keys).items(), values, strict=True)
     }
 
 
