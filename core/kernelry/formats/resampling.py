@@ -29,4 +29,5 @@ def resample_axis(x: Tensor, axis: int, indices: Array, weights: Array | None = 
         take(x, taps[tap], axis=axis) * factors[tap].reshape(-1, *trailing)
         for tap in (np.flatnonzero(used) if used.any() else [0])
     )
-    return reduce(operator.add, terms)
+    total: Tensor = reduce(operator.add, terms)
+    return total

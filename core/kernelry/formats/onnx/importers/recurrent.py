@@ -20,14 +20,23 @@ Activation: TypeAlias = Callable[[Tensor], Tensor]
 # From one step's projected input and the states, to the next states. The output comes first.
 Cell: TypeAlias = Callable[..., list[Tensor]]
 
+
+def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return tanh(x * beta) * alpha
+
+
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "relu": relu,
     "tanh": tanh,
     "sigmoid": sigmoid,
-    "affine": lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta,
+    "affine": _affine,
     "leakyrelu": known.leaky_relu,
     "thresholdedrelu": known.thresholded_relu,
-    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: tanh(x * beta) * alpha,
+    "scaledtanh": _scaled_tanh,
     "hardsigmoid": known.hard_sigmoid,
     "elu": known.elu,
     "softsign": known.softsign,

@@ -58,8 +58,8 @@ def _sources(mode: str, length: int, count: int, scale: float, roi: Array) -> Ar
     if mode == "tf_crop_and_resize":
         start, end = roi
         if count == 1:
-            return at + 0.5 * (start + end) * (length - 1)
-        return start * (length - 1) + at * (end - start) * (length - 1) / (count - 1)
+            return np.asarray(at + 0.5 * (start + end) * (length - 1))
+        return np.asarray(start * (length - 1) + at * (end - start) * (length - 1) / (count - 1))
     if count == 1 and mode in ("align_corners", "pytorch_half_pixel"):
         return at
     if mode == "align_corners":
@@ -132,7 +132,7 @@ def resize(
     chosen = normalize_axes("Resize", axes or range(x.ndim), x.ndim)
     targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    regions = np.tile(np.float32([0, 1]), (len(chosen), 1))
+    regions = np.tile(np.array([0, 1], np.float32), (len(chosen), 1))
     if crops and roi is not None and roi.size:
         regions = roi.numpy().reshape(2, len(chosen)).T
     y, outside = x if mode == "nearest" else wide(x), np.zeros((1,) * x.ndim, bool)

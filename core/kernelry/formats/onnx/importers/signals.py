@@ -67,7 +67,8 @@ def mel_weights(
     output_datatype: int = 1,
 ) -> Tensor:
     count, points, hertz, *limits = (x.numpy().item() for x in (bands, length, rate, low, high))
-    mels = np.linspace(*np.log10(1 + np.array(limits) / 700), count + 2, endpoint=False)
+    lowest, highest = np.log10(1 + np.array(limits) / 700)
+    mels = np.linspace(lowest, highest, count + 2, endpoint=False)
     edges = (points + 1) * 700 * (10**mels - 1) // hertz
     bins, (left, peak, right) = (
         np.arange(points // 2 + 1)[:, None],
