@@ -105,3 +105,22 @@ def test_a_variable_that_is_not_an_argument_is_refused():
 def test_mistakes_are_named(f, message):
     with pytest.raises(kr.KernelryError, match=rf"custom_grad\(<lambda>\).*{message}"):
         kr.grad(lambda x: kr.sum(kr.custom_grad(f)(x, [x])))(X)
+
+
+@pytest.mark.parametrize("make", [kr.asarray, np.array])
+def test_backward_keeps_the_keyword_arrays_that_it_was_given(make):
+    scaled = kr.custom_grad(lambda x, *, w, more: (x * w, lambda dy: dy * w * more["w"]))
+
+    def f(x):
+        w = make(X)
+        y = scaled(x, w=w, more={"w": w})
+        w *= 10
+        return kr.sum(y)
+
+    assert kr.grad(f)(X).tolist() == [1, 4, 9]
+
+
+def test_a_variable_that_is_passed_by_keyword_is_refused():
+    scaled = kr.custom_grad(lambda x, *, w: (x * w, lambda dy: dy))
+    with pytest.raises(ValueError, match="not among its positional arguments"):
+        kr.grad(lambda w: scaled(w + 1, w=w))(1.0)

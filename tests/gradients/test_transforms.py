@@ -83,6 +83,11 @@ def test_python_may_branch_on_values_outside_jit():
         kr.jit(slope)(3.0)
 
 
+def test_a_jitted_function_is_inlined_under_grad_and_so_may_branch():
+    slope = kr.grad(kr.jit(lambda x: x * x if x > 0 else -x))
+    assert (slope(3.0).item(), slope(-3.0).item()) == (6, -1)
+
+
 @pytest.mark.parametrize("order", ["ggg", "jggg", "gjgg", "ggjg", "gggj", "jgjgjgj"])
 def test_jit_and_grad_nest_in_any_order(backend, order):
     def f(x):

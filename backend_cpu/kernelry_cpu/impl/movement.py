@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import kernelry as kr
-from kernelry_cpu.impl.backend import Array, implements, widened
+from kernelry_cpu.impl.backend import Array, implements
 
 Ints = tuple[int, ...]
 
@@ -66,8 +66,10 @@ def scatter(x: Array, indices: Array, updates: Array, axis: int, add: bool) -> A
     check_indices(indices, x.shape, axis, "Scatter")
     where: Any = (*[slice(None)] * axis, indices.astype(np.intp, copy=False))
     if add:
-        y = np.array(widened(x))
-        np.add.at(y, where, updates)
+        # Updates are added one by one, so a narrow sum would drift where an index repeats.
+        wide = np.result_type(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
+        y = np.array(x, wide)
+        np.add.at(y, where, updates.astype(wide, copy=False))
     else:
         y = np.array(x)
         y[where] = updates

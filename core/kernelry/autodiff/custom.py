@@ -33,6 +33,7 @@ def custom_grad(f: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = flatten(args, is_array)
         tensors = [as_tensor(name, leaf) for leaf in leaves]
+        kwargs = {key: _snapshot(value) for key, value in kwargs.items()}
         tapes = active_tapes()
         if not tapes:
             own = [Tensor(x._storage, x.device) if type(x) is Tensor else x for x in tensors]
@@ -54,6 +55,13 @@ def custom_grad(f: Callable[..., Any]) -> Callable[..., Any]:
         return unflatten(result_tree, outputs)
 
     return call
+
+
+def _snapshot(value: Any) -> Any:
+    """`value` with arrays that a later update in place, by the caller, does not reach."""
+    leaves, tree = flatten(value, is_array)
+    own = [Tensor(x._storage, x.device) if isinstance(x, Tensor) else x.copy() for x in leaves]
+    return unflatten(tree, own) if own else value
 
 
 def _checked(name: str, result: Any) -> tuple[Any, Callable[[Any], Any]]:

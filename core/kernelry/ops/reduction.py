@@ -101,8 +101,20 @@ def var(x: Any, /, *, axis: Any = None, correction: float = 0.0, keepdims: bool 
 def std(x: Any, /, *, axis: Any = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
     (x,) = promote("std", x, inexact=True)
-    y = dispatch("Sqrt", {"x": _variance("std", x, axis, correction, keepdims)}, {})
+    variance = _variance("std", x, axis, correction, keepdims)
+    if current_scope().interceptors:
+        # The root's slope at 0 is infinite. Selecting drops it, where a factor of 0 would give NaN.
+        varies = variance != 0
+        y = _selected(varies, dispatch("Sqrt", {"x": _selected(varies, variance, 1)}, {}), 0)
+    else:
+        y = dispatch("Sqrt", {"x": variance}, {})
     return cast(y, x.dtype) if x.dtype.kind == "f" else y
+
+
+def _selected(condition: Tensor, x: Tensor, otherwise: float) -> Tensor:
+    """`where`, whose own module imports this one."""
+    fill = as_tensor("Select", otherwise, x.dtype)
+    return dispatch("Select", {"condition": condition, "a": x, "b": fill}, {})
 
 
 def _variance(op: str, x: Tensor, axis: Any, correction: float, keepdims: bool) -> Tensor:
@@ -209,10 +221,11 @@ def _mean_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs
 
 
 def _extreme_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
-    """Elements that tie share the gradient equally."""
+    """Elements that tie, or are NaN, share the gradient. The rest get 0 even if it is infinite."""
     x, share = inputs["x"], widened(_with_kept_axes(dy, inputs["x"], attrs))
-    chosen = cast(x == _with_kept_axes(outputs[0], x, attrs), share.dtype)
-    return {"x": cast(chosen * (share / sum(chosen, axis=attrs["axes"], keepdims=True)), x.dtype)}
+    chosen = (x == _with_kept_axes(outputs[0], x, attrs)) | (x != x)
+    ties = sum(cast(chosen, share.dtype), axis=attrs["axes"], keepdims=True)
+    return {"x": cast(_selected(chosen, share / ties, 0), x.dtype)}
 
 
 def _prod_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
