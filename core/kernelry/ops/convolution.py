@@ -218,6 +218,20 @@ _GEOMETRIES: list[tuple[Shape, Shape, Attrs]] = [
     ((1, 1, 1), (3, 3), {"padding": ((1, 1), (1, 1))}),
     ((0, 4, 4), (2, 2), {}),
 ]
+# Past a tile's edge in rows, columns, channels and the window, and small in all else.
+# x's shape, the window, and the attributes
+_PAST_A_TILE: list[tuple[Shape, Shape, Attrs]] = [
+    ((1, 35, 2, 2), (3, 3), {"padding": ((1, 1), (1, 1))}),
+    ((1, 2, 35, 2), (3, 3), {"padding": ((1, 1), (1, 1))}),
+    ((1, 2, 2, 67), (2, 1), {}),
+    ((1, 8, 7, 3), (7, 7), {"strides": (2, 2), "padding": ((3, 3), (3, 3))}),
+]
+
+
+def _samples_past_a_tile(rng: Rng, last: int) -> Iterator[tuple[Inputs, Attrs]]:
+    for shape, window, attrs in _PAST_A_TILE:
+        filter = values(rng, (*window, shape[3], last)) / 9
+        yield {"x": values(rng, shape), "filter": filter}, attrs
 
 
 def _conv_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
@@ -237,6 +251,7 @@ def _conv_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     for special in (np.nan, np.inf):
         inputs, attrs = sample(2, 3, 4)
         yield inputs | {"x": with_one(rng, inputs["x"].shape, special)}, attrs
+    yield from _samples_past_a_tile(rng, 3)
 
 
 def _depthwise_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
@@ -247,6 +262,7 @@ def _depthwise_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     size, window, attrs = _GEOMETRIES[2]
     for x in (*(with_one(rng, (*size, 5), v) for v in (np.nan, np.inf)), rng.random((*size, 5))):
         yield {"x": x, "filter": values(rng, (*window, 5, 1), x.dtype)}, attrs
+    yield from _samples_past_a_tile(rng, 1)
 
 
 declare_product(

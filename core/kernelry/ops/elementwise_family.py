@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from kernelry.engine import dtypes
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import dispatch, dispatch_binary
@@ -43,6 +45,7 @@ def declare_elementwise(
     result: Callable[[DType], DType] = lambda dtype: dtype,
     attrs: Attrs = _NO_ATTRS,
     sample_attrs: Sequence[Attrs] = (_NO_ATTRS,),
+    sample_points: Sequence[float] = (),
     derivatives: Sequence[Callable[..., Tensor]] = (),
     **traits: Any,
 ) -> None:
@@ -75,6 +78,8 @@ def declare_elementwise(
         for dtype in (dtypes.float16, dtypes.float64, dtypes.int32, dtypes.complex64):
             if dtype in allowed:
                 yield {key: values(rng, (4, 5), dtype) for key in inputs}, _NO_ATTRS
+        if sample_points:
+            yield {key: np.array(sample_points, usual) for key in inputs}, _NO_ATTRS
 
     ELEMENTWISE.add(name)
     traits = {"samples": samples, "grad": grad if derivatives else None, **traits}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -130,8 +130,8 @@ def declare_product(
         return dispatch(fused_name, given, {**chosen, **DEFAULT_ATTRS})
 
     def by_unfusing(given: Inputs, chosen: Attrs) -> Tensor:
-        product = dispatch(name, {k: given[k] for k in inputs}, {k: chosen[k] for k in attrs})
-        return Epilogue.checked(name, given, *map(chosen.get, DEFAULT_ATTRS)).apply(product)
+        z = dispatch(name, {k: given[k] for k in inputs}, {k: chosen[k] for k in attrs})
+        return Epilogue.checked(name, given, *map(chosen.get, DEFAULT_ATTRS)).apply(z)
 
     def grad(dy: Tensor, given: Inputs, outputs: Any, chosen: Attrs) -> Inputs:
         a, b = (given[key] for key in inputs)
@@ -151,7 +151,12 @@ def declare_product(
 
     def fused_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
         cases = list(samples(rng))
-        for i, ((given, chosen), activation) in enumerate(zip(cases * 2, cycle(ACTIVATIONS))):
+        # Many kernels take only linear and relu, and must still meet every shape.
+        pairs = [*zip(cases, cycle(ACTIVATIONS)), *zip(cases, cycle(("linear", "relu")))]
+        # A device's own max and min may drop NaN.
+        special = [case for case in cases if not np.isfinite(case[0][inputs[0]]).all()]
+        pairs += product(special, ("relu", "relu6"))
+        for i, ((given, chosen), activation) in enumerate(pairs):
             specs = map_inputs(lambda array: Spec(array.shape, array.dtype), given)
             shape, dtype = infer(name, specs, {**attrs, **chosen})
             activation = activation if dtype.kind == "f" else "linear"
@@ -159,6 +164,9 @@ def declare_product(
             extra = {key: values(rng, shape[-1:], dtype) for key in PARAMETERS if present[key]}
             alpha = float(np.round(rng.uniform(-1, 2), 2))
             yield {**given, **extra}, {**chosen, "activation": activation, "leakyrelu_alpha": alpha}
+        # Above 1, leaky relu is not max(z, alpha * z).
+        given, chosen = cases[0]
+        yield given, {**chosen, "activation": "leakyrelu", "leakyrelu_alpha": 1.5}
 
     FUSED_KERNELS[name] = fused_name
     register_op(

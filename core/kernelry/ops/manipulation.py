@@ -264,6 +264,8 @@ register_op(
         ((2, 3, 2, 3, 2, 3, 2), {"perm": (6, 4, 2, 0, 5, 3, 1)}),
         ((), {"perm": ()}),
         ((0, 3), {"perm": (1, 0)}),
+        ((2, 67), {"perm": (1, 0)}),
+        ((67, 2), {"perm": (1, 0)}),
     ),
     doc="Axis i of the result is axis perm[i] of x.",
 )

@@ -148,6 +148,8 @@ def _batch_norm_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
         yield inputs, {"epsilon": 0.5} if extra else {}
     for x in (with_one(rng, (3, 5), np.nan), with_one(rng, (3, 5), np.inf), rng.random((3, 5))):
         yield {"x": x, "mean": values(rng, (3, 1), x.dtype), "variance": np.zeros(5, x.dtype)}, {}
+    wide = {name: values(rng, (67,)) for name in ("mean", "offset", "scale")}
+    yield {"x": values(rng, (2, 67)), "variance": np.abs(values(rng, (67,))), **wide}, {}
 
 
 def _infer_softmax(inputs: Inputs, attrs: Attrs) -> Spec:

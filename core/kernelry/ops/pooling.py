@@ -98,6 +98,10 @@ def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     yield {"x": with_one(rng, shape, np.nan)}, padded
     for dtype in (np.float16, np.float64):
         yield {"x": values(rng, shape, dtype)}, padded
+    # Past a tile's edge in rows, columns and channels, and small in all else.
+    for shape in ((1, 69, 2, 1), (1, 2, 69, 1), (1, 2, 2, 67)):
+        yield {"x": values(rng, shape)}, padded
+    yield {"x": values(rng, (1, 8, 7, 2))}, {"window": (7, 7)}
 
 
 def _misses_image(axis: int, length: int, outputs: int, attrs: Attrs) -> bool:

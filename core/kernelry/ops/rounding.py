@@ -22,7 +22,14 @@ def _finite_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
 
 ceil = unary("ceil", "Ceil", REAL, "The smallest whole number not below x.", flat)
 trunc = unary("trunc", "Trunc", REAL, "x rounded toward zero.", flat)
-_round = unary("round", "Round", NUMERIC, "The nearest whole number; halves go to the even.", flat)
+_round = unary(
+    "round",
+    "Round",
+    NUMERIC,
+    "The nearest whole number; halves go to the even.",
+    flat,
+    sample_points=(-2.5, -1.5, -0.5, 0.5, 1.5, 2.5),
+)
 floor_divide = binary(
     "floor_divide", "FloorDiv", REAL, "floor(a / b); an integer over 0 is 0.", flat, flat
 )
