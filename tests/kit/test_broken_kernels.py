@@ -7,6 +7,7 @@ import pytest
 
 import kernelry as kr
 import oracles
+from kernelry.testing import check_backend
 from kit import awkward_device
 from mock_backend import batch_matmul
 
@@ -159,6 +160,16 @@ def test_check_tests_a_compile_hook(kernelry, compile_with):
     exec(json.loads(done.out)["kernels"][0]["failures"][0]["code"], pasted)
     assert done.status == 1
     np.testing.assert_allclose(pasted["result"], pasted["expected"] + 1, atol=1e-4)
+
+
+def test_a_compile_hook_is_checked_without_being_asked(kernelry, npu, compile_with):
+    compile_with(lambda y, place: y + 1)
+    assert not check_backend("npu")
+    npu.implement("Neg", np.negative)
+    done = kernelry("check", "--backend", "npu")
+    rows = [line.split() for line in done.out.splitlines()[1:3]]
+    assert (done.status, rows[0][0], rows[0][-1]) == (1, "Neg", "ok")
+    assert (*rows[1][:2], rows[1][-1]) == ("FusedConv2D", "(compiled)", "FAILED")
 
 
 def test_compare_finds_a_node_that_is_wrong_only_after_another(kernelry, compile_with, small_model):

@@ -15,7 +15,7 @@ from kernelry.cli.options import (
 from kernelry.cli.progress import progress
 from kernelry.engine.op_registry import op_named
 from kernelry.testing import KernelResult, Report, check_backend
-from kernelry.testing.runner import default_kernels
+from kernelry.testing.runner import default_kernels, has_hook
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--any-route", action="store_true", help="check every op, decomposed or forwarded too"
     )
-    parser.add_argument(
-        "--compiled", action="store_true", help="check the compile hook instead of the kernels"
-    )
+    parser.add_argument("--compiled", action="store_true", help="check only the compile hook")
     add_precision_arguments(parser)
     parser.add_argument("--seed", type=whole_number(0), default=0, help="for the samples")
     add_json_argument(parser)
@@ -34,17 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     backend = chosen_backend(options)
-    names = [op_named(name).name for name in options.kernels]
-    names = names or default_kernels(backend, options.any_route, options.compiled)
+    checks = _checks(backend, options)
     results: list[KernelResult] = []
     with progress(f"checking {backend}") as step:
-        for i, name in enumerate(names):
-            step(f"{name}, {i + 1} of {len(names)}")
+        for i, (name, compiled) in enumerate(checks):
+            step(f"{name}, {i + 1} of {len(checks)}")
             results += check_backend(
                 backend,
                 [name],
                 any_route=options.any_route,
-                compiled=options.compiled,
+                compiled=compiled,
                 tolerances=dict(options.tolerance),
                 stored_as=options.stored_as,
                 seed=options.seed,
@@ -57,6 +54,17 @@ def run(options: argparse.Namespace) -> int:
     else:
         print(report)
     return 0 if report else 1
+
+
+def _checks(backend: str, options: argparse.Namespace) -> list[tuple[str, bool]]:
+    """Each kernel to check, and whether through the compile hook."""
+    named = [op_named(name).name for name in options.kernels]
+    names = named or default_kernels(backend, options.any_route, options.compiled)
+    checks = [(name, options.compiled) for name in names]
+    if not options.compiled and has_hook(backend):
+        accepted = default_kernels(backend, any_route=False, compiled=True)
+        checks += [(name, True) for name in accepted if not named or name in named]
+    return checks
 
 
 def _with_preamble(result: KernelResult, preamble: str) -> KernelResult:

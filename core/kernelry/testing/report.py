@@ -20,6 +20,7 @@ class KernelResult:
     passed: int
     declined: int
     failures: tuple[Failure, ...]
+    compiled: bool = False
 
     @property
     def verdict(self) -> str:
@@ -43,14 +44,19 @@ class Report:
     def __repr__(self) -> str:
         if not self.kernels:
             return f"Backend {self.backend!r} has no kernels to check."
-        width = max(len(name) for name in ("kernel", *(k.name for k in self.kernels)))
+        width = max(len(name) for name in ("kernel", *map(_label, self.kernels)))
         lines = [f"{'kernel':{width}}  passed  failed  declined  on {self.backend!r}"]
         lines += [
-            f"{k.name:{width}}  {k.passed:6}  {len(k.failures):6}  {k.declined:8}  {k.verdict}"
+            f"{_label(k):{width}}  {k.passed:6}  {len(k.failures):6}  {k.declined:8}  {k.verdict}"
             for k in self.kernels
         ]
         for kernel in self.kernels:
             for failure in kernel.failures[:1]:
-                lines += ["", f"{kernel.name}: {failure.problem}", "The smallest failing call:", ""]
+                lines += ["", f"{_label(kernel)}: {failure.problem}"]
+                lines += ["The smallest failing call:", ""]
                 lines += [f"    {line}" for line in failure.code.splitlines()]
         return "\n".join(lines)
+
+
+def _label(kernel: KernelResult) -> str:
+    return f"{kernel.name} (compiled)" if kernel.compiled else kernel.name

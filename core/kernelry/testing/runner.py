@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.backend import Backend
 from kernelry.engine.backends import device_of, use_backend
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.device import Device
@@ -42,13 +43,15 @@ def check_backend(
     By default these are all that `backend` registered, and a sample that its own kernel does not
     take is declined. With `any_route` they are all ops, decomposed or forwarded as need be.
     With `compiled` they are all ops too, and each sample that `can_compile` accepts goes to
-    `compile` as a graph of one node, in which every input but the first is a constant.
+    `compile` as a graph of one node, in which every input but the first is a constant. That is
+    also the default for a backend that has a `compile` hook and no kernels.
 
     `tolerances` replaces the relative error allowed for a dtype. A device that keeps floats in a
     narrower dtype names it in `stored_as`: inputs and expected results are then rounded to that.
     """
     device = device_of(backend)
     if kernels is None:
+        compiled = compiled or (not any_route and has_hook(backend) and not list_kernels(backend))
         kernels = default_kernels(backend, any_route, compiled)
     checker = _Checker(device, any_route, compiled, Precision(tolerances, stored_as), seed)
     settings = flags.override(
@@ -58,6 +61,11 @@ def check_backend(
     with use_backend(backend), settings, np.errstate(all="ignore"):
         names = [kernels] if isinstance(kernels, str) else kernels
         return Report(backend, tuple(map(checker.check_kernel, names)))
+
+
+def has_hook(backend: str) -> bool:
+    with device_of(backend) as instance:
+        return getattr(instance.can_compile, "__func__", None) is not Backend.can_compile
 
 
 def default_kernels(backend: str, any_route: bool, compiled: bool) -> list[str]:
@@ -125,7 +133,7 @@ class _Checker:
             failures.append(Failure(sum(x.size for x in each_input(inputs)), problem, code))
         # A call with no elements shows the least, so it comes last.
         failures.sort(key=lambda failure: (failure.size == 0, failure.size))
-        return KernelResult(name, passed, declined, tuple(failures))
+        return KernelResult(name, passed, declined, tuple(failures), self.compiled)
 
     def _takes(self, request: Request, inputs: Inputs) -> bool:
         if self.compiled and not self.any_route:
