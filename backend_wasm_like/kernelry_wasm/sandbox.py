@@ -10,7 +10,7 @@ from typing import Any
 import wasmtime
 
 import kernelry as kr
-from kernelry_wasm.heap import Block, Heap
+from kernelry_wasm.heap import ALIGNMENT, Block, Heap
 
 PAGE = 1 << 16
 STATIC_BYTES = 2 << 20
@@ -65,8 +65,10 @@ class Sandbox:
                 f"{self.heap.bytes_in_use():,} in use, since WebAssembly's memory ends at 4 GiB. "
                 "Dispose of tensors, use smaller ones, or switch to the cpu backend."
             )
-        if block.address + nbytes > self._size:
-            self._grow(min(_LIMIT, -(-(block.address + nbytes) // _GROWTH) * _GROWTH))
+        # Products load whole vectors, of which the last may reach past its block.
+        end = block.address + nbytes + ALIGNMENT
+        if end > self._size:
+            self._grow(min(_LIMIT, -(-end // _GROWTH) * _GROWTH))
         return block
 
     def _grow(self, size: int) -> None:

@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import wasmtime
 
 import kernelry as kr
 import layer_cases
 from kernelry_wasm.heap import Heap
+from kernelry_wasm.sandbox import Sandbox
 from oracles import assert_close
 
 GIB = 1 << 30
@@ -43,6 +45,17 @@ def test_growth_leaves_arrays_and_tensors_unchanged():
     assert float(kr.min(kr.full((64, 1 << 20), 7.0))) == 7
     assert array.tolist() == [1, 2, 3]
     assert (kept * 2).numpy().tolist() == [8, 10]
+
+
+def test_a_vector_can_be_loaded_from_the_end_of_the_last_block():
+    sandbox = Sandbox()
+    start = sandbox.allocate(1).address
+    block = sandbox.allocate((32 << 20) - start)
+    assert block.address + block.nbytes == 32 << 20
+    text = """(module (import "env" "memory" (memory 0)) (func (export "f") (param i32) (result f32)
+        (f32x4.extract_lane 0 (v128.load (local.get 0)))))"""
+    load = sandbox.exports("load", lambda: wasmtime.Module(sandbox.engine, text))["f"]
+    assert sandbox.call("f", load, (32 << 20) - 4) == 0
 
 
 def test_kernels_work_above_two_gib(sandbox, rng):

@@ -94,12 +94,12 @@ class Gemm:
         line = min(vectors * f.lanes, LINE_FLOATS)
         with f.loop(0, depth, self.unroll, [panel, ahead, *sums]) as loop:
             panel, ahead, *sums = loop.values
+            rows = [(source + loop.index).broadcasts(self.unroll) for source in sources]
             for u in range(self.unroll):
                 weights = [(panel + (u * vectors + v) * f.lanes).load() for v in range(vectors)]
                 if u * line % LINE_FLOATS == 0:
                     (ahead + u * line).prefetch(2)
-                for r, source in enumerate(sources):
-                    x = (source + loop.index + u).broadcast()
+                for r, x in enumerate(map(next, rows)):
                     for v, weight in enumerate(weights):
                         sums[r * vectors + v] = x.multiply_add(weight, sums[r * vectors + v])
             step = self.unroll * vectors * f.lanes

@@ -29,6 +29,9 @@ class Target:
     # Whether a masked load or store costs no more than a whole one.
     free_masks: bool = False
     prefetches: bool = True
+    # Whether to load a whole vector and spread its lanes, where broadcasting loads are slow. That
+    # reads up to a vector past a buffer's end, which the runtime must allow for.
+    spreads_lanes: bool = False
     word_bits: int = 64
     # The instruction that tells the core that a thread is spinning.
     pause: str = ""
@@ -74,15 +77,17 @@ NEON = Target(
     pixels=8,
     pause="llvm.aarch64.hint(i32 1)",
 )
-# Unrolling halves the speed of the code that wasmtime makes.
+# wasmtime keeps all of a turn's loads in registers at once, so a larger tile or turn would spill.
 WASM = Target(
     "wasm",
     "wasm32",
     ("simd128",),
     lanes=4,
-    tiles=(Tile(4, 2), Tile(6, 1)),
+    tiles=(Tile(3, 2), Tile(6, 1)),
     pixels=4,
+    unroll=2,
     prefetches=False,
+    spreads_lanes=True,
     word_bits=32,
 )
 # Its multiply-add rounds once or twice, as the machine prefers.

@@ -1,7 +1,7 @@
 """The values of generated code. Python's operators on them emit instructions."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
@@ -164,6 +164,18 @@ class Pointer(Value):
     def broadcast(self) -> "Vec":
         """One float, in every lane."""
         return self.f.emit(Value, "float", f"load float, {self}, align 4")._splat(Vec)
+
+    def broadcasts(self, count: int) -> "Iterator[Vec]":
+        """`broadcast` for each of the next `count` floats, emitted as they are asked for."""
+        f, vector = self.f, f"<{self.f.lanes} x float>"
+        if not f.target.spreads_lanes:
+            yield from ((self + i).broadcast() for i in range(count))
+            return
+        # Volatile, or LLVM would turn it back into broadcasting loads.
+        whole = f.emit(Vec, vector, f"load volatile {vector}, {self}, align 4")
+        for lane in range(count):
+            order = f"<{f.lanes} x i32> splat (i32 {lane})"
+            yield f.emit(Vec, vector, f"shufflevector {whole}, {vector} poison, {order}")
 
     def store_first(self, value: "Vec") -> None:
         first = self.f.emit(Value, "float", f"extractelement {value}, i32 0")
