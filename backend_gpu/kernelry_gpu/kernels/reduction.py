@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from kernelry_gpu.encoder import Encoder
-from kernelry_gpu.kernels.mapping import fill, reshaped, scalar
+from kernelry_gpu.kernels.mapping import copy_into, fill, reshaped, scalar
 from kernelry_gpu.kernels.table import FLOATS, NUMBERS, ORDERED, Task, kernel
 from kernelry_gpu.layout import DType, Shape, View, ceil_div
 from kernelry_gpu.sources import source
@@ -79,7 +79,10 @@ def _reduction(encoder: Encoder, task: Task) -> View:
     x, (shape, dtype) = encoder.view(task.inputs["x"]), (task.output.shape, task.output.dtype)
     if x.size == 0:
         return fill(encoder, encoder.empty(shape, dtype), _OF_NOTHING.get(task.name, 0))
-    return reshaped(encoder, reduce(encoder, task.name, x, task.attrs["axes"]), shape)
+    y = reduce(encoder, task.name, x, task.attrs["axes"])
+    if y.block is x.block:  # no axis was longer than 1, but a result owns its memory
+        y = copy_into(encoder, encoder.empty(y.shape, dtype), y)
+    return reshaped(encoder, y, shape)
 
 
 kernel("Sum", dtypes=NUMBERS)(_reduction)
