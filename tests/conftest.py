@@ -29,10 +29,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # In the environment, so that subprocesses spare the user's cache too.
-    if "cache_dir" in dir(kr.flags):
-        folder = tempfile.mkdtemp(prefix="kernelry-tests-")
-        kr.flags.cache_dir = os.environ["KERNELRY_CACHE_DIR"] = folder
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    folder = tempfile.mkdtemp(prefix="kernelry-tests-")
+    kr.flags.cache_dir = os.environ["KERNELRY_CACHE_DIR"] = folder
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_generate_tests(metafunc):
@@ -54,8 +53,7 @@ def backend(request):
             raise
         missing(str(error))
     off = {} if request.config.getoption("small_route") else SMALL_ROUTE_OFF
-    known = {name: value for name, value in off.items() if name in dir(kr.flags)}
-    with kr.use_backend(request.param), kr.flags.override(**known):
+    with kr.use_backend(request.param), kr.flags.override(**off):
         yield request.param
 
 

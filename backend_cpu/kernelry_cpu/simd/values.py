@@ -46,9 +46,6 @@ class Condition(Value):
     def select(self, a: Kind, b: Kind) -> Kind:
         return self.f.emit(type(a), a.type, f"select {self}, {a}, {b}")
 
-    def in_all_lanes(self) -> "Condition":
-        return self._splat(Condition)
-
 
 class Int(Value):
     """A signed integer as wide as a pointer. Division is for non-negative values."""
