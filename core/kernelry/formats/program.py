@@ -60,6 +60,14 @@ class Step:
             ) from error
 
 
+class Source(NamedTuple):
+    """All that a format's `read_again` needs: a file without its weights, and those."""
+
+    format: str
+    document: bytes
+    weights: Mapping[str, Tensor]
+
+
 @dataclass(frozen=True)
 class Program:
     """`steps` are in running order. An optional input replaces the weight of the same name."""
@@ -73,6 +81,7 @@ class Program:
     # Other names that callers may use, each with the name of its value.
     input_aliases: Mapping[str, str] = field(default_factory=dict)
     output_aliases: Mapping[str, str] = field(default_factory=dict)
+    source: Source | None = None
 
     def value_names(self) -> list[str]:
         made = [name for step in self.steps for name in step.outputs if name]

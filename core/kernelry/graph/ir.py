@@ -145,6 +145,16 @@ class Graph:
                 )
         return unflatten(self._trees[1], Schedule(self, self.nodes).run(tensors))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from kernelry.graph import pickling
+
+        return pickling.reduce(self)
+
+    def __deepcopy__(self, memo: object = None) -> "Graph":
+        return self.replace(self.nodes)
+
+    __copy__ = __deepcopy__
+
     def __str__(self) -> str:
         return printing.to_text(self)
 

@@ -1,6 +1,7 @@
 """Running a Python function as an optimized plan."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -65,6 +66,29 @@ class Jitted:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        module, name = self.__module__, getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is not self:
+            return jit, (self._f,)
+        if module == "__main__" and isinstance(self._f, types.FunctionType):
+            return jit, (self._undecorated,)
+        return name
+
+    @functools.cached_property
+    def _undecorated(self) -> Callable[..., Any]:
+        """A script's function, whose own name this object has taken, under one that finds it.
+
+        Pickle stores that name. Cloudpickle stores the code, for workers that lack the script.
+        """
+        f: Any = self._f
+        twin = types.FunctionType(f.__code__, f.__globals__, None, f.__defaults__, f.__closure__)
+        twin.__kwdefaults__, twin.__module__ = f.__kwdefaults__, f.__module__
+        twin.__qualname__ = f"{f.__qualname__}._undecorated"
+        return twin
 
     def _dispose(self) -> None:
         self._plans.clear()

@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class Model:
         self._program: Program | None = program
         self._signature = Signature(program)
         self._output_names = tuple(info.name for info in program.outputs)
-        self._backend = backend
+        self._backend, self._optimize = backend, optimize
         self._improve: Callable[[Graph], Graph] = optimizer.optimize if optimize else lambda g: g
         self._first_stages = PlanCache[Stage]()
         self._continuations = PlanCache[Stage](_MAX_CONTINUATIONS)
@@ -162,6 +163,22 @@ class Model:
         build = partial(build_stage, improve=self._improve, compiled=compiled)
         stage = self._continuations.get((pause, data), lambda: build(pause.resume(data)))
         return stage, results[count:]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from kernelry.model import pickling
+
+        return pickling.reduce(self)
+
+    def __copy__(self) -> "Model":
+        """Weights never change, so a copy shares them."""
+        model = Model(self._live_program(), optimize=self._optimize, backend=self._backend)
+        model.metadata = dict(self.metadata)
+        return model
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        model = self.__copy__()
+        model.metadata = deepcopy(self.metadata, memo)
+        return model
 
     def _dispose(self) -> None:
         self._program = None

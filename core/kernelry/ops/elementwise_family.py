@@ -1,5 +1,6 @@
 """Declaring an elementwise op in one line: its checks, samples, gradient rule and function."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -94,6 +95,8 @@ def flat(dy: Tensor, *_: Tensor) -> Tensor:
 def _named(function: Any, name: str, doc: str) -> None:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
+    # The module that declares it, where pickle will look for it.
+    function.__module__ = sys._getframe(2).f_globals["__name__"]
 
 
 def unary(

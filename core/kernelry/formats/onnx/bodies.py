@@ -1,11 +1,10 @@
 """From ONNX nodes to steps: those of the main graph, of subgraphs and of functions."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, zip_longest
-from pathlib import Path
 from typing import Any
 
 from kernelry.engine.conversion import as_tensor
@@ -34,7 +33,9 @@ class Context:
     """What the nodes of one graph or function mean. `arguments` are the caller's attributes."""
 
     opsets: Mapping[str, int]
-    model_file: Path | None = None
+    read: Callable[[Any], Tensor] = field(
+        default_factory=lambda: partial(read_tensor, model_file=None)
+    )
     functions: Mapping[tuple[str, str, str], Any] = field(default_factory=dict)
     arguments: Mapping[str, Any] = field(default_factory=dict)
     depth: int = 0
@@ -106,7 +107,7 @@ class Context:
     def _tensor(self, proto: Any) -> Tensor:
         """A fault is noted and a stand-in given, so that the nodes after it are checked too."""
         try:
-            return read_tensor(proto, self.model_file)
+            return self.read(proto)
         except ModelError as error:
             self.faults.append(str(error))
             return as_tensor("load", 0)

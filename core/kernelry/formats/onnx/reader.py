@@ -1,14 +1,18 @@
 """From an ONNX file to a program."""
 
+import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import kernelry.formats.onnx.importers  # noqa: F401 - fills the table
 from kernelry.engine.errors import ModelError
+from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.bodies import Context, domain_of, opsets_of
 from kernelry.formats.onnx.messages import parse_model
-from kernelry.formats.onnx.tensors import read_tensor, tensor_info
-from kernelry.formats.program import Program, in_running_order
+from kernelry.formats.onnx.shelf import Shelf
+from kernelry.formats.onnx.tensors import tensor_info
+from kernelry.formats.program import Program, Source, in_running_order
 
 # A later opset may change an operator's meaning, as 13 did Softmax's.
 NEWEST_OPSET = 29
@@ -19,16 +23,25 @@ _METADATA = ("producer_name", "producer_version", "domain", "model_version", "do
 
 def read_onnx(stream: BinaryIO, model_file: Path | None) -> Program:
     """External weights are looked for beside `model_file`."""
+    return _read(stream, Shelf(model_file, {}))
+
+
+def read_again(document: bytes, weights: Mapping[str, Tensor]) -> Program:
+    """The program whose `source` had these."""
+    return _read(io.BytesIO(document), Shelf(None, weights))
+
+
+def _read(stream: BinaryIO, shelf: Shelf) -> Program:
     model, spans = parse_model(stream)
     graph, opsets = model.graph, _opsets(model)
     functions = {
         (domain_of(f.domain), f.name, getattr(f, "overload", "")): f for f in model.functions
     }
-    steps = Context(opsets, model_file, functions).checked_steps(graph.node)
+    steps = Context(opsets, shelf.read, functions).checked_steps(graph.node)
     if graph.sparse_initializer:
         raise ModelError("sparse initializers are not supported. Export them as dense tensors.")
     weights = {
-        proto.name: read_tensor(proto, model_file, span)
+        proto.name: shelf.read(proto, span)
         for proto, span in zip(graph.initializer, spans, strict=True)
     }
     declared = [tensor_info(value, "input") for value in graph.input]
@@ -48,6 +61,7 @@ def read_onnx(stream: BinaryIO, model_file: Path | None) -> Program:
             "opset": opsets.get(""),
             **{entry.key: entry.value for entry in model.metadata_props},
         },
+        source=Source("onnx", model.SerializeToString(), shelf.tensors),
     )
 
 

@@ -1,16 +1,15 @@
 """From model.json to a program."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelry.engine.conversion import borrow
-from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.program import Program, Step, TensorInfo, in_running_order
+from kernelry.formats.program import Program, Source, Step, TensorInfo, in_running_order
 from kernelry.formats.tfjs.nodes import (
     ORIGINAL_NAMES,
     FileNode,
@@ -37,6 +36,20 @@ class _Port(NamedTuple):
 
 def read_tfjs(text: bytes, model_file: Path | None) -> Program:
     """The shards are looked for beside `model_file`."""
+
+    def weights(manifest: Any) -> dict[str, Tensor | None]:
+        arrays = read_weights(manifest, model_file)
+        return {name: x if x is None else borrow("load", x) for name, x in arrays.items()}
+
+    return _read(text, weights)
+
+
+def read_again(document: bytes, weights: Mapping[str, Tensor]) -> Program:
+    """The program whose `source` had these."""
+    return _read(document, lambda _: weights)
+
+
+def _read(text: bytes, weights_of: Callable[[Any], Mapping[str, Tensor | None]]) -> Program:
     document = _parsed(text)
     nodes = _nodes(document)
     try:
@@ -54,7 +67,7 @@ def read_tfjs(text: bytes, model_file: Path | None) -> Program:
         steps_of([node for node in nodes.values() if node.inputs], ())
         _refuse_cycles(nodes, {})
         raise ModelError("its graph has no outputs.")
-    arrays = read_weights(document.get("weightsManifest"), model_file)
+    arrays = weights_of(document.get("weightsManifest"))
     fed = {port.info.name: port.info for port in inputs}
     needed = _ancestors(nodes, wanted, fed)
     try:
@@ -65,6 +78,8 @@ def read_tfjs(text: bytes, model_file: Path | None) -> Program:
     # With no signature, a cycle could hide the very nodes that were meant as outputs.
     _refuse_cycles(_ancestors(nodes, wanted, fed, ordering=True) if outputs else nodes, fed)
     program = replace(program, metadata={k: document[k] for k in _METADATA if document.get(k)})
+    numeric = {name: x for name, x in arrays.items() if x is not None}
+    program = replace(program, source=Source("tfjs", text, numeric))
     return _with_aliases(_renamed(program, names) if names else program, inputs, outputs, names)
 
 
@@ -156,7 +171,7 @@ def _refuse_cycles(nodes: Mapping[str, FileNode], fed: Mapping[str, TensorInfo])
 def _program(
     nodes: Mapping[str, FileNode],
     needed: Mapping[str, FileNode],
-    arrays: Mapping[str, Array | None],
+    arrays: Mapping[str, Tensor | None],
     fed: Mapping[str, TensorInfo],
     outputs: Sequence[TensorInfo],
 ) -> Program:
@@ -200,12 +215,12 @@ def _input(node: FileNode, declared: TensorInfo | None) -> TensorInfo:
     return TensorInfo(node.name, shape, dtype)
 
 
-def _weight(name: str, arrays: Mapping[str, Array | None]) -> Tensor:
+def _weight(name: str, arrays: Mapping[str, Tensor | None]) -> Tensor:
     if name not in arrays:
         raise ModelError(f"Const node {name!r} has no weight in weightsManifest.")
     if (array := arrays[name]) is None:
         raise ModelError(f"the weight {name!r} holds strings, which are not supported.")
-    return borrow("load", array)
+    return array
 
 
 def _renamed(program: Program, names: Mapping[str, str]) -> Program:

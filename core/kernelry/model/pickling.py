@@ -1,0 +1,42 @@
+"""The stored form of a model. Pickles name `restore`, so it stays here and reads every version.
+
+It is the model's own file format with the weights set apart, and is read again like a file.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from kernelry.engine.conversion import borrow
+from kernelry.engine.errors import ModelError
+from kernelry.graph.pickling import require_version
+from kernelry.model.model import Model
+
+_VERSION = 1
+_READERS = {"onnx": "kernelry.formats.onnx.reader", "tfjs": "kernelry.formats.tfjs.reader"}
+
+
+def reduce(model: Model) -> tuple[Any, ...]:
+    source = model._live_program().source
+    if source is None:
+        raise ModelError("This model was not made by kr.load, so it cannot be pickled.")
+    state = {
+        "format": source.format,
+        "document": source.document,
+        "weights": {key: tensor._storage.peek() for key, tensor in source.weights.items()},
+        "metadata": model.metadata,
+        "optimize": model._optimize,
+        "backend": model._backend,
+    }
+    return restore, (_VERSION, state)
+
+
+def restore(version: int, state: dict[str, Any]) -> Model:
+    require_version("model", version, _VERSION)
+    weights = {key: borrow("unpickle", array) for key, array in state["weights"].items()}
+    try:
+        program = import_module(_READERS[state["format"]]).read_again(state["document"], weights)
+    except ModelError as error:
+        raise ModelError(f"Cannot unpickle the model: {error}") from None
+    model = Model(program, optimize=state["optimize"], backend=state["backend"])
+    model.metadata = state["metadata"]
+    return model
