@@ -55,7 +55,8 @@ def restore(version: int, state: dict[str, Any]) -> Graph:
 
 
 def _plain(tree: Tree) -> tuple[Any, ...]:
-    return tree.kind, tree.static, tree.children and tuple(map(_plain, tree.children))
+    kind, static, children = tree
+    return kind, static, None if children is None else tuple(map(_plain, children))
 
 
 def _tree(plain: tuple[Any, ...]) -> Tree:
