@@ -1,0 +1,84 @@
+"""Each step of a model's plan against the core's peaks, largest shortfall first: `steps.py MODEL`.
+
+A step's bound is its multiply-adds at the peak, or its weights at the speed of memory, whichever
+is longer. A step can beat it where the last-level cache holds the weights.
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+from unittest import mock
+
+import kernelry as kr
+import kernelry_cpu.backend
+import peaks
+from kernelry_cpu.kernels.program import Step
+from kernelry_cpu.kernels.views import View
+from models import seeded_inputs
+
+_RUNS = 15
+
+
+def timed_steps(model: kr.Model, feeds: dict) -> list[tuple[str, Step | None, float]]:
+    """Each record's name, its step if it is in a plan, and its median seconds."""
+    steps: list[Step] = []
+    lower = kernelry_cpu.backend.lower
+
+    def noting_steps(*arguments: object, **options: object) -> object:
+        program = lower(*arguments, **options)
+        steps.extend(program.steps)
+        return program
+
+    with mock.patch.object(kernelry_cpu.backend, "lower", noting_steps):
+        model.run(feeds)
+    runs = []
+    for _ in range(_RUNS):
+        with kr.profile() as profile:
+            model.run(feeds)
+        runs.append(profile.records)
+    remaining = iter(steps)
+    return [
+        (
+            same[0].name,
+            next(remaining) if same[0].reason == "compiled" else None,
+            statistics.median(record.seconds for record in same),
+        )
+        for same in zip(*runs, strict=True)
+    ]
+
+
+def weight_bytes(step: Step) -> int:
+    views = {view.buffer: view for view in step.arguments if isinstance(view, View)}.values()
+    return sum(4 * view.size for view in views if view.buffer.is_given)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--top", type=int, default=20, help="0 for all, in the plan's order")
+    options = parser.parse_args()
+    kr.flags.num_threads = 1
+    model = kr.load(options.model)
+    steps = timed_steps(model, seeded_inputs(model, options.batch))
+    arithmetic, memory = peaks.rates()
+    rows = []
+    for number, (name, step, seconds) in enumerate(steps):
+        computing = step.multiply_adds / arithmetic if step else 0
+        reading = weight_bytes(step) / memory if step else 0
+        shortfall = seconds - max(computing, reading)
+        cells = [number, name, step.detail if step else "in NumPy", f"{seconds * 1e6:.0f}"]
+        cells += [f"{computing / seconds:.0%}", f"{reading / seconds:.0%}"]
+        rows.append((shortfall, [*cells, f"{shortfall * 1e6:.0f}"]))
+    total, shortfall = sum(seconds for *_, seconds in steps), sum(row[0] for row in rows)
+    print(peaks.summary(arithmetic, memory))
+    print(f"{len(rows)} steps take {total * 1e3:.2f} ms, {shortfall * 1e3:.2f} over their bounds\n")
+    print("| Step | Kernel | Work | µs | Of peak | Of bandwidth | µs over |\n" + "|---" * 7 + "|")
+    if options.top:
+        rows = sorted(rows, key=lambda row: -row[0])[: options.top]
+    for _, cells in rows:
+        print(f"| {' | '.join(map(str, cells))} |")
+
+
+if __name__ == "__main__":
+    main()
