@@ -115,6 +115,7 @@ CASES = {
     "wide depthwise": lambda rng: depthwise_silu(
         rng, (1, 4, 21, 3), (2, 9), multiplier=2, strides=(1, 2), padding="same"
     ),
+    "long depthwise": lambda rng: depthwise_silu(rng, (1, 4, 61, 16), (3, 5), padding="same"),
     "pools": lambda rng: pools(rng, (2, 7, 37, 5), (3, 3), strides=(2, 2), padding="same"),
     "movement and reductions": movement_and_reductions,
     "functions": functions,

@@ -23,6 +23,7 @@ DIGESTS = {
     "winograd, large": "fc0375d7031d5778",
     "depthwise": "5b6d84cdb7bf2978",
     "wide depthwise": "98fbb78c1b532f91",
+    "long depthwise": "beade8b3ee17a492",
     "pools": "6f76bcc403a97fff",
     "movement and reductions": "f49c46ee45c43047",
     "functions": "27f36c2d81d2b2af",

@@ -5,12 +5,13 @@ with a pointer for each row and tap of the window, or to zeros where the tap lie
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from kernelry_cpu.kernels.formulas import Tail
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
 from kernelry_cpu.simd.targets import LINE_FLOATS, Tile
-from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
+from kernelry_cpu.simd.values import Condition, Int, Pointer, Value, Vec
 
 # The most rows in a job of a convolution: their positions are kept on the stack.
 MAX_WINDOW_ROWS = 448
@@ -44,7 +45,14 @@ class Gemm:
         (first_row, end_row), width = row_range, self.tile.vectors * f.lanes
         source = a.a + batch * a.a_batch
         positions = None if self.rows == "strided" else self._positions(f, a, first_row, end_row)
-        panel_size = a.total_depth * width
+        tall, short = self.tile.rows, self.tile.fewer_rows
+        tiles = (end_row - first_row + (tall - 1)) // tall
+        # Tall tiles and then short ones, so that few rows or none are left over.
+        surplus = first_row + tiles * tall - end_row
+        middle = first_row + (tiles - surplus // (tall - short)).at_least(0) * tall
+        middle = (middle > end_row).select(middle - tall, middle)
+        # The next panel comes into the cache at an even pace, which memory can keep up with.
+        pace = (tiles + (self.unroll * width // self._prefetches(f) - 1)) // tiles
         with f.loop(*column_range, width) as columns:
             column = columns.index
             panel = a.b + (batch * a.b_batch + column * a.total_depth)
@@ -55,56 +63,51 @@ class Gemm:
                 for v, mask in enumerate(self._masks(f, a.columns - column)):
                     (whole_seed + v * f.lanes).store((seed + v * f.lanes).load(mask))
                 seed = whole_seed
-            with f.loop(first_row, end_row, self.tile.rows, [f.integer(0)]) as rows:
-                # The first tiles bring the next panel into the cache, a line at each step.
-                (fetched,) = rows.values
-                ahead = panel + (fetched < panel_size).select(panel_size + fetched, f.integer(0))
-                rows.values = [fetched + a.total_depth * min(width, LINE_FLOATS)]
-                sums = [(seed + v * f.lanes).load() for v in range(self.tile.vectors)]
-                sums *= self.tile.rows
-                if positions is None:
-                    indices = self._row_indices(rows.index, end_row)
-                    sources = [source + index * a.a_row for index in indices]
-                    sums = self._accumulate(f, a.total_depth, sources, panel, ahead, sums)
-                else:
-                    here = positions.words_on((rows.index - first_row) * _POSITION_WORDS)
-                    sums = self._taps(f, a, source, here, panel, ahead, sums)
-                start = batch * a.out_batch + column
-                self._finish(f, a, sums, rows.index, end_row, start, channel, a.columns - column)
+            ahead = panel + a.total_depth * width
+            start = batch * a.out_batch + column
+            for height, span in ((tall, (first_row, middle)), (short, (middle, end_row))):
+                with f.loop(*span, height, [ahead], may_skip=True) as rows:
+                    indices = [rows.index + r for r in range(height)]
+                    if height == short:
+                        # Rows past the end repeat the last one, so there is no edge case.
+                        indices[1:] = [index.at_most(end_row - 1) for index in indices[1:]]
+                    sums = [(seed + v * f.lanes).load() for v in range(self.tile.vectors)] * height
+                    state = _Sums(panel, rows.values[0], sums)
+                    if positions is None:
+                        sources = [source + index * a.a_row for index in indices]
+                        state = self._accumulate(f, a.total_depth, sources, pace, state)
+                    else:
+                        here = positions.words_on((rows.index - first_row) * _POSITION_WORDS)
+                        state = self._taps(f, a, source, here, pace, state)
+                    rows.values = [state.ahead]
+                    self._finish(f, a, state.sums, indices, start, channel, a.columns - column)
+                (ahead,) = rows.values
 
-    def _row_indices(self, first: Int, end: Int) -> list[Int]:
-        # Rows past the end repeat the last one, so there is no edge case.
-        last = end - 1
-        return [first, *((first + r).at_most(last) for r in range(1, self.tile.rows))]
+    def _prefetches(self, f: Function) -> int:
+        """In a turn of the inner loop. They can bring a panel in the time of two tiles."""
+        return -(-self.unroll * self.tile.vectors * f.lanes // (2 * LINE_FLOATS))
 
     def _masks(self, f: Function, remaining: Int | None) -> list[Condition | None]:
         starts = range(0, self.tile.vectors * f.lanes, f.lanes)
         return [None if remaining is None else (remaining - s).first_lanes() for s in starts]
 
     def _accumulate(
-        self,
-        f: Function,
-        depth: Int,
-        sources: list[Pointer],
-        panel: Pointer,
-        ahead: Pointer,
-        sums: list[Vec],
-    ) -> list[Vec]:
-        vectors = self.tile.vectors
-        line = min(vectors * f.lanes, LINE_FLOATS)
-        with f.loop(0, depth, self.unroll, [panel, ahead, *sums]) as loop:
+        self, f: Function, depth: Int, sources: list[Pointer], pace: Int, state: "_Sums"
+    ) -> "_Sums":
+        vectors, prefetches = self.tile.vectors, self._prefetches(f) * f.target.prefetches
+        with f.loop(0, depth, self.unroll, state.flat()) as loop:
             panel, ahead, *sums = loop.values
             rows = [(source + loop.index).broadcasts(self.unroll) for source in sources]
             for u in range(self.unroll):
                 weights = [(panel + (u * vectors + v) * f.lanes).load() for v in range(vectors)]
-                if u * line % LINE_FLOATS == 0:
-                    (ahead + u * line).prefetch(2)
+                for _ in range(u, prefetches, self.unroll):
+                    ahead.prefetch(2)
+                    ahead += pace
                 for r, x in enumerate(map(next, rows)):
                     for v, weight in enumerate(weights):
                         sums[r * vectors + v] = x.multiply_add(weight, sums[r * vectors + v])
-            step = self.unroll * vectors * f.lanes
-            loop.values = [panel + step, ahead + self.unroll * line, *sums]
-        return loop.values[2:]
+            loop.values = [panel + self.unroll * vectors * f.lanes, ahead, *sums]
+        return _Sums.of(loop.values)
 
     def _positions(self, f: Function, a: Arguments, first: Int, end: Int) -> Pointer:
         """For each row of the job: the offset, top and left of its window in the image."""
@@ -134,38 +137,34 @@ class Gemm:
         a: Arguments,
         image: Pointer,
         positions: Pointer,
-        panel: Pointer,
-        ahead: Pointer,
-        sums: list[Vec],
-    ) -> list[Vec]:
-        zero, width = f.integer(0), self.tile.vectors * f.lanes
-        with f.loop(0, a.total_depth, a.depth, [zero, zero, *sums]) as taps:
-            down, right, *sums = taps.values
+        pace: Int,
+        state: "_Sums",
+    ) -> "_Sums":
+        zero, height = f.integer(0), len(state.sums) // self.tile.vectors
+        with f.loop(0, a.total_depth, a.depth, [zero, zero, *state.flat()]) as taps:
+            down, right, *carried = taps.values
             tap = image + (down * a.size[1] + right) * a.a_row
             sources = []
-            for entry in range(0, self.tile.rows * _POSITION_WORDS, _POSITION_WORDS):
+            for entry in range(0, height * _POSITION_WORDS, _POSITION_WORDS):
                 source = tap + positions[entry]
                 if self.rows == "padded window":
                     inside = (positions[entry + 1] + down).within(a.size[0])
                     inside &= (positions[entry + 2] + right).within(a.size[1])
                     source = inside.select(source, a.zeros)
                 sources.append(source)
-            weights = panel + taps.index * width
-            wanted = ahead + taps.index * min(width, LINE_FLOATS)
-            sums = self._accumulate(f, a.depth, sources, weights, wanted, sums)
+            state = self._accumulate(f, a.depth, sources, pace, _Sums.of(carried))
             right += a.dilations[1]
             same_line = right < a.window_width
             down = same_line.select(down, down + a.dilations[0])
-            taps.values = [down, same_line.select(right, zero), *sums]
-        return taps.values[2:]
+            taps.values = [down, same_line.select(right, zero), *state.flat()]
+        return _Sums.of(taps.values[2:])
 
     def _finish(
         self,
         f: Function,
         a: Arguments,
         sums: list[Vec],
-        first_row: Int,
-        end_row: Int,
+        rows: list[Int],
         start: Int,
         channel: Int,
         remaining: Int,
@@ -183,17 +182,33 @@ class Gemm:
         def store_tile(whole: bool) -> None:
             masks = self._masks(f, None if whole else remaining)
             if self.tail.is_short and (whole or f.target.free_masks):
-                for r, row in enumerate(self._row_indices(first_row, end_row)):
+                for r, row in enumerate(rows):
                     store_row(row, sums[r * vectors : (r + 1) * vectors], masks)
                 return
             spilled = f.stack(len(sums) * f.lanes)
             for i, total in enumerate(sums):
                 (spilled + i * f.lanes).store(total)
-            with f.loop(first_row, (first_row + self.tile.rows).at_most(end_row)) as turn:
-                line = spilled + (turn.index - first_row) * width
+            with f.loop(rows[0], rows[-1] + 1) as turn:
+                line = spilled + (turn.index - rows[0]) * width
                 store_row(turn.index, [(line + v * f.lanes).load() for v in range(vectors)], masks)
 
         if self.ragged and not f.target.free_masks:
             f.either(remaining >= width, store_tile)
         else:
             store_tile(not self.ragged)
+
+
+class _Sums(NamedTuple):
+    """A tile on its way down a panel."""
+
+    panel: Pointer
+    # The next address to prefetch.
+    ahead: Pointer
+    sums: list[Vec]
+
+    def flat(self) -> list[Value]:
+        return [self.panel, self.ahead, *self.sums]
+
+    @staticmethod
+    def of(flat: list[Any]) -> "_Sums":
+        return _Sums(flat[0], flat[1], flat[2:])

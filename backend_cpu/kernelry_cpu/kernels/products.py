@@ -103,16 +103,14 @@ def choose_tile(target: Target, rows: int, columns: int) -> Tile:
 
     def time(tile: Tile) -> float:
         # The loads of a step slow its multiply-adds a little.
-        return tile.rows * tile.vectors + (tile.rows + tile.vectors) / 4
+        return tile.rows * tile.vectors + (tile.rows + tile.vectors) / 16
 
     def panel_time(tile: Tile) -> float:
         return ceil_div(columns, tile.vectors * target.lanes) * time(tile) / tile.rows
 
     tallest = min(target.tiles, key=panel_time)
-    # Few heights, since each is compiled; the shorter ones waste less on few rows.
-    heights = (tallest.rows, tallest.rows * 5 // 6, tallest.rows * 2 // 3, 1)
-    options = [Tile(height, tallest.vectors) for height in heights]
-    return min(options, key=lambda tile: ceil_div(rows, tile.rows) * max(time(tile), 10))
+    # Few heights, since each is compiled.
+    return Tile(2, tallest.vectors) if rows <= 2 else tallest
 
 
 def _part_depth(target: Target, tile: Tile, taps: int, depth: int) -> int:
@@ -174,3 +172,5 @@ def _multiply(
         panel_blocks=panel_blocks,
         **rows.arguments,
     )
+    size = f"{rows.batch} x {rows.count} x {depth} x {columns}"
+    program.describe(cost, f"{size}, {rows.found_by}, tile {tile.rows} x {tile.vectors}")

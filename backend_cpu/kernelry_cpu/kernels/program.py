@@ -11,7 +11,7 @@ from kernelry.graph import Value
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels.views import Buffer, Shape, View
 from kernelry_cpu.simd.kernel import Kernel, Template
-from kernelry_cpu.simd.targets import Target
+from kernelry_cpu.simd.targets import LINE_FLOATS, Target
 
 # Enough jobs that a thread which falls behind can be helped.
 _JOBS_PER_THREAD = 8
@@ -25,6 +25,9 @@ class Step:
     kernel: Kernel
     jobs: int
     arguments: list[int | View]
+    # For profiles: the arithmetic that the step cannot do without, and the sizes of its work.
+    multiply_adds: int = 0
+    detail: str = ""
 
 
 class Program:
@@ -57,6 +60,10 @@ class Program:
     def new(self, shape: Shape) -> View:
         return View.whole(Buffer(math.prod(shape)), shape)
 
+    def per_thread(self, size: int) -> View:
+        """A row of at least `size` floats for each thread, in cache lines of its own."""
+        return self.new((self.threads, ceil_div(size, LINE_FLOATS) * LINE_FLOATS))
+
     def filled(self, value: float, shape: Shape = ()) -> View:
         """A dense constant."""
         with np.errstate(over="ignore"):
@@ -84,6 +91,10 @@ class Program:
         flat = list(_flattened(list(arguments.values())))
         self.steps.append(Step(self.label, Kernel(template, signature, self.target), jobs, flat))
         self.cost += cost
+
+    def describe(self, multiply_adds: int, detail: str) -> None:
+        """Say what the latest step does."""
+        self.steps[-1].multiply_adds, self.steps[-1].detail = multiply_adds, detail
 
 
 def _form(given: Any) -> Any:

@@ -1,6 +1,7 @@
 """Windows that treat each channel alone: depthwise convolution and pooling."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelry.graph import Node
@@ -12,17 +13,22 @@ from kernelry_cpu.kernels.views import View
 from kernelry_cpu.simd import vector_math
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
-from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
+from kernelry_cpu.simd.values import Condition, Int, Pointer, Value, Vec
 
 # A line of a wider window is a loop, and not written out.
 _WIDEST_UNROLLED = 7
+# Longer lines waste little whatever the size of a block, so one kernel serves them all.
+_SHORT_LINE = 32
+# Gives the start of a line of the image from its number.
+LineFinder = Callable[[Int], Pointer]
 
 
 @dataclass(frozen=True)
 class Window:
     """Some neighbouring pixels at a time, which share the loads of a line of the window.
 
-    A job is some lines of the result.
+    A table says where each load of a block lies, in the image or among neutral values, so the
+    loop over channels knows nothing of padding. A job is some lines of the result.
     """
 
     # "weighted", "max" or "mean"
@@ -38,148 +44,145 @@ class Window:
     # Whether a line of the window takes several turns of `cells`.
     wide: bool
 
+    @property
+    def loads(self) -> dict[int, list[tuple[int, int]]]:
+        """For each column that a turn reads, the pixels that use it and in which cell."""
+        users: dict[int, list[tuple[int, int]]] = {}
+        for p in range(self.pixels):
+            for k in range(self.cells):
+                users.setdefault(p * self.stride + k * self.dilation, []).append((p, k))
+        return dict(sorted(users.items()))
+
     def emit(self, f: Function, a: Arguments, job: Int) -> None:
-        first = job * a.job_lines
-        image, y = divmod(first, a.out_size[0])
-        with f.loop(first, (first + a.job_lines).at_most(a.lines), carry=[image, y]) as lines:
-            image, y = lines.values
-            with f.loop(0, a.out_size[1], self.pixels) as block:
-                # The last block steps back, and repeats some pixels.
-                x = block.index.at_most(a.out_size[1] - self.pixels)
-                _Block(self, f, a, image, y, x, lines.index).emit()
-            new_image = (y + 1).equals(a.out_size[0])
-            lines.values = [
-                new_image.select(image + 1, image),
-                new_image.select(f.integer(0), y + 1),
-            ]
+        first, line_size = job * a.job_lines, a.size[1] * a.channels
+        with f.loop(first, (first + a.job_lines).at_most(a.lines)) as line:
+            image, y = divmod(line.index, a.out_size[0])
+            start = a.x + image * a.size[0] * line_size
+            self.emit_line(f, a, line.index, y, lambda number: start + number * line_size)
+
+    def emit_line(self, f: Function, a: Arguments, line: Int, y: Int, find: LineFinder) -> None:
+        """`line` counts through all images, and `y` within one."""
+        code, top = _Line(self, f, a), y * a.stride_y - a.padding[0]
+        reach = (self.pixels - 1) * self.stride + (a.window[1] - 1) * self.dilation
+        zero = f.integer(0)
+        unpadded = (top >= 0) & (top + (a.window[0] - 1) * a.dilation_y < a.size[0])
+        with f.loop(0, a.out_size[1], self.pixels, [zero]) as block:
+            # The last block steps back, and repeats some pixels.
+            x = block.index.at_most(a.out_size[1] - self.pixels)
+            left = x * self.stride - a.padding[1]
+            inside = unpadded & (left >= 0) & (left + reach < a.size[1])
+            # Blocks away from the edges have the same table, relative to their `origin`.
+            origin = left * a.channels
+            with f.when(inside.select(block.values[0], zero).equals(0)):
+                code.fill_table(top, left, origin, find)
+            code.compute(origin, (line * a.out_size[1] + x) * a.channels)
+            block.values = [inside.select(f.integer(1), zero)]
 
 
-class _Block:
-    """The code for all channels of one block of pixels."""
+class _Line:
+    """The code for the blocks of one line of the result."""
 
-    def __init__(
-        self, window: Window, f: Function, a: Arguments, image: Int, y: Int, x: Int, line: Int
-    ) -> None:
+    def __init__(self, window: Window, f: Function, a: Arguments) -> None:
         self.window, self.f, self.a = window, f, a
-        self.image = a.x + image * a.size[0] * a.size[1] * a.channels
-        self.top = y * a.stride_y - a.padding[0]
-        self.left = x * window.stride - a.padding[1]
-        self.start = (line * a.out_size[1] + x) * a.channels
         self.neutral = -math.inf if window.combine == "max" else 0.0
+        self.table: Pointer = a.tables + a.thread * a.table_size
+        # For a mean: how many real cells each pixel has.
+        self.counts = f.stack(2 * window.pixels)
 
-    def emit(self) -> None:
-        window, a = self.window, self.a
-        reach = (window.pixels - 1) * window.stride + (a.window[1] - 1) * window.dilation
-        self.f.either((self.left >= 0) & (self.left + reach < a.size[1]), self._channels)
+    def fill_table(self, top: Int, left: Int, origin: Int, find: LineFinder) -> None:
+        window, f, a = self.window, self.f, self.a
+        zero, loads = f.integer(0), window.loads
+        neutrals = a.neutrals + (0 - origin)
+        counts = [zero] * window.pixels if window.combine == "mean" else []
+        with f.loop(0, a.window[0], carry=[self.table, *counts]) as lines:
+            y = top + lines.index * a.dilation_y
+            width = y.within(a.size[0]).select(a.size[1], zero)
+            start = find(y.at_least(0))
+            with f.loop(0, a.window[1], window.cells, lines.values) as turns:
+                entries, *counts = turns.values
+                first = turns.index * window.dilation
+                for i, (offset, users) in enumerate(loads.items()):
+                    real = (left + first + offset).within(width)
+                    entries[i] = real.select(
+                        start + (first + offset) * a.channels, neutrals
+                    ).as_int()
+                    for p, _ in users if counts else ():
+                        counts[p] += real.select(f.integer(1), zero)
+                turns.values = [entries.words_on(len(loads)), *counts]
+            lines.values = turns.values
+        for p, count in enumerate(lines.values[1:]):
+            self.counts[p] = count
 
-    def _channels(self, interior: bool) -> None:
+    def compute(self, origin: Int, start: Int) -> None:
         f, channels = self.f, self.a.channels
         with f.loop(0, channels, f.lanes) as loop:
             remaining = channels - loop.index
-            if not self.window.ragged:
-                self._vector(loop.index, interior, None)
-            elif f.target.free_masks:
-                self._vector(loop.index, interior, remaining.first_lanes())
-            else:
-                f.either(
-                    remaining >= f.lanes,
-                    lambda whole: self._vector(
-                        loop.index, interior, None if whole else remaining.first_lanes()
-                    ),
-                )
 
-    def _vector(self, channel: Int, interior: bool, mask: Condition | None) -> None:
+            def vector(whole: bool) -> None:
+                mask = None if whole else remaining.first_lanes()
+                self._store(self._totals(origin, loop.index, mask), start, loop.index, mask)
+
+            if self.window.ragged and not f.target.free_masks:
+                f.either(remaining >= f.lanes, vector)
+            else:
+                vector(not self.window.ragged)
+
+    def _totals(self, origin: Int, channel: Int, mask: Condition | None) -> list[Vec]:
         window, f, a = self.window, self.f, self.a
-        weighted = window.combine == "weighted"
+        weighted, at = window.combine == "weighted", origin + channel
         seed = (a.bias + channel).load(mask) if weighted else f.vec(self.neutral)
-        # A mean carries the number of real cells after the sums.
-        totals = [seed] * window.pixels * (2 if window.combine == "mean" else 1)
-        with f.loop(0, a.window[0], carry=totals) as lines:
-            y = self.top + lines.index * a.dilation_y
-            real = y.within(a.size[0])
-            # A line in the padding is read from a line of neutral values.
-            source = real.select(self.image + y * a.size[1] * a.channels + channel, a.neutrals)
-            line = _Line(source, real.select(a.channels, f.integer(0)), real, lines.index)
+        cursors = [self.table, a.filter + channel if weighted else self.table]
+        with f.loop(0, a.window[0], carry=[*cursors, *[seed] * window.pixels]) as lines:
             if window.wide:
                 # Each line has a total of its own, which keeps a large window's sum accurate.
-                fresh = [f.vec(self.neutral)] * len(totals)
-                with f.loop(0, a.window[1], carry=fresh) as cells:
-                    cells.values = self._cells(
-                        line, cells.index, cells.values, channel, False, mask
-                    )
+                fresh = [*lines.values[:2], *[f.vec(self.neutral)] * window.pixels]
+                with f.loop(0, a.window[1], window.cells, fresh) as turns:
+                    turns.values = self._turn(at, mask, *turns.values)
                 join = vector_math.maximum if window.combine == "max" else Vec.__add__
-                lines.values = list(map(join, lines.values, cells.values))
+                lines.values = [*turns.values[:2], *map(join, lines.values[2:], turns.values[2:])]
             else:
-                lines.values = self._cells(
-                    line, f.integer(0), lines.values, channel, interior, mask
-                )
-        totals = lines.values
+                lines.values = self._turn(at, mask, *lines.values)
+        totals: list[Vec] = lines.values[2:]
         if window.combine == "mean":
-            totals = [totals[p] / totals[window.pixels + p] for p in range(window.pixels)]
-        self._store(totals, channel, mask)
+            return [total / self.counts[p].as_vec() for p, total in enumerate(totals)]
+        return totals
 
-    def _cells(
-        self,
-        line: "_Line",
-        first: Int,
-        totals: list[Vec],
-        channel: Int,
-        interior: bool,
-        mask: Condition | None,
-    ) -> list[Vec]:
-        window, f, a = self.window, self.f, self.a
-        totals, left = list(totals), self.left + first * window.dilation
-        weights = []
-        if window.combine == "weighted":
-            start = a.filter + ((line.index * a.window[1] + first) * a.channels + channel)
-            weights = [(start + a.channels * k).load(mask) for k in range(window.cells)]
-        users: dict[int, list[tuple[int, int]]] = {}
-        for p in range(window.pixels):
-            for k in range(window.cells):
-                users.setdefault(p * window.stride + k * window.dilation, []).append((p, k))
-        for offset in sorted(users):
-            column = left + offset
-            source, real = line.source + column * line.step, line.real
-            if not interior:
-                inside = column.within(a.size[1])
-                source, real = inside.select(source, a.neutrals), real & inside
-            x = source.load(mask)
-            for p, k in users[offset]:
+    def _turn(
+        self, at: Int, mask: Condition | None, entries: Pointer, filter: Pointer, *so_far: Vec
+    ) -> list[Value]:
+        window, totals, weights = self.window, list(so_far), []
+        for _ in range(window.cells if window.combine == "weighted" else 0):
+            weights.append(filter.load(mask))
+            filter += self.a.channels
+        for i, users in enumerate(window.loads.values()):
+            x = (entries[i].as_pointer() + at).load(mask)
+            for p, k in users:
                 if window.combine == "weighted":
                     totals[p] = x.multiply_add(weights[k], totals[p])
                 elif window.combine == "max":
                     totals[p] = vector_math.maximum(totals[p], x)
                 else:
                     totals[p] += x
-                    totals[window.pixels + p] += real.select(f.vec(1.0), f.vec(0.0))
-        return totals
+        return [entries.words_on(len(window.loads)), filter, *totals]
 
-    def _store(self, totals: list[Vec], channel: Int, mask: Condition | None) -> None:
+    def _store(self, totals: list[Vec], start: Int, channel: Int, mask: Condition | None) -> None:
         f, a, tail = self.f, self.a, self.window.tail
 
-        def store(y: Vec, pixel: Int | int) -> None:
-            at = self.start + channel + a.channels * pixel
+        def store(y: Vec, at: Int) -> Int:
             (a.out + at).store(tail.apply(y, a.tail, at, channel, mask), mask)
+            following: Int = at + a.channels
+            return following
 
+        at = start + channel
         if tail.is_short:
-            for pixel, total in enumerate(totals):
-                store(total, pixel)
+            for total in totals:
+                at = store(total, at)
             return
         spilled = f.stack(len(totals) * f.lanes)
         for pixel, total in enumerate(totals):
             (spilled + pixel * f.lanes).store(total)
-        with f.loop(0, len(totals)) as loop:
-            store((spilled + loop.index * f.lanes).load(), loop.index)
-
-
-@dataclass
-class _Line:
-    """One line of the image under the window."""
-
-    source: Pointer
-    step: Int
-    real: Condition
-    index: Int
+        with f.loop(0, len(totals), carry=[at]) as loop:
+            loop.values = [store((spilled + loop.index * f.lanes).load(), loop.values[0])]
 
 
 def depthwise_conv2d(program: Program, node: Node, finish: Finish) -> None:
@@ -207,22 +210,29 @@ def _slide(
 ) -> None:
     target, attrs = program.target, node.attrs
     batch, height, width, channels = node.output.shape
-    most = target.pixels // 2 if combine == "mean" else target.pixels
-    # Few block sizes, since each is compiled. Fewer pixels share fewer loads.
-    fitting = [pixels for pixels in (most, most - 1, most // 2, 1) if pixels <= width]
-    pixels = min(fitting, key=lambda pixels: ceil_div(width, pixels) * (pixels + 2))
-    wide = window[1] > _WIDEST_UNROLLED
-    geometry = 1 if wide else window[1], attrs["strides"][1], attrs["dilations"][1]
+    pixels = target.pixels
+    if width < _SHORT_LINE:
+        # Few block sizes, since each is compiled. Fewer pixels share fewer loads.
+        fitting = [n for n in (pixels, pixels - 1, pixels // 2, 1) if n <= width]
+        pixels = min(fitting, key=lambda n: ceil_div(width, n) * (n + 2))
+    cells = max(n for n in range(1, _WIDEST_UNROLLED + 1) if window[1] % n == 0)
+    geometry = cells, attrs["strides"][1], attrs["dilations"][1]
+    ragged, wide = channels % target.lanes != 0, cells < window[1]
+    template = Window(combine, finish.tail, pixels, *geometry, ragged, wide)
+    table_size = math.prod(window) // cells * len(template.loads) * target.word_bits // 32
+    tables = program.per_thread(table_size)
     cost = math.prod(node.output.shape) * (2 * math.prod(window) + elementwise.MOVE_COST)
     job_lines = even_share(batch * height, batch * height // program.wanted_jobs(cost))
     program.launch(
-        Window(combine, finish.tail, pixels, *geometry, channels % target.lanes != 0, wide),
+        template,
         ceil_div(batch * height, job_lines),
         cost,
         x=elementwise.dense(program, x),
         out=finish.out,
         tail=finish.operands,
-        neutrals=program.filled(-math.inf if combine == "max" else 0, (target.lanes,)),
+        neutrals=program.filled(-math.inf if combine == "max" else 0, (channels,)),
+        tables=tables,
+        table_size=tables.shape[1],
         size=x.shape[1:3],
         out_size=(height, width),
         channels=channels,
@@ -234,3 +244,5 @@ def _slide(
         job_lines=job_lines,
         **weights,
     )
+    terms = math.prod(node.output.shape) * math.prod(window)
+    program.describe(terms, f"{height} x {width} x {channels}, window {window[0]} x {window[1]}")

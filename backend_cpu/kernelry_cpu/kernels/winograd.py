@@ -176,7 +176,7 @@ def _launch(program: Program, node: Node, finish: Finish, choice: _Choice) -> No
     # Few blocks are also cut by columns, though each part must then transform the image itself.
     job_columns = even_share(columns, ceil_div(columns, ceil_div(program.threads, blocks)), width)
     patch_step, sum_step = (job_patches * n + _SKEW for n in (channels, width))
-    scratch = program.new((program.threads, positions * (patch_step + sum_step)))
+    scratch = program.per_thread(positions * (patch_step + sum_step))
     shape = (ceil_div(columns, width), positions, channels, width)
     convert = partial(_transformed, transform, shape)
     program.launch(
@@ -204,6 +204,9 @@ def _launch(program: Program, node: Node, finish: Finish, choice: _Choice) -> No
         job_columns=job_columns,
         column_blocks=ceil_div(columns, job_columns),
     )
+    size = f"{positions} x {patches} x {channels} x {columns}"
+    detail = f"{size}, Winograd, tile {tile.rows} x {tile.vectors}"
+    program.describe(positions * patches * channels * columns, detail)
 
 
 def _transformed(transform: Transform, shape: tuple[int, ...], filter: Array) -> Array:

@@ -13,6 +13,11 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
 
+    @property
+    def fewer_rows(self) -> int:
+        """The height of the tiles that finish a block of rows."""
+        return self.rows * 5 // 6
+
 
 @dataclass(frozen=True)
 class Target:
@@ -60,7 +65,7 @@ AVX2 = Target(
     "x86_64",
     ("avx2", "fma"),
     lanes=8,
-    tiles=(Tile(6, 2), Tile(4, 3), Tile(10, 1)),
+    tiles=(Tile(6, 2), Tile(4, 3), Tile(8, 1)),
     pixels=8,
     unroll=4,
     pause=_X86_PAUSE,
