@@ -1,12 +1,10 @@
 """A program loaded into this process, and run with no Python between its steps."""
 
 import ctypes
-import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -16,25 +14,19 @@ from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels.layout import Layout
 from kernelry_cpu.kernels.program import Program
 from kernelry_cpu.kernels.views import Shape
-from kernelry_cpu.simd.runner import ThreadedRunner, counters_per_thread
+from kernelry_cpu.simd.runner import BUDGET, CallHeader, ThreadedRunner, call_words
 from kernelry_cpu.threads import pool
 
 # In multiply-adds: about what one thread does while another wakes up.
 _WORTH_A_THREAD = 1 << 22
 # In floats: a larger arena is not kept for the next call.
 _LARGEST_KEPT_ARENA = 1 << 27
+# More than any budget or number of jobs.
+_ENDLESS = 1 << 62
 
-_Runner = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)
-_Callback = ctypes.CFUNCTYPE(None)
+_Runner = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 # Scratch memory and its address, shared by all programs: one for each concurrent caller.
 _arenas: list[tuple[Array, int]] = []
-
-
-@cache
-def _yield_address() -> int | None:
-    if sys.platform == "win32":
-        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 
 
 class Executable:
@@ -46,7 +38,9 @@ class Executable:
         self.step_names = [step.name for step in program.steps]
         self._output_shapes = output_shapes
         self._arena_size = layout.arena_size
+        self._cores = program.threads
         self._threads = max(1, min(program.threads, program.cost // _WORTH_A_THREAD))
+        self._is_long = program.cost > BUDGET
         self._code = {step.kernel: native_code.load(step.kernel) for step in program.steps}
         self._words = np.array(layout.words(lambda kernel: self._code[kernel].address), np.int64)
         self._words_address = self._words.ctypes.data
@@ -54,9 +48,7 @@ class Executable:
         assert host is not None
         self._runner_code = native_code.load(ThreadedRunner(host))
         self._runner = _Runner(self._runner_code.address)
-        self._Counters = ctypes.c_int64 * (
-            (self._threads + 1) * counters_per_thread(len(program.steps))
-        )
+        self._Call = ctypes.c_int64 * call_words(len(program.steps), self._threads)
         self._Bases = ctypes.c_void_p * (1 + len(output_shapes) + len(self.given))
 
     @staticmethod
@@ -70,24 +62,56 @@ class Executable:
         outputs = tuple([aligned_empty(shape) for shape in self._output_shapes])
         arena = _take_arena(self._arena_size)
         bases = self._Bases(arena[1], *[y.ctypes.data for y in outputs], *addresses)
-        counters = self._Counters()
-        # If the caller is interrupted, helpers carry on, so the task must hold the memory. A
-        # helper that comes after the end finds no job, and touches only `counters`.
-        in_use = [outputs, arena, owners]
-        steps, threads = len(self.step_names), self._threads
-
-        def task(thread: int, callback: Any = None) -> None:
-            if in_use:
-                arguments = (bases, counters, thread, threads, _yield_address(), callback)
-                self._runner(self._words_address, steps, *arguments)
-
-        if threads > 1:
-            pool.offer(task, threads - 1)
-        task(0, None if after_step is None else _Callback(after_step))
-        in_use.clear()
+        header = (0, self._words_address, ctypes.addressof(bases), len(self.step_names))
+        if self._threads == 1:
+            self._lead(self._Call(*header, 1), after_step)
+        else:
+            self._run_with_helpers(header, [self, bases, outputs, arena, owners], after_step)
         if arena[0].size <= _LARGEST_KEPT_ARENA:
             _arenas.append(arena)
         return outputs
+
+    def _lead(
+        self, call: "ctypes.Array[ctypes.c_int64]", after_step: Callable[[], None] | None
+    ) -> None:
+        """The caller's own part, which ends when the plan has."""
+        steps = len(self.step_names)
+        # Only the main thread handles signals. Another would wait for the GIL to no purpose.
+        interruptible = self._is_long and threading.current_thread() is threading.main_thread()
+        while (reached := call[0]) < steps:
+            end = steps if after_step is None else reached + 1
+            self._runner(call, 0, end, BUDGET if interruptible else _ENDLESS)
+            if after_step is not None and call[0] == end:
+                after_step()
+
+    def _run_with_helpers(
+        self, header: tuple[int, ...], in_use: list[object], after_step: Callable[[], None] | None
+    ) -> None:
+        """If the caller is interrupted, helpers finish their jobs, so they hold `in_use`."""
+        runner, steps, caller = self._runner, len(self.step_names), object()
+        call = self._Call(*header)
+        # All that a helper touches once the plan has ended. It keeps no weights alive.
+        needed = (self._runner_code, self._words, pool)
+
+        def task(thread: int, needed: object = needed) -> None:
+            if in_use:
+                runner(call, thread, steps, _ENDLESS)
+
+        try:
+            pool.callers.add(caller)
+            # Other callers already keep cores busy, and need no barriers to do so.
+            helpers = max(0, min(self._threads - 1, self._cores - len(pool.callers)))
+            call[len(header) : len(CallHeader._fields)] = (1 + helpers, *pool.signals())
+            pool.offer(task, helpers)
+            self._lead(call, after_step)
+        except BaseException:
+            # Backwards, so that all jobs are taken before any step counts as finished.
+            for counter in reversed(range(len(CallHeader._fields), len(call))):
+                call[counter] = _ENDLESS
+            raise
+        finally:
+            pool.callers.discard(caller)
+        in_use.clear()
 
     def timed(
         self, addresses: list[int], owners: object

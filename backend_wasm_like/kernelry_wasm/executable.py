@@ -1,4 +1,4 @@
-"""A program loaded into the sandbox, and run by one call."""
+"""A program loaded into the sandbox, and run with no Python between its steps."""
 
 import ctypes
 import time
@@ -13,7 +13,7 @@ from kernelry_cpu.kernels.program import Program
 from kernelry_cpu.simd.compiler import Machine, compile_object
 from kernelry_cpu.simd.function import ENTRY
 from kernelry_cpu.simd.kernel import Kernel
-from kernelry_cpu.simd.runner import SerialRunner
+from kernelry_cpu.simd.runner import BUDGET, SerialRunner
 from kernelry_cpu.simd.targets import WASM
 from kernelry_wasm.heap import Block
 from kernelry_wasm.sandbox import Sandbox, as_i32
@@ -34,7 +34,8 @@ class Executable:
     def __init__(self, sandbox: Sandbox, program: Program) -> None:
         self._sandbox, self._program, self._layout = sandbox, program, Layout(program)
         self.given = self._layout.given
-        self._bases = sandbox.allocate(_WORD_BYTES * (1 + len(program.outputs) + len(self.given)))
+        # The step and job that the runner has reached, then the bases.
+        self._call = sandbox.allocate(_WORD_BYTES * (3 + len(program.outputs) + len(self.given)))
         self._link()
 
     def _link(self) -> None:
@@ -55,7 +56,7 @@ class Executable:
 
     def run(self, addresses: list[int], owners: object) -> tuple[Block, ...]:
         arena, *outputs = self._prepare(addresses)
-        self._run_steps(0, len(self._program.steps))
+        self._run_until(len(self._program.steps))
         del arena
         return tuple(outputs)
 
@@ -66,7 +67,7 @@ class Executable:
         blocks, seconds = self._prepare(addresses), []
         for i, step in enumerate(self._program.steps):
             start = time.perf_counter()
-            self._run_steps(i, i + 1)
+            self._run_until(i + 1)
             seconds.append((step.name, time.perf_counter() - start))
         return tuple(blocks[1:]), seconds
 
@@ -76,9 +77,12 @@ class Executable:
             self._link()
         sizes = [self._layout.arena_size, *(buffer.size for buffer in self._program.outputs)]
         blocks = [self._sandbox.allocate(_FLOAT_BYTES * size) for size in sizes]
-        self._write(self._bases, [*(block.address for block in blocks), *addresses])
+        self._write(self._call, [0, 0, *(block.address for block in blocks), *addresses])
         return blocks
 
-    def _run_steps(self, first: int, end: int) -> None:
-        words, bases = as_i32(self._words.address), as_i32(self._bases.address)
-        self._sandbox.call("a generated kernel", self._runner, words, first, end, bases)
+    def _run_until(self, end: int) -> None:
+        sandbox, call, reached = self._sandbox, self._call.address, ctypes.c_uint32()
+        places = [as_i32(at) for at in (self._words.address, call + 2 * _WORD_BYTES, call)]
+        while reached.value < end:
+            sandbox.call("a generated kernel", self._runner, *places, end, BUDGET)
+            sandbox.read(call, ctypes.byref(reached), _WORD_BYTES)

@@ -14,7 +14,7 @@ from kernelry_cpu.kernels.layout import Layout
 from kernelry_cpu.kernels.winograd import Winograd
 from kernelry_cpu.simd.compiler import Machine, compile_assembly, compile_object
 from kernelry_cpu.simd.function import ENTRY
-from kernelry_cpu.simd.runner import ThreadedRunner, counters_per_thread
+from kernelry_cpu.simd.runner import ThreadedRunner, call_words
 from kernelry_cpu.simd.targets import NATIVE_TARGETS, NEON
 from layer_cases import CASES, given_array, lowered, run_compiled
 from oracles import assert_close
@@ -89,13 +89,10 @@ def test_the_cases_reach_the_paths_that_they_name(target, rng):
 START = """
 .globl _start
 _start:
-    ldr x0, =words
-    mov x1, {steps}
-    ldr x2, =bases
-    ldr x3, =counters
-    mov x4, 0
-    mov x5, 1
-    mov x7, 0
+    ldr x0, =call
+    mov x1, 0
+    mov x2, {steps}
+    mov x3, 1 << 40
     bl runner
     mov x0, 1
     ldr x1, =buffer1
@@ -109,7 +106,8 @@ _start:
 .balign 64
 words: .quad {words}
 bases: .quad {bases}
-counters: .zero {counter_bytes}
+call: .quad 0, words, bases, {steps}, 1
+.zero {call_bytes}
 """
 
 
@@ -136,7 +134,7 @@ def test_neon_code_runs_on_arm(name, rng, tmp_path):
         result_bytes=arrays[1].nbytes,
         words=", ".join(map(str, layout.words(symbols.get))),
         bases=", ".join(f"buffer{i}" for i in range(len(arrays))),
-        counter_bytes=2 * 8 * counters_per_thread(len(program.steps)),
+        call_bytes=8 * call_words(len(program.steps), 1),
     )
     for i, array in enumerate(arrays):
         (tmp_path / f"buffer{i}").write_bytes(array.tobytes() + b"\0")

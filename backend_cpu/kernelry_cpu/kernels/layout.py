@@ -5,7 +5,7 @@ from collections.abc import Callable
 from kernelry_cpu.kernels.program import Program, ceil_div
 from kernelry_cpu.kernels.views import Buffer, View
 from kernelry_cpu.simd.kernel import Kernel
-from kernelry_cpu.simd.runner import STEP_WORDS
+from kernelry_cpu.simd.runner import STEP_WORDS, job_cost
 from kernelry_cpu.simd.targets import LINE_FLOATS
 
 _FLOAT_BYTES = 4
@@ -54,6 +54,7 @@ class Layout:
                 address_of(step.kernel),
                 step.jobs,
                 STEP_WORDS * len(steps) + len(arguments),
+                job_cost(step.cost, step.jobs),
             ]
             for argument in step.arguments:
                 if isinstance(argument, View):

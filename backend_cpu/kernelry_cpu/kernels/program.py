@@ -17,6 +17,8 @@ from kernelry_cpu.simd.targets import LINE_FLOATS, Target
 _JOBS_PER_THREAD = 8
 # In multiply-adds: less than this is not worth the cost of claiming a job.
 _SMALLEST_JOB = 1 << 17
+# Ctrl-C takes effect between jobs.
+_LARGEST_JOB = 1 << 32
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Step:
     name: str
     kernel: Kernel
     jobs: int
+    cost: int
     arguments: list[int | View]
     # For profiles: the arithmetic that the step cannot do without, and the sizes of its work.
     multiply_adds: int = 0
@@ -83,13 +86,14 @@ class Program:
     def wanted_jobs(self, cost: int) -> int:
         """How many jobs work of this cost should be cut into."""
         most = 1 if self.threads == 1 else self.threads * _JOBS_PER_THREAD
-        return max(1, min(most, cost // _SMALLEST_JOB))
+        return max(1, min(most, cost // _SMALLEST_JOB), cost // _LARGEST_JOB)
 
     def launch(self, template: Template, jobs: int, cost: int, **arguments: Any) -> None:
         """Add a step. Each argument is an int, a View, or a list of those."""
         signature = tuple((name, _form(given)) for name, given in arguments.items())
         flat = list(_flattened(list(arguments.values())))
-        self.steps.append(Step(self.label, Kernel(template, signature, self.target), jobs, flat))
+        kernel = Kernel(template, signature, self.target)
+        self.steps.append(Step(self.label, kernel, jobs, cost, flat))
         self.cost += cost
 
     def describe(self, multiply_adds: int, detail: str) -> None:

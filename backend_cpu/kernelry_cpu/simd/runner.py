@@ -1,7 +1,8 @@
 """The function that runs a whole plan, on any number of threads.
 
-A plan's words start with three for each step: its kernel, its number of jobs, and where its
-arguments start.
+A plan's words start with four for each step: its kernel, its number of jobs, where its arguments
+start, and the cost of a job. A runner returns early when its jobs have cost a `budget`, so that
+Python can act on a signal, and goes on from there when it is called again.
 """
 
 from typing import NamedTuple
@@ -10,73 +11,136 @@ from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.targets import Target
 from kernelry_cpu.simd.values import Condition, Int, Pointer
 
-STEP_WORDS = 3
-_SPINS_BEFORE_YIELDING = 200
+STEP_WORDS = 4
+# In multiply-adds: some hundredths of a second. It fits wasm's words.
+BUDGET = (1 << 31) - 1
+# About 0.1 ms. Yielding sooner would hand the core to another process at every step.
+_SPINS_BEFORE_YIELDING = 4000
+# About 0.3 ms, which covers the Python between two plans. Waking from sleep costs 30 us.
+_YIELDS_BEFORE_SLEEPING = 200
+_LINE_WORDS = 8
 
 
-def counters_per_thread(steps: int) -> int:
-    """With a cache line to spare, so that threads never share one."""
-    return steps + 8
+def job_cost(step_cost: int, jobs: int) -> int:
+    return min(step_cost // max(jobs, 1), BUDGET)
 
 
-def _step(words: Pointer, index: Int) -> tuple[Pointer, Int, Pointer]:
+def _step(words: Pointer, index: Int) -> tuple[Pointer, Int, Pointer, Int]:
     record = words.words_on(index * STEP_WORDS)
-    return record[0].as_pointer(), record[1], words.words_on(record[2])
+    return record[0].as_pointer(), record[1], words.words_on(record[2]), record[3]
+
+
+def _variable(f: Function, value: Int | int) -> Pointer:
+    place = f.stack(2)
+    place[0] = value
+    return place
 
 
 class SerialRunner(NamedTuple):
-    """`run(words, first_step, end_step, bases)`, for a runtime without threads."""
+    """`run(words, bases, reached, end_step, budget)`, for a runtime without threads.
 
-    target: Target
-
-    def source(self) -> str:
-        f = Function(self.target, (Pointer, Int, Int, Pointer))
-        words, first, end, bases = f.parameters
-        with f.loop(first, end, may_skip=True) as step:
-            kernel, jobs, arguments = _step(words, step.index)
-            with f.loop(0, jobs) as job:
-                kernel.call(arguments, bases, job.index, f.integer(0))
-        return str(f)
-
-
-class ThreadedRunner(NamedTuple):
-    """`run(words, steps, bases, counters, thread, threads, give_way, after_step)`.
-
-    Each thread starts on its own share of a step's jobs, so that data stays in its cache from
-    step to step, and then helps with the others'. No thread is ever waited for unless it holds a
-    job, so one can finish the plan alone. `counters` starts as zeros: a row for finished jobs,
-    then one for each thread's share. `after_step` may be null.
+    `reached` holds the next step and its next job.
     """
 
     target: Target
 
     def source(self) -> str:
-        f = Function(self.target, (Pointer, Int, Pointer, Pointer, Int, Int, Pointer, Int))
-        words, steps, bases, counters, thread, threads, give_way, after_step = f.parameters
-        row = steps + counters_per_thread(0)
-        tally = f.stack(2)
-        with f.loop(0, steps, may_skip=True) as step:
-            kernel, jobs, arguments = _step(words, step.index)
-            finished = counters.words_on(step.index)
+        f = Function(self.target, (Pointer, Pointer, Pointer, Int, Int))
+        words, bases, reached, end, budget = f.parameters
+        left = _variable(f, budget)
+
+        def next_job() -> Condition:
+            step, job = reached[0], reached[1]
+            kernel, jobs, arguments, cost = _step(words, step)
+            kernel.call(arguments, bases, job, f.integer(0))
+            left[0] -= cost
+            more = job + 1 < jobs
+            reached[0] = more.select(step, step + 1)
+            reached[1] = more.select(job + 1, f.integer(0))
+            return (reached[0] < end) & (left[0] > 0)
+
+        with f.when(reached[0] < end):
+            f.repeat(next_job)
+        return str(f)
+
+
+class CallHeader(NamedTuple):
+    """The first words of the memory that the threads of one call share. Zeros follow them."""
+
+    # The step that thread 0 has come to.
+    reached: int
+    words: int
+    bases: int
+    steps: int
+    threads: int
+    # With several threads: the function that yields the core, the word that holds the highest
+    # ticket of all calls so far, and this call's ticket.
+    give_way: int = 0
+    bell: int = 0
+    ticket: int = 0
+
+
+def call_words(steps: int, threads: int) -> int:
+    """The header, a row that counts each step's finished jobs, then one for each thread's share.
+
+    Rows have a cache line between them, so that threads never share one.
+    """
+    return len(CallHeader._fields) + (threads + 1) * (steps + _LINE_WORDS)
+
+
+class ThreadedRunner(NamedTuple):
+    """`run(call, thread, end_step, budget)`, where `call` starts with a `CallHeader`.
+
+    Each thread starts on its own share of a step's jobs, so that data stays in its cache from
+    step to step, and then helps with the others'. No thread is ever waited for unless it holds a
+    job, so one can finish the plan alone. Raising every counter past its jobs cancels the call.
+    """
+
+    target: Target
+
+    def source(self) -> str:
+        f = Function(self.target, (Pointer, Int, Int, Int))
+        call, thread, end, budget = f.parameters
+        fields = len(CallHeader._fields)
+        reached = _load(call, "acquire")
+        words, bases, steps, threads, give_way, bell, ticket = (call[i] for i in range(1, fields))
+        words, bases, give_way, bell = (x.as_pointer() for x in (words, bases, give_way, bell))
+        step, left, tally = _variable(f, reached), _variable(f, budget), _variable(f, 0)
+
+        def next_step() -> Condition:
+            kernel, jobs, arguments, cost = _step(words, step[0])
+            finished = call.words_on(step[0] + fields)
             tally[0] = 0
             with f.loop(thread, thread + threads) as turn:
                 owner = (turn.index < threads).select(turn.index, turn.index - threads)
                 start, stop = (_share_start(jobs, i, threads) for i in (owner, owner + 1))
-                taken = finished.words_on((owner + 1) * row)
+                taken = finished.words_on((owner + 1) * (steps + _LINE_WORDS))
 
                 def claim() -> Condition:
-                    job = start + _fetch_add(taken, f.integer(1), "monotonic")
+                    job = start + _update(taken, "add", f.integer(1), "monotonic")
                     with f.when(job < stop):
                         kernel.call(arguments, bases, job, thread)
                         tally[0] += 1
-                    return job + 1 < stop
+                        left[0] -= cost
+                    return (job + 1 < stop) & (left[0] > 0)
 
-                with f.when(start + _load(taken, "monotonic") < stop):
+                with f.when((start + _load(taken, "monotonic") < stop) & (left[0] > 0)):
                     f.repeat(claim)
-            _fetch_add(finished, tally[0], "release")
-            _wait(f, finished, jobs, tally, give_way)
-            with f.when(after_step > 0):
-                after_step.as_pointer().call()
+            _update(finished, "add", tally[0], "release")
+            with f.when(left[0] > 0):
+                _await_step(f, finished, jobs, give_way)
+                step[0] += 1
+            return (step[0] < end) & (left[0] > 0)
+
+        # Rung from here, a lingering helper finds the GIL free when it goes for its task.
+        with f.when(thread.equals(0) & (threads > 1)):
+            _update(bell, "max", ticket, "monotonic")
+        with f.when(reached < end):
+            f.repeat(next_step)
+        with f.when(thread.equals(0)):
+            f.do(f"store atomic {step[0]}, {call} release, align 8")
+        with f.when(thread > 0):
+            _linger(f, bell, ticket, give_way)
         return str(f)
 
 
@@ -84,7 +148,9 @@ def _share_start(jobs: Int, thread: Int, threads: Int) -> Int:
     return (jobs * thread + threads - 1) // threads
 
 
-def _wait(f: Function, finished: Pointer, jobs: Int, spins: Pointer, give_way: Pointer) -> None:
+def _await_step(f: Function, finished: Pointer, jobs: Int, give_way: Pointer) -> None:
+    spins = _variable(f, 0)
+
     def poll() -> Condition:
         unfinished = _load(finished, "acquire") < jobs
         with f.when(unfinished):
@@ -100,12 +166,27 @@ def _wait(f: Function, finished: Pointer, jobs: Int, spins: Pointer, give_way: P
         else:
             f.do(f.intrinsic("void", name, *filter(None, [arguments])))
 
-    spins[0] = 0
     f.repeat(poll)
 
 
-def _fetch_add(counter: Pointer, amount: Int, ordering: str) -> Int:
-    return counter.f.emit(Int, amount.type, f"atomicrmw add {counter}, {amount} {ordering}")
+def _linger(f: Function, bell: Pointer, ticket: Int, give_way: Pointer) -> None:
+    """Keeps a helper awake for the next call, and off the GIL while its caller wants that."""
+    yields = _variable(f, 0)
+
+    def poll() -> Condition:
+        waiting = (_load(bell, "monotonic") <= ticket) & (yields[0] < _YIELDS_BEFORE_SLEEPING)
+        with f.when(waiting):
+            give_way.call()
+            yields[0] += 1
+        return waiting
+
+    f.repeat(poll)
+
+
+def _update(counter: Pointer, operation: str, operand: Int, ordering: str) -> Int:
+    """Atomic. The result is the value before."""
+    instruction = f"atomicrmw {operation} {counter}, {operand} {ordering}"
+    return counter.f.emit(Int, operand.type, instruction)
 
 
 def _load(counter: Pointer, ordering: str) -> Int:
