@@ -6,16 +6,19 @@ from dataclasses import dataclass
 
 from kernelry_cpu.kernels.formulas import Formula
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
+from kernelry_cpu.kernels.traversal import Access, TileCursor, traversal_of
 from kernelry_cpu.kernels.views import Shape, View, merged_axes
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
-from kernelry_cpu.simd.values import Condition, Int, Pointer
+from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 
 _COPY = Formula(result=("operand", 0))
 # Moving a float takes about as long as this many multiply-adds.
 MOVE_COST = 16
-# A strided job touches at most this many cache lines of a view before it comes back to them.
-_STRIDED_COLUMNS = 256
+# A job that comes back to its cache lines for each row has at least so many columns and floats.
+_STRIDED_COLUMNS, _STRIDED_FLOATS = 64, 8192
+# In instructions: a longer formula is a loop over a tile's rows, and not written out for each.
+_LONGEST_UNROLLED = 48
 
 
 @dataclass(frozen=True)
@@ -23,74 +26,87 @@ class Map:
     """`out = formula(operands)`. A job is a block of the last two axes.
 
     `views` is the result and then the operands; `strides` has each view's for each axis.
+    The last tile along an axis steps back and repeats some floats, so `out` overlaps no operand.
     """
 
     formula: Formula
-    # Each view's stride along the last axis, if all are 0 or 1. Otherwise floats go one by one.
-    inner_strides: tuple[int, ...] | None
+    height: int
+    accesses: tuple[Access, ...]
 
     def emit(self, f: Function, a: Arguments, job: Int) -> None:
         job, column_block = divmod(job, a.column_blocks)
         job, row_block = divmod(job, a.row_blocks)
-        starts = a.views
-        for length, strides in zip(a.lengths[:-2], a.strides, strict=False):
+        starts, (row_count, width) = a.views, a.lengths[-2:]
+        for length, strides in zip(a.lengths[-3::-1], a.strides[-3::-1], strict=True):
             job, index = divmod(job, length)
             starts = [start + index * s for start, s in zip(starts, strides, strict=True)]
         first_row, first_column = row_block * a.job_rows, column_block * a.job_columns
-        last_column = (first_column + a.job_columns).at_most(a.lengths[-1])
-        with f.loop(first_row, (first_row + a.job_rows).at_most(a.lengths[-2])) as row:
-            rows = [start + row.index * s for start, s in zip(starts, a.strides[-2], strict=True)]
-            if self.inner_strides is None:
-                self._one_by_one(f, rows, a.strides[-1], first_column, last_column)
-            else:
-                self._by_vectors(f, rows, self.inner_strides, first_column, last_column)
+        end_column = (first_column + a.job_columns).at_most(width)
+        last_tile = (width - f.lanes).at_least(0)
+        out, *operands = (
+            TileCursor(f, access, self.height, (row_stride, stride), width)
+            for access, row_stride, stride in zip(self.accesses, *a.strides[-2:], strict=True)
+        )
 
-    def _one_by_one(
-        self, f: Function, rows: list[Pointer], strides: list[Int], start: Int, stop: Int
-    ) -> None:
-        with f.loop(start, stop) as column:
-            out, *operands = (row + column.index * s for row, s in zip(rows, strides, strict=True))
-            out.store_first(self.formula.apply([operand.broadcast() for operand in operands]))
+        def block(whole_vectors: bool) -> None:
+            with f.loop(first_row, (first_row + a.job_rows).at_most(row_count), self.height) as row:
+                top = row.index.at_most(row_count - self.height)
+                rows = [start + top * s for start, s in zip(starts, a.strides[-2], strict=True)]
+                if not whole_vectors:
+                    self._short_row(rows, width.first_lanes())
+                    return
+                sources = list(zip(operands, rows[1:], self.accesses[1:], strict=True))
+                fixed = {x: x.load(at, first_column) for x, at, how in sources if how == "fixed"}
+                with f.loop(first_column, end_column, f.lanes) as columns:
+                    column = columns.index.at_most(last_tile)
+                    tiles = [fixed.get(x) or x.load(at, column) for x, at, _ in sources]
+                    out.store(rows[0], column, self._applied(f, tiles))
 
-    def _by_vectors(
-        self, f: Function, rows: list[Pointer], strides: Shape, start: Int, stop: Int
-    ) -> None:
-        pairs = zip(rows[1:], strides[1:], strict=True)
-        sources = [row if stride else row.broadcast() for row, stride in pairs]
+        if self.height == 1 and "scattered" not in self.accesses:
+            f.either(width >= f.lanes, block)
+        else:
+            block(True)
 
-        def vector(at: Int, mask: Condition | None) -> None:
-            operands = [(s + at).load(mask, 1.0) if isinstance(s, Pointer) else s for s in sources]
-            (rows[0] + at).store(self.formula.apply(operands), mask)
+    def _short_row(self, rows: list[Pointer], mask: Condition) -> None:
+        pairs = zip(rows[1:], self.accesses[1:], strict=True)
+        operands = [
+            row.broadcast() if how == "fixed" else row.load(mask, 1.0) for row, how in pairs
+        ]
+        rows[0].store(self.formula.apply(operands), mask)
 
-        whole = stop - divmod(stop - start, f.lanes)[1]
-        with f.loop(start, whole, f.lanes, may_skip=True) as column:
-            vector(column.index, None)
-        with f.when(whole < stop):
-            vector(whole, (stop - whole).first_lanes())
+    def _applied(self, f: Function, tiles: list[list[Vec]]) -> list[Vec]:
+        if (self.height - 1) * self.formula.length <= _LONGEST_UNROLLED:
+            return [self.formula.apply([tile[r] for tile in tiles]) for r in range(self.height)]
+        size = self.height * f.lanes
+        result, *spilled = (f.stack(size) for _ in range(1 + len(tiles)))
+        for room, tile in zip(spilled, tiles, strict=True):
+            for r, vector in enumerate(tile):
+                (room + r * f.lanes).store(vector)
+        with f.loop(0, size, f.lanes) as loop:
+            y = self.formula.apply([(room + loop.index).load() for room in spilled])
+            (result + loop.index).store(y)
+        return [(result + at).load() for at in range(0, size, f.lanes)]
 
 
 def compute(program: Program, out: View, formula: Formula, operands: Sequence[View]) -> None:
     """Write the formula of `operands`, which broadcast, to `out`."""
-    if out.size == 0:
+    if (size := out.size) == 0:
         return
-    views = [out, *(view.broadcast(out.shape) for view in operands)]
-    axes = merged_axes(out.shape, views) or [(1, (1,) * len(views))]
-    by_length = sorted(range(len(axes)), key=lambda i: axes[i][0])
-    # A very short last axis is not worth a loop.
-    inner = axes.pop(by_length[-1] if axes[-1][0] < 4 else -1)
-    vectorized = inner[1][0] == 1 and set(inner[1]) <= {0, 1}
-    # The rows come from the axis along which a strided view is contiguous, else the longest.
-    axes.sort(key=lambda axis: (not vectorized and 1 in axis[1], axis[0]))
-    lengths, strides = zip(*(axes or [(1, (0,) * len(views))]), inner, strict=True)
+    views, lanes = [out, *(view.broadcast(out.shape) for view in operands)], program.target.lanes
+    merged = merged_axes(out.shape, views) or [(1, (1,) * len(views))]
+    axes, height, accesses = traversal_of(merged, lanes)
+    lengths, strides = zip(*axes, strict=True)
+    rows, columns = lengths[-2:]
 
-    cost = out.size * (MOVE_COST * len(operands) + formula.length)
-    job_size = ceil_div(out.size, program.wanted_jobs(cost))
-    widest = job_size if vectorized else min(job_size, _STRIDED_COLUMNS)
-    job_columns = even_share(lengths[-1], widest, program.target.lanes)
-    job_rows = even_share(lengths[-2], job_size // job_columns)
-    blocks = ceil_div(lengths[-2], job_rows), ceil_div(lengths[-1], job_columns)
+    cost = size * (MOVE_COST * len(operands) + formula.length)
+    widest = job_size = ceil_div(size, program.wanted_jobs(cost))
+    if "scattered" in accesses or "columns" in accesses:
+        widest = min(job_size, max(_STRIDED_COLUMNS, _STRIDED_FLOATS // rows))
+    job_columns = even_share(columns, min(widest, job_size // height), lanes)
+    job_rows = even_share(rows, job_size // job_columns, height)
+    blocks = ceil_div(rows, job_rows), ceil_div(columns, job_columns)
     program.launch(
-        Map(formula, inner[1] if vectorized else None),
+        Map(formula, height, accesses),
         math.prod(lengths[:-2]) * math.prod(blocks),
         cost,
         views=views,

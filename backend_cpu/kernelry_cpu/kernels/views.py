@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kernelry_cpu.impl.backend import Array
@@ -25,6 +26,7 @@ class Buffer:
         return self.value is not None or self.literal is not None
 
 
+@lru_cache(maxsize=1024)
 def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -45,7 +47,9 @@ class View(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        if self.strides == (wanted := dense_strides(self.shape)):
+            return True
+        axes = zip(self.shape, self.strides, wanted, strict=True)
         return self.size == 0 or all(length == 1 or have == need for length, have, need in axes)
 
     def transposed(self, perm: Sequence[int]) -> "View":
@@ -63,7 +67,7 @@ class View(NamedTuple):
         return View(self.buffer, shape, self.strides, self.offset + start * self.strides[axis])
 
     def broadcast(self, shape: Shape) -> "View":
-        own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
+        own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return View(self.buffer, shape, (*[0] * (len(shape) - len(self.shape)), *own), self.offset)
 
     def reshaped(self, shape: Shape) -> "View | None":
@@ -87,11 +91,11 @@ class View(NamedTuple):
 def merged_axes(shape: Shape, views: Sequence[View]) -> list[tuple[int, Shape]]:
     """(length, each view's stride) for the fewest axes that walk the views in step."""
     axes: list[tuple[int, Shape]] = []
-    for axis, length in enumerate(shape):
-        strides = tuple(view.strides[axis] for view in views)
+    by_axis = zip(*[view.strides for view in views], strict=True)
+    for length, strides in zip(shape, by_axis, strict=True):
         if length == 1:
             continue
-        if axes and axes[-1][1] == tuple(stride * length for stride in strides):
+        if axes and axes[-1][1] == tuple([stride * length for stride in strides]):
             length *= axes.pop()[0]
         axes.append((length, strides))
     return axes

@@ -1,0 +1,61 @@
+"""Moving floats between the lanes of vectors, and between lanes and scattered addresses."""
+
+from collections.abc import Sequence
+
+from kernelry_cpu.simd.values import Pointer, Value, Vec
+
+
+def gathered(addresses: Sequence[Pointer]) -> Vec:
+    """One float for each lane. Gather instructions are no faster, where they exist."""
+    vector = addresses[0].broadcast()
+    f = vector.f
+    for lane, address in enumerate(addresses[1:], 1):
+        number = f.emit(Value, "float", f"load float, {address}, align 4")
+        vector = f.emit(Vec, vector.type, f"insertelement {vector}, {number}, i32 {lane}")
+    return vector
+
+
+def scatter(vector: Vec, addresses: Sequence[Pointer]) -> None:
+    f = vector.f
+    for lane, address in enumerate(addresses):
+        number = f.emit(Value, "float", f"extractelement {vector}, i32 {lane}")
+        f.do(f"store {number}, {address}, align 4")
+
+
+def transposed(vectors: Sequence[Vec], rows: int) -> list[Vec]:
+    """The vectors hold a matrix of so many rows. The result holds it column by column."""
+    lanes = vectors[0].f.lanes
+    if rows == len(vectors) == lanes:
+        return _square_transposed(list(vectors))
+    size = len(vectors) * lanes
+    order = [i % rows * (size // rows) + i // rows for i in range(size)]
+    return [_picked(vectors, order[start : start + lanes]) for start in range(0, size, lanes)]
+
+
+def _square_transposed(rows: list[Vec]) -> list[Vec]:
+    """Swap the quarters off the diagonal, then those of each quarter, and so on."""
+    lanes, half = len(rows), len(rows) // 2
+    while half:
+        low = [lanes + i - half if i & half else i for i in range(lanes)]
+        for r in (r for r in range(lanes) if not r & half):
+            a, b = rows[r], rows[r + half]
+            rows[r], rows[r + half] = _shuffled(a, b, low), _shuffled(a, b, [i + half for i in low])
+        half //= 2
+    return rows
+
+
+def _picked(vectors: Sequence[Vec], positions: Sequence[int]) -> Vec:
+    """The floats at `positions` of the vectors laid end to end."""
+    lanes = len(positions)
+    result, order = vectors[0], [position % lanes for position in positions]
+    for number, vector in enumerate(vectors[1:], 1):
+        for lane, position in enumerate(positions):
+            if position // lanes == number:
+                order[lane] = lanes + position % lanes
+        result, order = _shuffled(result, vector, order), list(range(lanes))
+    return result
+
+
+def _shuffled(a: Vec, b: Vec, order: Sequence[int]) -> Vec:
+    lanes = ", ".join(f"i32 {lane}" for lane in order)
+    return a.f.emit(Vec, a.type, f"shufflevector {a}, {b}, <{len(order)} x i32> <{lanes}>")
