@@ -107,6 +107,10 @@ CASES = {
     "convolution in parts": lambda rng: residual_conv(
         rng, (1, 4, 3, 1283), (3, 3), 64, strides=(2, 1), padding=1
     ),
+    "one column": lambda rng: matmul(rng, 21, 75, 1, "elu"),
+    "two channels a group": lambda rng: residual_conv(
+        rng, (2, 6, 7, 86), (3, 2), 4, groups=2, padding="same"
+    ),
     "winograd, small": lambda rng: residual_conv(rng, (1, 6, 9, 144), (3, 3), 80, padding="same"),
     "winograd, large": lambda rng: residual_conv(
         rng, (2, 23, 30, 48), (3, 3), 80, padding=((0, 2), (1, 0))

@@ -9,6 +9,7 @@ import pytest
 import kernelry as kr
 import layer_cases
 from kernelry.testing import check_backend
+from kernelry_cpu.kernels.dots import Dots
 from kernelry_cpu.kernels.gemm import Gemm
 from kernelry_cpu.kernels.layout import Layout
 from kernelry_cpu.kernels.winograd import Winograd
@@ -82,6 +83,8 @@ def test_the_cases_reach_the_paths_that_they_name(target, rng):
 
     for name in ("matmul in parts", "convolution in parts"):
         assert sum(isinstance(template, Gemm) for template in templates(name)) > 1
+    for name in ("one column", "two channels a group"):
+        assert [type(template) for template in templates(name)] == [Dots]
     for name in ("winograd, small", "winograd, large"):
         assert [type(template) for template in templates(name)] == [Winograd]
 

@@ -19,6 +19,32 @@ _POSITION_WORDS = 3
 Range = tuple[Int, Int]
 
 
+class Descent(NamedTuple):
+    """A tile on its way down a panel."""
+
+    panel: Pointer
+    # The next address to prefetch.
+    ahead: Pointer
+    sums: list[Vec]
+
+    def flat(self) -> list[Value]:
+        return [self.panel, self.ahead, *self.sums]
+
+    @staticmethod
+    def of(flat: list[Any]) -> "Descent":
+        return Descent(flat[0], flat[1], flat[2:])
+
+
+class Place(NamedTuple):
+    """Where a panel's results go."""
+
+    # The offset of its first column in the first row, and that column's channel.
+    start: Int
+    channel: Int
+    # The columns from that one on.
+    remaining: Int
+
+
 @dataclass(frozen=True)
 class Gemm:
     """`out = tail(a @ b + bias)`. A job is some rows and some panels of one of a batch."""
@@ -42,7 +68,7 @@ class Gemm:
     def emit_block(
         self, f: Function, a: Arguments, batch: Int, row_range: Range, column_range: Range
     ) -> None:
-        (first_row, end_row), width = row_range, self.tile.vectors * f.lanes
+        (first_row, end_row), width = row_range, self._width(f)
         source = a.a + batch * a.a_batch
         positions = None if self.rows == "strided" else self._positions(f, a, first_row, end_row)
         tall, short = self.tile.rows, self.tile.fewer_rows
@@ -57,45 +83,49 @@ class Gemm:
             column = columns.index
             panel = a.b + (batch * a.b_batch + column * a.total_depth)
             channel = batch * a.channel_batch + column
-            seed = a.bias + channel
-            if self.ragged:
-                whole_seed = f.stack(width)
-                for v, mask in enumerate(self._masks(f, a.columns - column)):
-                    (whole_seed + v * f.lanes).store((seed + v * f.lanes).load(mask))
-                seed = whole_seed
-            ahead = panel + a.total_depth * width
-            start = batch * a.out_batch + column
+            place = Place(batch * a.out_batch + column, channel, a.columns - column)
+            seeds, ahead = self._seeds(f, a, place), panel + a.total_depth * width
             for height, span in ((tall, (first_row, middle)), (short, (middle, end_row))):
-                with f.loop(*span, height, [ahead], may_skip=True) as rows:
-                    indices = [rows.index + r for r in range(height)]
+                with f.loop(*span, height, [ahead], may_skip=True) as turn:
+                    rows = [turn.index + r for r in range(height)]
                     if height == short:
                         # Rows past the end repeat the last one, so there is no edge case.
-                        indices[1:] = [index.at_most(end_row - 1) for index in indices[1:]]
-                    sums = [(seed + v * f.lanes).load() for v in range(self.tile.vectors)] * height
-                    state = _Sums(panel, rows.values[0], sums)
+                        rows[1:] = [row.at_most(end_row - 1) for row in rows[1:]]
+                    sums = [(seeds + v * f.lanes).load() for v in range(self.tile.vectors)]
+                    tile = Descent(panel, turn.values[0], sums * height)
                     if positions is None:
-                        sources = [source + index * a.a_row for index in indices]
-                        state = self._accumulate(f, a.total_depth, sources, pace, state)
+                        sources = [source + row * a.a_row for row in rows]
+                        tile = self._accumulate(f, a.total_depth, sources, pace, tile)
                     else:
-                        here = positions.words_on((rows.index - first_row) * _POSITION_WORDS)
-                        state = self._taps(f, a, source, here, pace, state)
-                    rows.values = [state.ahead]
-                    self._finish(f, a, state.sums, indices, start, channel, a.columns - column)
-                (ahead,) = rows.values
+                        entries = [positions.words_on(row * _POSITION_WORDS) for row in rows]
+                        tile = self._taps(f, a, source, entries, pace, tile)
+                    turn.values = [tile.ahead]
+                    self._finish(f, a, tile.sums, rows, place)
+                (ahead,) = turn.values
+
+    def _width(self, f: Function) -> int:
+        return self.tile.vectors * f.lanes
 
     def _prefetches(self, f: Function) -> int:
         """In a turn of the inner loop. They can bring a panel in the time of two tiles."""
-        return -(-self.unroll * self.tile.vectors * f.lanes // (2 * LINE_FLOATS))
+        return -(-self.unroll * self._width(f) // (2 * LINE_FLOATS))
 
-    def _masks(self, f: Function, remaining: Int | None) -> list[Condition | None]:
-        starts = range(0, self.tile.vectors * f.lanes, f.lanes)
-        return [None if remaining is None else (remaining - s).first_lanes() for s in starts]
+    def _seeds(self, f: Function, a: Arguments, place: Place) -> Pointer:
+        """What the sums of each row start from."""
+        bias: Pointer = a.bias + place.channel
+        if not self.ragged:
+            return bias
+        padded = f.stack(self._width(f))
+        with f.loop(0, self._width(f), f.lanes) as vector:
+            mask = (place.remaining - vector.index).first_lanes()
+            (padded + vector.index).store((bias + vector.index).load(mask))
+        return padded
 
     def _accumulate(
-        self, f: Function, depth: Int, sources: list[Pointer], pace: Int, state: "_Sums"
-    ) -> "_Sums":
+        self, f: Function, depth: Int, sources: list[Pointer], pace: Int, tile: Descent
+    ) -> Descent:
         vectors, prefetches = self.tile.vectors, self._prefetches(f) * f.target.prefetches
-        with f.loop(0, depth, self.unroll, state.flat()) as loop:
+        with f.loop(0, depth, self.unroll, tile.flat()) as loop:
             panel, ahead, *sums = loop.values
             rows = [(source + loop.index).broadcasts(self.unroll) for source in sources]
             for u in range(self.unroll):
@@ -107,28 +137,25 @@ class Gemm:
                     for v, weight in enumerate(weights):
                         sums[r * vectors + v] = x.multiply_add(weight, sums[r * vectors + v])
             loop.values = [panel + self.unroll * vectors * f.lanes, ahead, *sums]
-        return _Sums.of(loop.values)
+        return Descent.of(loop.values)
 
     def _positions(self, f: Function, a: Arguments, first: Int, end: Int) -> Pointer:
-        """For each row of the job: the offset, top and left of its window in the image."""
-        table = f.stack((MAX_WINDOW_ROWS + 2 * self.tile.rows) * _POSITION_WORDS * 2)
-        line, x = divmod(first, a.out_size[1])
-        image, y = divmod(line, a.out_size[0])
-        zero = f.integer(0)
-        with f.loop(0, end - first + self.tile.rows - 1, carry=[image, y, x]) as loop:
-            image, y, x = loop.values
-            top, left = y * a.strides[0] - a.padding[0], x * a.strides[1] - a.padding[1]
-            entry = table.words_on(loop.index * _POSITION_WORDS)
-            entry[0] = ((image * a.size[0] + top) * a.size[1] + left) * a.a_row
-            if self.rows == "padded window":
-                entry[1], entry[2] = top, left
-            # Rows past the end stay on the last one.
-            x += (first + loop.index + 1 < end).select(f.integer(1), zero)
-            new_line = x.equals(a.out_size[1])
-            y = new_line.select(y + 1, y)
-            new_image = y.equals(a.out_size[0])
-            image = new_image.select(image + 1, image)
-            loop.values = [image, new_image.select(zero, y), new_line.select(zero, x)]
+        """For each row from `first` to `end`: the offset, top and left of its window."""
+        room = f.stack((MAX_WINDOW_ROWS + self.tile.rows) * _POSITION_WORDS * 2)
+        table, width = room.words_on(first * -_POSITION_WORDS), a.out_size[1]
+        first_line = first // width
+        with f.loop(first_line * width, end, width, divmod(first_line, a.out_size[0])) as line:
+            image, y = line.values
+            top = y * a.strides[0] - a.padding[0]
+            start = (image * a.size[0] + top) * a.size[1]
+            with f.loop(line.index.at_least(first), (line.index + width).at_most(end)) as row:
+                left = (row.index - line.index) * a.strides[1] - a.padding[1]
+                entry = table.words_on(row.index * _POSITION_WORDS)
+                entry[0] = (start + left) * a.a_row
+                if self.rows == "padded window":
+                    entry[1], entry[2] = top, left
+            last = (y + 1).equals(a.out_size[0])
+            line.values = [last.select(image + 1, image), last.select(f.integer(0), y + 1)]
         return table
 
     def _taps(
@@ -136,79 +163,76 @@ class Gemm:
         f: Function,
         a: Arguments,
         image: Pointer,
-        positions: Pointer,
+        positions: list[Pointer],
         pace: Int,
-        state: "_Sums",
-    ) -> "_Sums":
-        zero, height = f.integer(0), len(state.sums) // self.tile.vectors
-        with f.loop(0, a.total_depth, a.depth, [zero, zero, *state.flat()]) as taps:
+        tile: Descent,
+    ) -> Descent:
+        zero = f.integer(0)
+        with f.loop(0, a.total_depth, a.depth, [zero, zero, *tile.flat()]) as taps:
             down, right, *carried = taps.values
             tap = image + (down * a.size[1] + right) * a.a_row
             sources = []
-            for entry in range(0, height * _POSITION_WORDS, _POSITION_WORDS):
-                source = tap + positions[entry]
+            for entry in positions:
+                source = tap + entry[0]
                 if self.rows == "padded window":
-                    inside = (positions[entry + 1] + down).within(a.size[0])
-                    inside &= (positions[entry + 2] + right).within(a.size[1])
+                    inside = (entry[1] + down).within(a.size[0])
+                    inside &= (entry[2] + right).within(a.size[1])
                     source = inside.select(source, a.zeros)
                 sources.append(source)
-            state = self._accumulate(f, a.depth, sources, pace, _Sums.of(carried))
+            tile = self._accumulate(f, a.depth, sources, pace, Descent.of(carried))
             right += a.dilations[1]
             same_line = right < a.window_width
             down = same_line.select(down, down + a.dilations[0])
-            taps.values = [down, same_line.select(right, zero), *state.flat()]
-        return _Sums.of(taps.values[2:])
+            taps.values = [down, same_line.select(right, zero), *tile.flat()]
+        return Descent.of(taps.values[2:])
 
     def _finish(
-        self,
-        f: Function,
-        a: Arguments,
-        sums: list[Vec],
-        rows: list[Int],
-        start: Int,
-        channel: Int,
-        remaining: Int,
+        self, f: Function, a: Arguments, sums: list[Vec], rows: list[Int], place: Place
     ) -> None:
-        vectors, width = self.tile.vectors, self.tile.vectors * f.lanes
+        width = self._width(f)
+        starts = range(0, width, f.lanes)
 
-        def store_row(row: Int, values: list[Vec], masks: list[Condition | None]) -> None:
-            offset = start + row * a.out_row
-            for v, (y, mask) in enumerate(zip(values, masks, strict=True)):
-                at = offset + v * f.lanes
-                (a.out + at).store(
-                    self.tail.apply(y, a.tail, at, channel + v * f.lanes, mask), mask
-                )
+        def store(y: Vec, row: Int, column: Int | int, mask: Condition | None) -> None:
+            at = place.start + row * a.out_row + column
+            (a.out + at).store(self.tail.apply(y, a.tail, at, place.channel + column, mask), mask)
 
-        def store_tile(whole: bool) -> None:
-            masks = self._masks(f, None if whole else remaining)
-            if self.tail.is_short and (whole or f.target.free_masks):
-                for r, row in enumerate(rows):
-                    store_row(row, sums[r * vectors : (r + 1) * vectors], masks)
-                return
-            spilled = f.stack(len(sums) * f.lanes)
+        def spilled() -> Pointer:
+            room = f.stack(len(sums) * f.lanes)
             for i, total in enumerate(sums):
-                (spilled + i * f.lanes).store(total)
-            with f.loop(rows[0], rows[-1] + 1) as turn:
-                line = spilled + (turn.index - rows[0]) * width
-                store_row(turn.index, [(line + v * f.lanes).load() for v in range(vectors)], masks)
+                (room + i * f.lanes).store(total)
+            return room + rows[0] * -width
 
-        if self.ragged and not f.target.free_masks:
-            f.either(remaining >= width, store_tile)
+        def store_vectors(masks: dict[int, Condition | None]) -> None:
+            if self.tail.is_short:
+                for i, total in enumerate(sums):
+                    row, column = divmod(i * f.lanes, width)
+                    store(total, rows[row], column, masks[column])
+                return
+            room = spilled()
+            with f.loop(rows[0], rows[-1] + 1) as row:
+                for column, mask in masks.items():
+                    store((room + row.index * width + column).load(), row.index, column, mask)
+
+        def store_by_columns() -> None:
+            """Masks only the vector that needs it."""
+            room = spilled()
+            with f.loop(0, place.remaining, f.lanes) as column:
+                remaining = place.remaining - column.index
+
+                def store_column(whole: bool) -> None:
+                    mask = None if whole else remaining.first_lanes()
+                    with f.loop(rows[0], rows[-1] + 1) as row:
+                        y = (room + (row.index * width + column.index)).load()
+                        store(y, row.index, column.index, mask)
+
+                f.either(remaining >= f.lanes, store_column)
+
+        if not self.ragged:
+            store_vectors(dict.fromkeys(starts))
+        elif f.target.free_masks:
+            store_vectors({start: (place.remaining - start).first_lanes() for start in starts})
         else:
-            store_tile(not self.ragged)
-
-
-class _Sums(NamedTuple):
-    """A tile on its way down a panel."""
-
-    panel: Pointer
-    # The next address to prefetch.
-    ahead: Pointer
-    sums: list[Vec]
-
-    def flat(self) -> list[Value]:
-        return [self.panel, self.ahead, *self.sums]
-
-    @staticmethod
-    def of(flat: list[Any]) -> "_Sums":
-        return _Sums(flat[0], flat[1], flat[2:])
+            f.either(
+                place.remaining >= width,
+                lambda whole: store_vectors(dict.fromkeys(starts)) if whole else store_by_columns(),
+            )

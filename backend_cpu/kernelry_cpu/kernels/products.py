@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from kernelry.graph import Node
-from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels import dots, elementwise
 from kernelry_cpu.kernels.formulas import Finish, Tail
 from kernelry_cpu.kernels.gemm import MAX_WINDOW_ROWS, Gemm
 from kernelry_cpu.kernels.packing import Matrices, packed
@@ -65,7 +66,8 @@ def conv2d(program: Program, node: Node, finish: Finish) -> None:
     count, out_size = math.prod(node.output.shape[:3]), node.output.shape[1:3]
     columns = outputs // groups
     tile = choose_tile(program.target, count, columns)
-    in_one_part = _part_depth(program.target, tile, height * width, depth) >= depth
+    panel_width = tile.vectors * program.target.lanes
+    in_one_part = _part_depth(program.target, panel_width, height * width, depth) >= depth
     # Then a line of the window is contiguous in the image, and counts as one tap.
     joinable = in_one_part and groups == dilations[1] == 1
     if joinable and depth <= _FEW_CHANNELS and any(map(any, padding)):
@@ -100,22 +102,30 @@ def bias_of(program: Program, node: Node) -> View:
 
 def choose_tile(target: Target, rows: int, columns: int) -> Tile:
     """The width depends on the columns alone, so that all input shapes share packed weights."""
-
-    def time(tile: Tile) -> float:
-        # The loads of a step slow its multiply-adds a little.
-        return tile.rows * tile.vectors + (tile.rows + tile.vectors) / 16
-
-    def panel_time(tile: Tile) -> float:
-        return ceil_div(columns, tile.vectors * target.lanes) * time(tile) / tile.rows
-
-    tallest = min(target.tiles, key=panel_time)
+    tallest = _tallest_tile(target, columns)
     # Few heights, since each is compiled.
     return Tile(2, tallest.vectors) if rows <= 2 else tallest
 
 
-def _part_depth(target: Target, tile: Tile, taps: int, depth: int) -> int:
+@lru_cache(maxsize=1024)
+def _tallest_tile(target: Target, columns: int) -> Tile:
+    def time(tile: Tile) -> float:
+        # Loads slow the multiply-adds a little, or else set the pace themselves.
+        loads = tile.rows + tile.vectors
+        step = max(tile.rows * tile.vectors + loads / 16, loads * 1.1)
+        return ceil_div(columns, tile.vectors * target.lanes) * step / tile.rows
+
+    return min(target.tiles, key=time)
+
+
+def _suits_dots(target: Target, depth: int, columns: int) -> bool:
+    """Whether vectors along a tap's depth waste less than vectors along the columns."""
+    return columns * (ceil_div(depth, target.lanes) + 4) < depth
+
+
+def _part_depth(target: Target, width: int, taps: int, depth: int) -> int:
     """Parts of this depth have panels that fit the cache, and sums short enough to be accurate."""
-    most = _LARGEST_PANEL // (taps * tile.vectors * target.lanes)
+    most = _LARGEST_PANEL // (taps * max(width, target.lanes))
     return depth if depth <= most else even_share(depth, most, target.lanes)
 
 
@@ -124,9 +134,12 @@ def _in_parts(
 ) -> None:
     """One step for each part of the depth, which adds to the result of the part before."""
     _, taps, depth, columns = (matrices.shape[axis] for axis in matrices.perm)
-    part_depth = _part_depth(program.target, tile, taps, depth)
+    width = tile.vectors * program.target.lanes
+    part_depth = _part_depth(program.target, width, taps, depth)
+    if _suits_dots(program.target, part_depth * rows.joined_taps, columns):
+        tile, width = dots.TILE, 1
     bias, so_far = bias_of(program, node), None
-    for panels in packed(program, matrices, tile.vectors * program.target.lanes, part_depth):
+    for panels in packed(program, matrices, width, part_depth):
         depth -= panels.shape[3]
         stage = Finish(program.new(finish.out.shape), Tail(), []) if depth else finish
         _multiply(program, rows, panels, columns, tile, bias, stage.after_adding(so_far))
@@ -151,9 +164,14 @@ def _multiply(
     row_blocks = ceil_div(rows.count, job_rows)
     job_columns = even_share(columns, ceil_div(columns, ceil_div(jobs, row_blocks)), width)
     panel_blocks = ceil_div(columns, job_columns)
-    unroll = target.unroll if tap_depth * rows.joined_taps % target.unroll == 0 else 1
+    run = tap_depth * rows.joined_taps
+    if width == 1:
+        template: Gemm = dots.Dots(tile, finish.tail, 1, run % target.lanes != 0, rows.found_by)
+    else:
+        unroll = next(n for n in (target.unroll, 3, 1) if n <= target.unroll and run % n == 0)
+        template = Gemm(tile, finish.tail, unroll, columns % width != 0, rows.found_by)
     program.launch(
-        Gemm(tile, finish.tail, unroll, columns % width != 0, rows.found_by),
+        template,
         rows.batch * row_blocks * panel_blocks,
         cost + rows.batch * depth * columns * elementwise.MOVE_COST,
         a=rows.start,
@@ -165,7 +183,7 @@ def _multiply(
         row_count=rows.count,
         columns=columns,
         total_depth=depth,
-        depth=tap_depth * rows.joined_taps,
+        depth=run,
         job_rows=job_rows,
         job_columns=job_columns,
         row_blocks=row_blocks,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise
@@ -13,7 +14,7 @@ from kernelry_cpu.kernels.views import View
 from kernelry_cpu.simd import vector_math
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
-from kernelry_cpu.simd.values import Condition, Int, Pointer, Value, Vec
+from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 
 # A line of a wider window is a loop, and not written out.
 _WIDEST_UNROLLED = 7
@@ -149,7 +150,7 @@ class _Line:
 
     def _turn(
         self, at: Int, mask: Condition | None, entries: Pointer, filter: Pointer, *so_far: Vec
-    ) -> list[Value]:
+    ) -> list[Any]:
         window, totals, weights = self.window, list(so_far), []
         for _ in range(window.cells if window.combine == "weighted" else 0):
             weights.append(filter.load(mask))

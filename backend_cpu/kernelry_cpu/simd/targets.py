@@ -65,7 +65,8 @@ AVX2 = Target(
     "x86_64",
     ("avx2", "fma"),
     lanes=8,
-    tiles=(Tile(6, 2), Tile(4, 3), Tile(8, 1)),
+    # LLVM gives each row of a tile one vector wide a second register.
+    tiles=(Tile(6, 2), Tile(4, 3), Tile(7, 1)),
     pixels=8,
     unroll=4,
     pause=_X86_PAUSE,
