@@ -4,7 +4,8 @@ A value is carried as another value and the permutation that is still to be appl
 """
 
 from kernelry.engine.spec import Attrs, Shape, map_inputs
-from kernelry.graph.analysis.axes import Axes
+from kernelry.graph.analysis.axes import VIEWS, Axes, axis_map
+from kernelry.graph.analysis.regrouping import regrouping
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.fold_flattening import fold_flattening
@@ -53,7 +54,7 @@ def _values_before_transposes(graph: Graph) -> set[Value]:
         if (
             node.op == "Transpose"
             or node.op in REDUCTIONS
-            or (_works_in_any_layout(node) and node.output in found)
+            or (node.output in found and (node.op == "Reshape" or _works_in_any_layout(node)))
         ):
             found.update(node.operands())
     return found
@@ -67,13 +68,15 @@ class _Sinker:
         self._transposed: dict[tuple[Value, Axes], Value] = {}
         self._needed = set(graph.outputs)
         for node in graph.nodes:
-            if node.op != "Transpose" and not _works_in_any_layout(node):
+            if node.op not in VIEWS and not _works_in_any_layout(node):
                 self._needed.update(node.operands())
 
     def visit(self, node: Node, new: Rewriter) -> Value | None:
         if node.op == "Transpose":
             source, perm = self._source(node.inputs["x"], node.attrs["perm"], new)
             return self._carry(node, source, perm, new)
+        if node.op == "Reshape" and node.inputs["x"] in self._carried:
+            return self._reshape(node, node.inputs["x"], new)
         if not _works_in_any_layout(node) or self._carried.keys().isdisjoint(node.operands()):
             return None
         chosen = self._layout_for(node, new)
@@ -88,6 +91,18 @@ class _Sinker:
             kept = [axis for i, axis in enumerate(chosen) if i not in node.attrs["axes"]]
             chosen = tuple(map(sorted(kept).index, kept))
         return self._carry(node, result, chosen, new)
+
+    def _reshape(self, node: Node, x: Value, new: Rewriter) -> Value:
+        source, perm = self._carried[x]
+        if node.output in self._hopeful and x.spec.size:
+            gather, shape, later = regrouping(perm, axis_map(node, x))
+            # Of two transposes in a row, as in a channel shuffle, one may as well happen here.
+            before = self._graph.producer(x)
+            twice = before and before.op == "Transpose" and before.inputs["x"] in self._carried
+            if (free := _keeps_order(source.shape, gather)) or twice:
+                y = source if free else self._transpose(source, gather, new)
+                return self._carry(node, _reshaped(y, shape, new), later, new)
+        return _reshaped(self._transpose(source, perm, new), node.output.shape, new)
 
     def _carry(self, node: Node, source: Value, perm: Axes, new: Rewriter) -> Value:
         if perm == _identity(len(perm)):
