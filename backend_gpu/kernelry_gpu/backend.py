@@ -61,6 +61,7 @@ class GpuBackend(kr.Backend):
         return Plan(graph, Encoder(self.runtime, self.tuning()), self._scratch)
 
     def tuning(self) -> Tuning:
+        """The kernels' settings for this device under the current flags."""
         self.runtime.require_usable()
         return Tuning.current(self.runtime.limits)
 

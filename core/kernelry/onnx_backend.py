@@ -66,6 +66,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether `device` is "CPU", or the name of a backend that starts."""
         try:
             if (name := _backend_of(device)) is not None:
                 device_of(name)
@@ -75,6 +76,7 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether `model` loads, and `device` works."""
         try:
             cls.prepare(model, device, **kwargs)
         except KernelryError:
@@ -87,6 +89,13 @@ class Backend(base.Backend):
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         optimize = kwargs.get("optimize", True)
         return BackendRep(load(source, optimize=optimize, backend=_backend_of(device)))
+
+    @classmethod
+    def run_model(
+        cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """`prepare`, then one run."""
+        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(

@@ -131,10 +131,12 @@ class Operand:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._storage.spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
         return self._storage.spec.dtype
 
     @property

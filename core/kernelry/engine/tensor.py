@@ -79,22 +79,27 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._storage.spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
         return self._storage.spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._storage.spec.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._storage.spec.size
 
     @property
     def nbytes(self) -> int:
+        """The bytes that one copy of the elements takes."""
         return self._storage.spec.nbytes
 
     @property
@@ -114,10 +119,12 @@ class Tensor:
 
     @property
     def real(self) -> "Tensor":
+        """The real part of each element."""
         return kernelry.real(self)
 
     @property
     def imag(self) -> "Tensor":
+        """The imaginary part of each element."""
         return kernelry.imag(self)
 
     def item(self) -> Any:
@@ -137,6 +144,7 @@ class Tensor:
         return Tensor(self._storage, self._device)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> "Tensor":
+        """`kr.astype` of this tensor."""
         return kernelry.astype(self, dtype, copy=copy)
 
     def reshape(self, *shape: Any, order: str = "C") -> "Tensor":
@@ -146,6 +154,7 @@ class Tensor:
         return kernelry.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def flatten(self) -> "Tensor":
+        """The elements along one axis, in row-major order."""
         return self.reshape(self.size)
 
     def transpose(self, *axes: Any) -> "Tensor":
@@ -154,14 +163,17 @@ class Tensor:
         return kernelry.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
 
     def cumsum(self, axis: int | None = None, dtype: Any = None) -> "Tensor":
+        """Running sums along `axis`, or else over the flattened tensor."""
         x = self.flatten() if axis is None else self
         return kernelry.cumulative_sum(x, axis=axis, dtype=dtype)
 
     def cumprod(self, axis: int | None = None, dtype: Any = None) -> "Tensor":
+        """Running products along `axis`, or else over the flattened tensor."""
         x = self.flatten() if axis is None else self
         return kernelry.cumulative_prod(x, axis=axis, dtype=dtype)
 
     def swapaxes(self, first: int, second: int) -> "Tensor":
+        """This tensor with two axes swapped."""
         axes = dict.fromkeys(
             kernelry.ops.arguments.normalize_axis("swapaxes", i, self.ndim) for i in (first, second)
         )

@@ -28,10 +28,12 @@ class Value:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self.spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
         return self.spec.dtype
 
     @property

@@ -24,6 +24,7 @@ class KernelResult:
 
     @property
     def verdict(self) -> str:
+        """The word for the report: ok, FAILED, or unchecked with the reason."""
         if self.failures:
             return "FAILED"
         if self.passed:
