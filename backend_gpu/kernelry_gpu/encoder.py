@@ -43,14 +43,20 @@ class Encoder:
             padding = padding_for(shape, dtype, self.tuning)
         return View.of(self._new_block(shape, dtype, padding), shape, dtype)
 
-    def launch(self, source: Source, items: int, *arguments: Any, group: int = 0) -> None:
-        """Run at least `items` work-items. The kernel must ignore those beyond."""
+    def launch(
+        self, source: Source, items: int, *arguments: Any, group: int = 0, work: int = 0
+    ) -> None:
+        """Run at least `items` work-items. The kernel must ignore those beyond.
+
+        `work` counts its multiply-adds. Each byte of its arguments counts as one more.
+        """
         if items:
+            work += sum([x.stored_bytes for x in arguments if type(x) is Block])
             program = self.runtime.programs.get(source)
             # One size for each kernel, since PoCL compiles again for every size that it meets.
             if not group and not self.tuning.coarse:
                 group = min(_WORK_GROUP, program.work_group, self.tuning.limits.work_group)
-            self._submit(program, round_up(items, group or 1), group or 1, arguments)
+            self._submit(program, round_up(items, group or 1), group or 1, work, arguments)
 
     def _block_of(self, operand: Operand) -> Block:
         block: Block = operand.data
@@ -60,7 +66,7 @@ class Encoder:
         return self.runtime.allocate(shape, dtype, padding)
 
     def _submit(
-        self, program: "Program", items: int, group: int, arguments: tuple[Any, ...]
+        self, program: "Program", items: int, group: int, work: int, arguments: tuple[Any, ...]
     ) -> None:
         self.runtime.bind(program.shared_kernel, enumerate(arguments))
-        self.runtime.enqueue(program.shared_kernel, items, group)
+        self.runtime.enqueue(program.shared_kernel, items, group, work)

@@ -5,8 +5,9 @@ tail. Padding lanes hold anything; kernels that combine lanes must mask them.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -75,10 +76,11 @@ def _strides(shape: Shape, pitch: int) -> Shape:
 class Block:
     """The backend's handle. It has no shape, so a reshape that moves nothing can share it."""
 
-    __slots__ = ("__weakref__", "_loan", "_pool", "buffer", "nbytes", "padding", "stored_bytes")
+    __slots__ = ("__del__", "__weakref__", "buffer", "nbytes", "padding", "stored_bytes")
 
     def __init__(self, shape: Shape, dtype: DType, padding: int) -> None:
-        self._pool: Pool | None = None
+        # Never a function written in Python, where it could swallow Ctrl-C.
+        self.__del__: Callable[[], object] = tuple
         self.buffer: Any = None
         self.padding = padding
         # For kr.memory(), which counts neither padding nor the pool's rounding.
@@ -86,12 +88,8 @@ class Block:
         self.stored_bytes = stored_size(shape, padding) * dtype.itemsize
 
     def borrow(self, pool: Pool) -> None:
-        self._loan = pool.take(self.stored_bytes)
-        self.buffer, self._pool = self._loan[1], pool
-
-    def __del__(self) -> None:
-        if self._pool is not None:
-            self._pool.returned.append(self._loan)
+        loan = pool.take(self.stored_bytes)
+        self.buffer, self.__del__ = loan[1], partial(pool.returned.append, loan)
 
 
 @dataclass(slots=True)

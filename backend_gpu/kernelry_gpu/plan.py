@@ -23,6 +23,7 @@ class Launch:
     kernel: Any
     items: int
     group: int
+    work: int
     arguments: tuple[Any, ...]
 
 
@@ -82,9 +83,9 @@ class Recorder(Encoder):
         return self.runtime.block(shape, dtype, padding)
 
     def _submit(
-        self, program: "Program", items: int, group: int, arguments: tuple[Any, ...]
+        self, program: "Program", items: int, group: int, work: int, arguments: tuple[Any, ...]
     ) -> None:
-        self.launches.append(Launch(program.new_kernel(), items, group, arguments))
+        self.launches.append(Launch(program.new_kernel(), items, group, work, arguments))
 
 
 class Plan:
@@ -147,7 +148,7 @@ class Plan:
 
     def _enqueue(self, launches: list[Launch]) -> None:
         for launch in launches:
-            self._runtime.enqueue(launch.kernel, launch.items, launch.group)
+            self._runtime.enqueue(launch.kernel, launch.items, launch.group, launch.work)
 
 
 def _assign_slots(launches: list[Launch], external: set[Block], scratch: Scratch) -> list[Slot]:

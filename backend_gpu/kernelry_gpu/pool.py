@@ -35,7 +35,10 @@ class Pool:
     def collect(self) -> None:
         while self.returned:
             size, buffer = self.returned.popleft()
-            self._spare[size] = [*self._spare.pop(size, ()), buffer]
+            buffers = [*self._spare.get(size, ()), buffer]
+            if size in self._spare:
+                del self._spare[size]
+            self._spare[size] = buffers
             self._spare_count += 1
             self.spare_bytes += size
         while self.spare_bytes > self._budget or self._spare_count > _MAX_SPARE_BUFFERS:
@@ -43,11 +46,11 @@ class Pool:
 
     def clear(self) -> None:
         self.collect()
-        self._spare.clear()
-        self._spare_count = self.spare_bytes = 0
+        self._spare, self._spare_count, self.spare_bytes = {}, 0, 0
 
     def _pop(self, size: int) -> Any:
-        buffer = self._spare[size].pop()
+        # With no call in between, at which Ctrl-C could leave an empty list or a wrong count.
+        *self._spare[size], buffer = self._spare[size]
         if not self._spare[size]:
             del self._spare[size]
         self._spare_count -= 1

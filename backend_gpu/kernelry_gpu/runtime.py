@@ -23,6 +23,9 @@ Result = TypeVar("Result")
 # How far the host may run ahead of the device, which bounds what the queue holds on to.
 _MAX_QUEUED_COMMANDS = 2048
 _MAX_QUEUED_BYTES = 1 << 28
+# In multiply-adds, on a CPU and on a GPU: a fraction of a second. Queued work cannot be cancelled,
+# so this is also what Ctrl-C waits for.
+_MAX_QUEUED_WORK = {True: 1 << 33, False: 1 << 38}
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
@@ -72,8 +75,9 @@ class Runtime:
         self.programs = Programs(self.context, device)
         self.pool = Pool(self.new_buffer, self.limits.largest_buffer, self.limits.memory)
         # An upload's event keeps its host array alive, and would wait if it were dropped.
-        self._queued: deque[tuple[Any, int]] = deque()
-        self._queued_bytes = 0
+        self._queued: deque[tuple[Any, float]] = deque()
+        # The parts of those limits that the queued commands take up.
+        self._load = 0.0
 
     def probe(self) -> None:
         block = self.upload(np.array([1, 2, 3], FLOAT32), 0)
@@ -132,7 +136,7 @@ class Runtime:
             stored = pack(array, padding).reshape(-1)
             copy: Any = cl.enqueue_copy
             event = self._attempt(copy, self.queue, block.buffer, stored, is_blocking=False)
-            self._track(event, block.stored_bytes)
+            self._track(event, block.stored_bytes / _MAX_QUEUED_BYTES)
         return block
 
     def download(self, block: Block, shape: Shape, dtype: DType) -> Array:
@@ -146,9 +150,9 @@ class Runtime:
         """Set arguments by position: blocks, ints, tuples of ints (as vectors), NumPy scalars."""
         self._attempt(_set_arguments, kernel, tuple(arguments))
 
-    def enqueue(self, kernel: Any, items: int, group: int) -> None:
+    def enqueue(self, kernel: Any, items: int, group: int, work: int = 0) -> None:
         event = self._attempt(cl.enqueue_nd_range_kernel, self.queue, kernel, (items,), (group,))
-        self._track(event, 0)
+        self._track(event, work / _MAX_QUEUED_WORK[self.limits.is_cpu])
 
     def flush(self) -> None:
         """Some drivers start nothing until told to."""
@@ -158,19 +162,18 @@ class Runtime:
         self._attempt(self.queue.finish)
         self._forget_queued()
 
-    def _track(self, event: Any, nbytes: int) -> None:
-        self._queued.append((event, nbytes))
-        self._queued_bytes += nbytes
-        while len(self._queued) > _MAX_QUEUED_COMMANDS or (
-            self._queued_bytes - nbytes > _MAX_QUEUED_BYTES
-        ):
-            oldest, size = self._queued.popleft()
-            self._queued_bytes -= size
-            self._attempt(oldest.wait)
+    def _track(self, event: Any, load: float) -> None:
+        load += 1 / _MAX_QUEUED_COMMANDS
+        self._queued.append((event, load))
+        self._load += load
+        # The newest command stays queued, so that the device is never left idle.
+        while len(self._queued) > 1 and self._load - load > 1:
+            self._attempt(self._queued[0][0].wait)
+            self._load -= self._queued.popleft()[1]
 
     def _forget_queued(self) -> None:
         self._queued.clear()
-        self._queued_bytes = 0
+        self._load = 0.0
 
     def _attempt(self, function: Callable[..., Result], *args: Any, **options: Any) -> Result:
         try:

@@ -7,9 +7,11 @@ from typing import Any
 
 import wasmtime
 
+import kernelry as kr
 from kernelry_cpu.code_cache import cached_object
 from kernelry_cpu.kernels.layout import Layout
 from kernelry_cpu.kernels.program import Program
+from kernelry_cpu.kernels.views import View
 from kernelry_cpu.simd.compiler import Machine, compile_object
 from kernelry_cpu.simd.function import ENTRY
 from kernelry_cpu.simd.kernel import Kernel
@@ -30,8 +32,20 @@ def _function(sandbox: Sandbox, generated: Kernel | SerialRunner) -> Any:
     return sandbox.exports(generated, module)[ENTRY]
 
 
+def _check_sizes(program: Program) -> None:
+    """A broadcast takes no memory, so nothing else keeps its lengths within a word."""
+    for step in program.steps:
+        for view in step.arguments:
+            if isinstance(view, View) and view.size >= 1 << 31:
+                raise kr.BackendError(
+                    f"wasm: {step.name} works on shape {view.shape}, but WebAssembly counts only "
+                    "to 2^31 and its memory ends at 4 GiB. Split the tensor, or use 'cpu'."
+                )
+
+
 class Executable:
     def __init__(self, sandbox: Sandbox, program: Program) -> None:
+        _check_sizes(program)
         self._sandbox, self._program, self._layout = sandbox, program, Layout(program)
         self.given = self._layout.given
         # The step and job that the runner has reached, then the bases.

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
+from functools import partial
 
 ALIGNMENT = 64
 
@@ -12,21 +13,20 @@ class Block:
     It holds an address and no view, so it stays valid when the memory grows or moves.
     """
 
-    __slots__ = ("__weakref__", "_dropped", "address", "nbytes")
+    __slots__ = ("__del__", "__weakref__", "address", "nbytes")
 
     def __init__(self, address: int, nbytes: int, dropped: deque[tuple[int, int]]) -> None:
-        self.address, self.nbytes, self._dropped = address, nbytes, dropped
-
-    def __del__(self) -> None:
-        # This can run on any thread, at any moment, so it only leaves a note.
-        self._dropped.append((self.address, self.nbytes))
+        self.address, self.nbytes = address, nbytes
+        # This can run on any thread, at any moment, so it only leaves a note. It is not written
+        # in Python, where it could swallow Ctrl-C.
+        self.__del__ = partial(dropped.append, (address, nbytes))
 
 
 class Heap:
     """First fit over `start` to `end`, with neighbouring free ranges joined."""
 
     def __init__(self, start: int, end: int) -> None:
-        self._capacity = end - start
+        self._start, self._end = start, end
         self._free = [(start, end)]
         self._dropped: deque[tuple[int, int]] = deque()
 
@@ -41,8 +41,12 @@ class Heap:
         return None
 
     def bytes_in_use(self) -> int:
+        return sum(end - start for start, end in self.ranges_in_use())
+
+    def ranges_in_use(self) -> list[tuple[int, int]]:
         self._collect()
-        return self._capacity - sum(end - start for start, end in self._free)
+        edges = [self._start, *(edge for free in self._free for edge in free), self._end]
+        return [pair for pair in zip(edges[::2], edges[1::2], strict=True) if pair[0] < pair[1]]
 
     def _collect(self) -> None:
         free = self._free

@@ -62,10 +62,11 @@ class Module:
         import wasmtime
 
         sandbox.renew_if_crowded()
-        resident = _residents.pop(sandbox, None)
+        resident = _residents.get(sandbox)
         if resident is not self or not sandbox.has_instance(self):
             if resident is not None:
                 sandbox.read(0, resident._static, len(resident._static))
+                del _residents[sandbox]
             if sandbox.has_instance(self):
                 sandbox.write(0, self._static, len(self._static))
         try:

@@ -39,9 +39,9 @@ def launches(monkeypatch):
 
     seen, launch = [], Encoder.launch
 
-    def spy(encoder, source, items, *arguments, group=0):
+    def spy(encoder, source, items, *arguments, group=0, work=0):
         seen.append({"kernel": source.kernel_name, "group": group, **dict(source.macros)})
-        launch(encoder, source, items, *arguments, group=group)
+        launch(encoder, source, items, *arguments, group=group, work=work)
 
     monkeypatch.setattr(Encoder, "launch", spy)
     return seen

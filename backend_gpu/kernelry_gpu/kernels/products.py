@@ -95,6 +95,7 @@ def _multiply(
         (*steps, 0) if count > 1 else (0, 0, 0, 0),
         *epilogue_arguments(encoder, task, y, tile.lanes, groups),
         group=tile.work_items,
+        work=count * rows * length * columns,
     )
     return y
 

@@ -52,6 +52,7 @@ def _slide(
         (x.room, round_up(channels, tuning.lanes)),
         start,
         *epilogue_arguments(encoder, task, y, lanes),
+        work=y.size * window[0] * window[1],
     )
     return y
 

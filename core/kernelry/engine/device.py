@@ -3,8 +3,9 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ShapeError
 from kernelry.engine.flags import flags
 from kernelry.engine.spec import Spec
+
+Result = TypeVar("Result")
 
 
 class Traffic(threading.local):
@@ -25,19 +28,26 @@ traffic = Traffic()
 
 
 class Buffer:
-    """Owns one handle, and frees it when the last tensor that shares it lets go."""
+    """Owns one handle, until the last tensor that shares it lets go."""
 
     __slots__ = ("__weakref__", "device", "handle", "nbytes")
 
     def __init__(self, device: "Device", handle: Any, nbytes: int) -> None:
         self.device, self.handle, self.nbytes = device, handle, nbytes
 
+
+class _FreedBuffer(Buffer):
+    """For a backend that has a `free`. Others are spared a finalizer, which can swallow Ctrl-C."""
+
+    __slots__ = ()
+
     def __del__(self) -> None:
-        self.device.release(self.handle)
+        if hasattr(self, "handle"):
+            self.device.release(self.handle)
 
 
 class Device:
-    """`with device:` surrounds every call into the backend."""
+    """Every call into the backend goes through `call`."""
 
     def __init__(self, name: str, backend: Backend) -> None:
         self.name = name
@@ -47,45 +57,46 @@ class Device:
         self.warned_of_float64 = False
         self.reset_lock()
         self._unfreed: deque[Any] = deque()
-        self._buffers = weakref.WeakValueDictionary[Hashable, Buffer]()
+        self._buffers: dict[Hashable, weakref.ref[Buffer]] = {}
 
     def reset_lock(self) -> None:
         """A forked child must not inherit a lock that another thread held."""
         self.lock = threading.RLock()
-        self._depth = 0
 
-    def __enter__(self) -> Backend:
-        if self.serial:
-            self.lock.acquire()
-            self._depth += 1
-        return self.backend
-
-    def __exit__(self, *exception: object) -> None:
-        if self.serial:
-            self._depth = max(0, self._depth - 1)
-            self.lock.release()
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """`function(*arguments)`, on one thread at a time unless the backend is thread safe."""
+        if not self.serial:
+            return function(*arguments)
+        # Ctrl-C can strike inside an `__exit__` written in Python, but not inside the lock's own.
+        try:
+            with self.lock:
+                return function(*arguments)
+        finally:
             self._free_if_idle()
 
     def adopt(self, handle: Any, nbytes: int) -> Buffer:
         """The owner of `handle`: the existing one if a kernel handed back a live handle."""
         key = ("address", handle) if isinstance(handle, int | str) else id(handle)
-        buffer = self._buffers.get(key)
+        known = self._buffers.get(key)
+        buffer = None if known is None else known()
         if buffer is None:
             stated = getattr(handle, "nbytes", None)
-            buffer = Buffer(self, handle, stated if isinstance(stated, int) else nbytes)
-            self._buffers[key] = buffer
+            frees = getattr(self.backend.free, "__func__", None) is not Backend.free
+            kind = _FreedBuffer if frees else Buffer
+            buffer = kind(self, handle, stated if isinstance(stated, int) else nbytes)
+            self._buffers[key] = weakref.ref(buffer, partial(self._buffers.pop, key))
         return buffer
 
     def upload(self, array: Array) -> Any:
         traffic.moved += array.nbytes
-        with self as backend:
-            return backend.upload(array)
+        return self.call(self.backend.upload, array)
 
     def download(self, handle: Any, spec: Spec) -> Array:
         traffic.moved += spec.nbytes
-        with self as backend:
-            # Copied, since the backend may have handed out a view of memory that it will reuse.
-            array = np.array(backend.download(handle, *spec), spec.dtype, order="C")
+        # Copied, since the backend may have handed out a view of memory that it will reuse.
+        array = self.call(
+            lambda: np.array(self.backend.download(handle, *spec), spec.dtype, order="C")
+        )
         if array.shape != spec.shape and (flags.strict or array.size != spec.size):
             raise ShapeError(
                 f"Backend {self.name!r} downloaded shape {array.shape} for a tensor of shape "
@@ -104,14 +115,14 @@ class Device:
     def _free_if_idle(self) -> None:
         # A finalizer can fire on any thread, even inside a kernel, so it never waits or
         # re-enters: whoever is inside the backend frees the handle on the way out.
-        while self._unfreed and self.lock.acquire(blocking=False):
-            busy = self._depth > 0
-            self._depth += 1
+        while self._unfreed and not self.lock._is_owned():  # type: ignore[attr-defined]
             try:
-                if busy:
+                if not self.lock.acquire(blocking=False):
                     return
                 while self._unfreed:
                     self.backend.free(self._unfreed.popleft())
             finally:
-                self._depth -= 1
-                self.lock.release()
+                try:  # noqa: SIM105 - Ctrl-C could strike in `suppress`
+                    self.lock.release()
+                except RuntimeError:
+                    pass  # it was not acquired

@@ -189,10 +189,12 @@ def _run_native(
     for tensor in each_input(inputs):
         tensor._storage.stage(device)
     operands = map_inputs(lambda tensor: Operand(tensor._storage, device), inputs)
-    with device as backend:
-        result = kernel.function(Call(name, operands, attrs, specs, backend))
-        storages = adopt_results(name, device, (result,) if len(specs) == 1 else result, specs)
-    tensors = tuple(Tensor(storage, owner) for storage in storages)
+
+    def run() -> list[Any]:
+        result = kernel.function(Call(name, operands, attrs, specs, device.backend))
+        return adopt_results(name, device, (result,) if len(specs) == 1 else result, specs)
+
+    tensors = tuple(Tensor(storage, owner) for storage in device.call(run))
     return tensors[0] if len(tensors) == 1 else tensors
 
 

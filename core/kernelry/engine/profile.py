@@ -83,5 +83,4 @@ class Stopwatch:
         return time.perf_counter() - self._start, traffic.moved - self._moved, self._start
 
     def _wait(self) -> None:
-        with self._device as backend:
-            backend.synchronize()
+        self._device.call(self._device.backend.synchronize)

@@ -95,8 +95,7 @@ def _native(request: Request, device: Device) -> tuple[Kernel | None, str]:
         if too_wide and not kernel.overrides:
             reasons.append(NO_FLOAT64)
             continue
-        with device:
-            refusal = kernel.refusal(call)
+        refusal = device.call(kernel.refusal, call)
         if refusal is None:
             return kernel, ""
         reasons.append(f"the {name} kernel of {device.name!r} {refusal}")

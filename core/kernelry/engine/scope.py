@@ -39,8 +39,10 @@ current_scope = _scope.get
 
 @contextmanager
 def changed(**fields: Any) -> Iterator[None]:
-    token = _scope.set(replace(_scope.get(), **fields))
+    # The change itself is inside the `try`, so that Ctrl-C cannot leave it in force.
+    token = _scope.set(_scope.get())
     try:
+        _scope.set(replace(_scope.get(), **fields))
         yield
     finally:
         _scope.reset(token)

@@ -77,11 +77,14 @@ class Storage:
         buffer = self.copies.get((device, key))
         if buffer is None:
             self.stage(device)
-            with device, device.lock:
-                buffer = self.copies.get((device, key))
-                if buffer is None:
-                    buffer = self.copies[device, key] = device.adopt(make(), self.spec.nbytes)
+            buffer = device.call(self._make_copy, device, key, make)
         return buffer.handle
+
+    def _make_copy(self, device: Device, key: Hashable, make: Callable[[], Any]) -> Buffer:
+        with device.lock:
+            if (device, key) not in self.copies:
+                self.copies[device, key] = device.adopt(make(), self.spec.nbytes)
+            return self.copies[device, key]
 
 
 class Alias(Storage):

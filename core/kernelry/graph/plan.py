@@ -48,9 +48,8 @@ def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
 
 def can_compile(node: Node, device: Device) -> bool:
     # check_numerics must see the result of every kernel.
-    with device as backend:
-        if flags.check_numerics or not backend.can_compile(node):
-            return False
+    if flags.check_numerics or not device.call(device.backend.can_compile, node):
+        return False
     return not is_overridden(_request(node), device)
 
 
@@ -113,8 +112,7 @@ class _CompiledRun:
             for value in node.operands():
                 if value._storage is not None:
                     value._storage.stage(device)
-        with device as backend:
-            self._function: Any = backend.compile(graph)
+        self._function: Any = device.call(device.backend.compile, graph)
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         device = self._device
@@ -125,9 +123,12 @@ class _CompiledRun:
         # A compiled function may offer `timed`, which also returns (kernel, seconds) a step.
         timed = getattr(self._function, "timed", None) if stopwatch else None
         handles = [tensor._storage.handle_on(device) for tensor in inputs]
-        with device:
+
+        def run() -> tuple[list[Any], Any]:
             results, steps = timed(*handles) if timed else (self._function(*handles), None)
-            storages = adopt_results("A compiled graph", device, results, self._specs)
+            return adopt_results("A compiled graph", device, results, self._specs), steps
+
+        storages, steps = device.call(run)
         if stopwatch:
             seconds, moved, start = stopwatch.stop()
             for name, taken in steps or [(self._name, seconds)]:

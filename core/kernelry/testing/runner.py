@@ -64,8 +64,8 @@ def check_backend(
 
 
 def has_hook(backend: str) -> bool:
-    with device_of(backend) as instance:
-        return getattr(instance.can_compile, "__func__", None) is not Backend.can_compile
+    instance = device_of(backend).backend
+    return getattr(instance.can_compile, "__func__", None) is not Backend.can_compile
 
 
 def default_kernels(backend: str, any_route: bool, compiled: bool) -> list[str]:
