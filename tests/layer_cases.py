@@ -63,6 +63,33 @@ def depthwise_silu(rng, image, window, multiplier=1, **geometry):
     return Case(function, (x,), y / (1 + np.exp(-y)))
 
 
+def inverted_residual(rng, image, inner, window, **geometry):
+    """Large enough to go a line at a time."""
+    channels = image[3]
+    x, expand = normal(rng, *image), normal(rng, 1, 1, channels, inner)
+    w, project = normal(rng, *window, inner, 1), normal(rng, 1, 1, inner, channels)
+    y = oracles.depthwise_conv2d(np.clip(oracles.conv2d(x, expand), 0, 6), w, **geometry)
+    y = oracles.conv2d(np.maximum(y, 0), project)
+    skip = normal(rng, *y.shape)
+
+    def function(x, skip):
+        y = kr.nn.depthwise_conv2d(kr.fused.conv2d(x, expand, activation="relu6"), w, **geometry)
+        return kr.nn.conv2d(kr.nn.relu(y), project) + skip
+
+    return Case(function, (x, skip), y + skip)
+
+
+def pooled_conv(rng):
+    x, w = normal(rng, 2, 19, 29, 9), normal(rng, 2, 3, 9, 93)
+    geometry = {"strides": (3, 2), "padding": ((1, 1), (0, 1))}
+
+    def function(x):
+        return kr.nn.max_pool(kr.nn.conv2d(x, w, padding="same"), (2, 3), **geometry)
+
+    y = oracles.conv2d(x, w, padding="same")
+    return Case(function, (x,), oracles.pool(np.max, y, (2, 3), **geometry))
+
+
 def pools(rng, image, window, **geometry):
     def function(x):
         return kr.nn.max_pool(x, window, **geometry) - kr.nn.avg_pool(x, window, **geometry)
@@ -120,6 +147,10 @@ CASES = {
         rng, (1, 4, 21, 3), (2, 9), multiplier=2, strides=(1, 2), padding="same"
     ),
     "long depthwise": lambda rng: depthwise_silu(rng, (1, 4, 61, 16), (3, 5), padding="same"),
+    "chain of three": lambda rng: inverted_residual(
+        rng, (2, 21, 27, 7), 91, (2, 3), dilations=(2, 1), padding=((3, 1), (1, 1))
+    ),
+    "chain of two": pooled_conv,
     "pools": lambda rng: pools(rng, (2, 7, 37, 5), (3, 3), strides=(2, 2), padding="same"),
     "movement and reductions": movement_and_reductions,
     "functions": functions,

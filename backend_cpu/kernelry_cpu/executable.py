@@ -41,7 +41,7 @@ class Executable:
         self._cores = program.threads
         self._threads = max(1, min(program.threads, program.cost // _WORTH_A_THREAD))
         self._is_long = program.cost > BUDGET
-        self._code = {step.kernel: native_code.load(step.kernel) for step in program.steps}
+        self._code = {kernel: native_code.load(kernel) for kernel in program.kernels()}
         self._words = np.array(layout.words(lambda kernel: self._code[kernel].address), np.int64)
         self._words_address = self._words.ctypes.data
         host = native_code.host_target()

@@ -9,6 +9,7 @@ import pytest
 import kernelry as kr
 import layer_cases
 from kernelry.testing import check_backend
+from kernelry_cpu.kernels.chaining import Chain
 from kernelry_cpu.kernels.dots import Dots
 from kernelry_cpu.kernels.gemm import Gemm
 from kernelry_cpu.kernels.layout import Layout
@@ -85,6 +86,8 @@ def test_the_cases_reach_the_paths_that_they_name(target, rng):
         assert sum(isinstance(template, Gemm) for template in templates(name)) > 1
     for name in ("one column", "two channels a group"):
         assert [type(template) for template in templates(name)] == [Dots]
+    assert templates("chain of three") == [Chain(has_before=True, has_after=True)]
+    assert templates("chain of two") == [Chain(has_before=True, has_after=False)]
     for name in ("winograd, small", "winograd, large"):
         assert [type(template) for template in templates(name)] == [Winograd]
 
@@ -125,7 +128,7 @@ def test_neon_code_runs_on_arm(name, rng, tmp_path):
     case = CASES[name](rng)
     graph, program = lowered(case, NEON)
     layout = Layout(program)
-    symbols = {step.kernel: f"kernel{i}" for i, step in enumerate(program.steps)}
+    symbols = {kernel: f"kernel{i}" for i, kernel in enumerate(program.kernels())}
     machine = Machine(NEON.triple, (*NEON.features, "-outline-atomics"))
     for generated, symbol in (symbols | {ThreadedRunner(NEON): "runner"}).items():
         code = compile_object(generated.source().replace(ENTRY, symbol), machine)

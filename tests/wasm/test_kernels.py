@@ -26,6 +26,8 @@ DIGESTS = {
     "depthwise": "5b6d84cdb7bf2978",
     "wide depthwise": "98fbb78c1b532f91",
     "long depthwise": "beade8b3ee17a492",
+    "chain of three": "a2febd7c2b1d8902",
+    "chain of two": "60aa64164cf24741",
     "pools": "6f76bcc403a97fff",
     "movement and reductions": "f49c46ee45c43047",
     "functions": "27f36c2d81d2b2af",

@@ -60,6 +60,8 @@ class Layout:
                 if isinstance(argument, View):
                     offset = self._offsets.get(argument.buffer, 0) + argument.offset
                     arguments += [self._slots.get(argument.buffer, 0), offset * _FLOAT_BYTES]
+                elif isinstance(argument, Kernel):
+                    arguments.append(address_of(argument))
                 else:
                     arguments.append(argument)
         return records + arguments

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import kernelry as kr
 from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.kernels import elementwise, products, reduction, windows, winograd
+from kernelry_cpu.kernels.chaining import chain_windows
 from kernelry_cpu.kernels.formulas import HEAD, OPERATIONS, Expression, Finish, Reference, Tail
 from kernelry_cpu.kernels.grouping import Group, groups_of, operand_kind
 from kernelry_cpu.kernels.movement import MOVEMENTS
@@ -66,6 +67,7 @@ def lower(
             program.label = producer.op if producer else "Reshape"
             view = elementwise.copy(program, program.new(view.shape), view)
         program.outputs.append(view.buffer)
+    chain_windows(program)
     return program
 
 

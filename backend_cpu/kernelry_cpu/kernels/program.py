@@ -10,7 +10,7 @@ import numpy as np
 from kernelry.graph import Value
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels.views import Buffer, Shape, View
-from kernelry_cpu.simd.kernel import Kernel, Template
+from kernelry_cpu.simd.kernel import Called, Kernel, Template
 from kernelry_cpu.simd.targets import LINE_FLOATS, Target
 
 # Enough jobs that a thread which falls behind can be helped.
@@ -27,10 +27,15 @@ class Step:
     kernel: Kernel
     jobs: int
     cost: int
-    arguments: list[int | View]
+    arguments: list[int | View | Kernel]
     # For profiles: the arithmetic that the step cannot do without, and the sizes of its work.
     multiply_adds: int = 0
     detail: str = ""
+
+    def named(self) -> dict[str, Any]:
+        """The arguments of a step that calls no other, as `launch` takes them."""
+        flat = iter(self.arguments)
+        return {name: _gathered(form, flat) for name, form in self.kernel.signature}
 
 
 class Program:
@@ -89,30 +94,43 @@ class Program:
         return max(1, min(most, cost // _SMALLEST_JOB), cost // _LARGEST_JOB)
 
     def launch(self, template: Template, jobs: int, cost: int, **arguments: Any) -> None:
-        """Add a step. Each argument is an int, a View, or a list of those."""
-        signature = tuple((name, _form(given)) for name, given in arguments.items())
-        flat = list(_flattened(list(arguments.values())))
-        kernel = Kernel(template, signature, self.target)
-        self.steps.append(Step(self.label, kernel, jobs, cost, flat))
+        """Add a step. Each argument is an int, a View, a Step to call, or a list of those."""
+        self.steps.append(self.step(template, jobs, cost, arguments))
         self.cost += cost
+
+    def step(self, template: Template, jobs: int, cost: int, arguments: dict[str, Any]) -> Step:
+        flat: list[int | View | Kernel] = []
+        signature = tuple([(name, _flatten(given, flat)) for name, given in arguments.items()])
+        return Step(self.label, Kernel(template, signature, self.target), jobs, cost, flat)
+
+    def changed(self, step: Step, **arguments: Any) -> Step:
+        """The step with other values for some of its arguments."""
+        return self.step(step.kernel.template, step.jobs, step.cost, step.named() | arguments)
 
     def describe(self, multiply_adds: int, detail: str) -> None:
         """Say what the latest step does."""
         self.steps[-1].multiply_adds, self.steps[-1].detail = multiply_adds, detail
 
+    def kernels(self) -> list[Kernel]:
+        """Each kernel that a step runs or calls, once."""
+        called = [x for step in self.steps for x in step.arguments if type(x) is Kernel]
+        return list(dict.fromkeys([*(step.kernel for step in self.steps), *called]))
 
-def _form(given: Any) -> Any:
-    if isinstance(given, View):
-        return "pointer"
-    return tuple(map(_form, given)) if isinstance(given, list | tuple) else "int"
+
+def _flatten(given: Any, flat: list[int | View | Kernel]) -> Any:
+    """Append the argument's parts to `flat`, and return its form."""
+    kind = type(given)
+    if kind is list or kind is tuple:
+        return tuple([_flatten(part, flat) for part in given])
+    if kind is Step:
+        flat += [given.kernel, *given.arguments]
+        return Called(given.kernel.signature)
+    flat.append(given)
+    return "pointer" if kind is View else "int"
 
 
-def _flattened(given: Any) -> Iterator[int | View]:
-    if isinstance(given, View) or not isinstance(given, list | tuple):
-        yield given
-    else:
-        for part in given:
-            yield from _flattened(part)
+def _gathered(form: Any, flat: Iterator[Any]) -> Any:
+    return [_gathered(part, flat) for part in form] if type(form) is tuple else next(flat)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,7 +1,6 @@
 """Windows that treat each channel alone: depthwise convolution and pooling."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +19,6 @@ from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 _WIDEST_UNROLLED = 7
 # Longer lines waste little whatever the size of a block, so one kernel serves them all.
 _SHORT_LINE = 32
-# Gives the start of a line of the image from its number.
-LineFinder = Callable[[Int], Pointer]
 
 
 @dataclass(frozen=True)
@@ -55,13 +52,12 @@ class Window:
         return dict(sorted(users.items()))
 
     def emit(self, f: Function, a: Arguments, job: Int) -> None:
-        first, line_size = job * a.job_lines, a.size[1] * a.channels
+        first = job * a.job_lines
         with f.loop(first, (first + a.job_lines).at_most(a.lines)) as line:
             image, y = divmod(line.index, a.out_size[0])
-            start = a.x + image * a.size[0] * line_size
-            self.emit_line(f, a, line.index, y, lambda number: start + number * line_size)
+            self._line(f, a, line.index, y, a.x + image * a.image_size)
 
-    def emit_line(self, f: Function, a: Arguments, line: Int, y: Int, find: LineFinder) -> None:
+    def _line(self, f: Function, a: Arguments, line: Int, y: Int, image: Pointer) -> None:
         """`line` counts through all images, and `y` within one."""
         code, top = _Line(self, f, a), y * a.stride_y - a.padding[0]
         reach = (self.pixels - 1) * self.stride + (a.window[1] - 1) * self.dilation
@@ -75,7 +71,7 @@ class Window:
             # Blocks away from the edges have the same table, relative to their `origin`.
             origin = left * a.channels
             with f.when(inside.select(block.values[0], zero).equals(0)):
-                code.fill_table(top, left, origin, find)
+                code.fill_table(image, top, left, origin)
             code.compute(origin, (line * a.out_size[1] + x) * a.channels)
             block.values = [inside.select(f.integer(1), zero)]
 
@@ -90,7 +86,7 @@ class _Line:
         # For a mean: how many real cells each pixel has.
         self.counts = f.stack(2 * window.pixels)
 
-    def fill_table(self, top: Int, left: Int, origin: Int, find: LineFinder) -> None:
+    def fill_table(self, image: Pointer, top: Int, left: Int, origin: Int) -> None:
         window, f, a = self.window, self.f, self.a
         zero, loads = f.integer(0), window.loads
         neutrals = a.neutrals + (0 - origin)
@@ -98,7 +94,8 @@ class _Line:
         with f.loop(0, a.window[0], carry=[self.table, *counts]) as lines:
             y = top + lines.index * a.dilation_y
             width = y.within(a.size[0]).select(a.size[1], zero)
-            start = find(y.at_least(0))
+            # In a chain, the image is a ring of a few lines.
+            start = image + (y & a.line_mask) * a.size[1] * a.channels
             with f.loop(0, a.window[1], window.cells, lines.values) as turns:
                 entries, *counts = turns.values
                 first = turns.index * window.dilation
@@ -235,6 +232,8 @@ def _slide(
         tables=tables,
         table_size=tables.shape[1],
         size=x.shape[1:3],
+        image_size=math.prod(x.shape[1:]),
+        line_mask=-1,
         out_size=(height, width),
         channels=channels,
         window=window,

@@ -158,7 +158,6 @@ def _estimate(program: Program, node: Node, transform: Transform) -> _Choice:
         blocks = ceil_div(blocks, program.threads) * program.threads
     job_patches = ceil_div(patches, min(blocks, ceil_div(patches, 2 * tallest.rows)))
     tile = products.choose_tile(target, job_patches, columns)
-    job_patches = ceil_div(job_patches, tile.rows) * tile.rows
     # Every block streams all the weights, which wide vectors can use up faster than they come.
     rows = ceil_div(patches, job_patches) * max(job_patches, target.lanes * 5 // 4)
     cost = positions * (

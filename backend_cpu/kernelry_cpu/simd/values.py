@@ -65,6 +65,9 @@ class Int(Value):
     def __floordiv__(self, other: IntLike) -> "Int":
         return self._apply("udiv", self.f.integer(other))
 
+    def __and__(self, other: IntLike) -> "Int":
+        return self._apply("and", self.f.integer(other))
+
     def __divmod__(self, other: IntLike) -> tuple["Int", "Int"]:
         quotient = self // other
         return quotient, self - quotient * other
