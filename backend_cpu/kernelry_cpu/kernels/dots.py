@@ -49,4 +49,5 @@ class Dots(Gemm):
                 (totals + (row.index - rows[0])).broadcast(),
                 place.start + row.index * a.out_row,
             )
-            (a.out + at).store_first(self.tail.apply(y, a.tail, at, place.channel, first_lane))
+            out = a.out + (at + row.index * a.out_gap)
+            out.store_first(self.tail.apply(y, a.tail, at, place.channel, first_lane))

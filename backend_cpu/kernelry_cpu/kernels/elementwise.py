@@ -120,13 +120,19 @@ def compute(program: Program, out: View, formula: Formula, operands: Sequence[Vi
 
 
 def copy(program: Program, out: View, source: View) -> View:
-    compute(program, out, _COPY, [source])
+    if not out.coincides_with(source):
+        compute(program, out, _COPY, [source])
     return out
 
 
 def dense(program: Program, view: View) -> View:
     """The same elements in row-major order, copied only if they are not."""
     return view if view.is_dense else copy(program, program.new(view.shape), view)
+
+
+def in_even_rows(program: Program, view: View) -> View:
+    """`dense`, for a kernel that can skip a gap after each row."""
+    return view if view.has_even_rows else dense(program, view)
 
 
 def reshaped(program: Program, view: View, shape: Shape) -> View:
@@ -136,10 +142,18 @@ def reshaped(program: Program, view: View, shape: Shape) -> View:
 
 
 def padded(program: Program, x: View, paddings: Sequence[tuple[int, int]], fill: float) -> View:
-    out = inside = program.new(tuple(n + sum(p) for n, p in zip(x.shape, paddings, strict=True)))
+    out = program.new(tuple(n + sum(p) for n, p in zip(x.shape, paddings, strict=True)))
+    return pad_into(program, out, x, paddings, fill)
+
+
+def pad_into(
+    program: Program, out: View, x: View, paddings: Sequence[tuple[int, int]], fill: float
+) -> View:
+    inside = out
     for axis, (before, after) in enumerate(paddings):
         for start, length in ((0, before), (before + x.shape[axis], after)):
-            copy(program, inside.along(axis, start, length), program.filled(fill))
+            if length:
+                copy(program, inside.along(axis, start, length), program.filled(fill))
         inside = inside.along(axis, before, x.shape[axis])
     copy(program, inside, x)
     return out

@@ -194,7 +194,8 @@ class Gemm:
 
         def store(y: Vec, row: Int, column: Int | int, mask: Condition | None) -> None:
             at = place.start + row * a.out_row + column
-            (a.out + at).store(self.tail.apply(y, a.tail, at, place.channel + column, mask), mask)
+            out = a.out + (place.start + row * (a.out_row + a.out_gap) + column)
+            out.store(self.tail.apply(y, a.tail, at, place.channel + column, mask), mask)
 
         def spilled() -> Pointer:
             room = f.stack(len(sums) * f.lanes)

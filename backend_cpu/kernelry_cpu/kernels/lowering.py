@@ -10,6 +10,7 @@ from kernelry_cpu.kernels.chaining import chain_windows
 from kernelry_cpu.kernels.formulas import HEAD, OPERATIONS, Expression, Finish, Reference, Tail
 from kernelry_cpu.kernels.grouping import Group, groups_of, operand_kind
 from kernelry_cpu.kernels.movement import MOVEMENTS
+from kernelry_cpu.kernels.placement import places_of, result_place
 from kernelry_cpu.kernels.program import Program
 from kernelry_cpu.kernels.views import Shape, View
 from kernelry_cpu.simd.targets import Target
@@ -51,6 +52,7 @@ def lower(
 ) -> Program:
     """If `exact`, the program must not depend on NumPy's arithmetic, which varies by machine."""
     program = Program(target, threads, weights, winograd=kr.flags.winograd and not exact)
+    program.places = places_of(graph)
     for group in groups_of(graph, _ELEMENTWISE, HEADS):
         last = group.nodes[-1]
         program.label = (group.head or last).op
@@ -95,7 +97,7 @@ def _lower_group(program: Program, group: Group) -> View:
         else:
             known[node.output] = _apply(node, expression, read)
     expression.result = known[group.nodes[-1].output]
-    out = program.new(shape)
+    out = result_place(program, group.nodes[-1].output, head)
     if head is None or _has_empty_input(head):
         elementwise.compute(program, out, expression.formula, expression.operands)
     else:

@@ -10,6 +10,7 @@ from kernelry.graph import Node
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.impl.movement import check_indices
 from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels.placement import border_before, parts_of
 from kernelry_cpu.kernels.program import Program
 from kernelry_cpu.kernels.views import View
 from kernelry_cpu.simd.function import Function
@@ -36,14 +37,26 @@ def _slice(program: Program, node: Node) -> View:
 
 def _pad(program: Program, node: Node) -> View:
     x, attrs = program[node.inputs["x"]], node.attrs
-    return elementwise.padded(program, x, attrs["paddings"], attrs["constant_value"])
+    out = program.place_for(node.output)
+    return elementwise.pad_into(program, out, x, attrs["paddings"], attrs["constant_value"])
 
 
 def _concat(program: Program, node: Node) -> View:
-    out, axis, start = program.new(node.output.shape), node.attrs["axis"], 0
-    for value in node.inputs["tensors"]:
-        elementwise.copy(program, out.along(axis, start, value.shape[axis]), program[value])
-        start += value.shape[axis]
+    out = program.place_for(node.output)
+    for value, part in parts_of(node, out):
+        elementwise.copy(program, part, program[value])
+    return out
+
+
+def _with_borders(program: Program, node: Node, before: int) -> View:
+    """A gather of three evenly spaced runs, of which the second is all of `x`."""
+    x, out, axis = program[node.inputs["x"]], program.place_for(node.output), node.attrs["axis"]
+    indices, after = node.inputs["indices"].constant, before + x.shape[axis]
+    for start, stop in ((before, after), (0, before), (after, len(indices))):
+        if count := stop - start:
+            first, last = int(indices[start]), int(indices[stop - 1])
+            run = x.along(axis, first, count, (last - first) // max(count - 1, 1))
+            elementwise.copy(program, out.along(axis, start, count), run)
     return out
 
 
@@ -64,6 +77,8 @@ class Gather:
 
 def _gather(program: Program, node: Node) -> View:
     """The indices must be known on the host, where they are checked."""
+    if (before := border_before(node)) is not None:
+        return _with_borders(program, node, before)
     x, indices, axis = program[node.inputs["x"]], node.inputs["indices"], node.attrs["axis"]
     length, count, bits = x.shape[axis], math.prod(indices.shape), program.target.word_bits
 

@@ -72,8 +72,10 @@ def conv2d(program: Program, node: Node, finish: Finish) -> None:
     joinable = in_one_part and groups == dilations[1] == 1
     if joinable and depth <= _FEW_CHANNELS and any(map(any, padding)):
         x, padding = elementwise.padded(program, x, ((0, 0), *padding, (0, 0)), 0), ((0, 0),) * 2
-    x, is_padded = elementwise.dense(program, x), any(map(any, padding))
-    strides = {"a_batch": depth, "a_row": x.shape[3], "out_row": outputs}
+    is_padded = any(map(any, padding))
+    joins = joinable and not is_padded and width > 1
+    x = (elementwise.dense if joins else elementwise.in_even_rows)(program, x)
+    strides = {"a_batch": depth, "a_row": x.shape[3] + x.row_gap, "out_row": outputs}
     strides |= {"out_batch": columns, "channel_batch": columns}
     rows = Rows(x, groups, count, arguments=strides)
     if is_padded or (height, width) != (1, 1) or out_size != x.shape[1:3]:
@@ -179,6 +181,7 @@ def _multiply(
         b_batch=panels.strides[0] if b_batch > 1 else 0,
         bias=bias,
         out=finish.out,
+        out_gap=finish.out.row_gap,
         tail=finish.operands,
         row_count=rows.count,
         columns=columns,

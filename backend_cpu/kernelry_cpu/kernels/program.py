@@ -53,6 +53,8 @@ class Program:
         self.cost = 0
         # The kernel name that new steps go by.
         self.label = ""
+        # Where some values should be written: see `placement`.
+        self.places: dict[Value, View] = {}
         self._weights = set(weights)
         self._views: dict[Value, View] = {}
         self._literals: dict[Hashable, Buffer] = {}
@@ -67,6 +69,9 @@ class Program:
 
     def new(self, shape: Shape) -> View:
         return View.whole(Buffer(math.prod(shape)), shape)
+
+    def place_for(self, value: Value) -> View:
+        return self.places.get(value) or self.new(value.shape)
 
     def per_thread(self, size: int) -> View:
         """A row of at least `size` floats for each thread, in cache lines of its own."""

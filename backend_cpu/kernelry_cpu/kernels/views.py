@@ -52,6 +52,28 @@ class View(NamedTuple):
         axes = zip(self.shape, self.strides, wanted, strict=True)
         return self.size == 0 or all(length == 1 or have == need for length, have, need in axes)
 
+    @property
+    def has_even_rows(self) -> bool:
+        """Whether the last axis is contiguous, and one stride leads from each row to the next."""
+        rows = (
+            self if self.is_dense else self.reshaped((self.size // self.shape[-1], self.shape[-1]))
+        )
+        return rows is self or (rows is not None and (rows.strides[1] == 1 or rows.shape[1] == 1))
+
+    @property
+    def row_gap(self) -> int:
+        """For a view that `has_even_rows`: the floats between one row and the next."""
+        for length, stride in zip(self.shape[-2::-1], self.strides[-2::-1], strict=True):
+            if length > 1:
+                return stride - self.shape[-1]
+        return 0
+
+    def coincides_with(self, other: "View") -> bool:
+        """Whether each element is at the same address in both."""
+        if (self.buffer, self.offset, self.shape) != (other.buffer, other.offset, other.shape):
+            return False
+        return all(own == its for _, (own, its) in merged_axes(self.shape, [self, other]))
+
     def transposed(self, perm: Sequence[int]) -> "View":
         shape, strides = (tuple(old[axis] for axis in perm) for old in (self.shape, self.strides))
         return View(self.buffer, shape, strides, self.offset)
@@ -62,9 +84,10 @@ class View(NamedTuple):
         strides = tuple(stride * step for stride, step in zip(self.strides, steps, strict=True))
         return View(self.buffer, size, strides, offset)
 
-    def along(self, axis: int, start: int, length: int) -> "View":
+    def along(self, axis: int, start: int, length: int, step: int = 1) -> "View":
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        return View(self.buffer, shape, self.strides, self.offset + start * self.strides[axis])
+        strides = (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :])
+        return View(self.buffer, shape, strides, self.offset + start * self.strides[axis])
 
     def broadcast(self, shape: Shape) -> "View":
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]

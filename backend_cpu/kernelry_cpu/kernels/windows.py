@@ -72,7 +72,7 @@ class Window:
             origin = left * a.channels
             with f.when(inside.select(block.values[0], zero).equals(0)):
                 code.fill_table(image, top, left, origin)
-            code.compute(origin, (line * a.out_size[1] + x) * a.channels)
+            code.compute(origin, line * a.out_size[1] + x)
             block.values = [inside.select(f.integer(1), zero)]
 
 
@@ -111,14 +111,14 @@ class _Line:
         for p, count in enumerate(lines.values[1:]):
             self.counts[p] = count
 
-    def compute(self, origin: Int, start: Int) -> None:
+    def compute(self, origin: Int, pixel: Int) -> None:
         f, channels = self.f, self.a.channels
         with f.loop(0, channels, f.lanes) as loop:
             remaining = channels - loop.index
 
             def vector(whole: bool) -> None:
                 mask = None if whole else remaining.first_lanes()
-                self._store(self._totals(origin, loop.index, mask), start, loop.index, mask)
+                self._store(self._totals(origin, loop.index, mask), pixel, loop.index, mask)
 
             if self.window.ragged and not f.target.free_masks:
                 f.either(remaining >= f.lanes, vector)
@@ -163,24 +163,25 @@ class _Line:
                     totals[p] += x
         return [entries.words_on(len(window.loads)), filter, *totals]
 
-    def _store(self, totals: list[Vec], start: Int, channel: Int, mask: Condition | None) -> None:
+    def _store(self, totals: list[Vec], first: Int, channel: Int, mask: Condition | None) -> None:
         f, a, tail = self.f, self.a, self.window.tail
 
-        def store(y: Vec, at: Int) -> Int:
-            (a.out + at).store(tail.apply(y, a.tail, at, channel, mask), mask)
-            following: Int = at + a.channels
-            return following
+        pitch = a.channels + a.out_gap
 
-        at = start + channel
+        def store(y: Vec, at: Int, out: Pointer) -> list[Any]:
+            out.store(tail.apply(y, a.tail, at, channel, mask), mask)
+            return [at + a.channels, out + pitch]
+
+        place = [first * a.channels + channel, a.out + (first * pitch + channel)]
         if tail.is_short:
             for total in totals:
-                at = store(total, at)
+                place = store(total, *place)
             return
         spilled = f.stack(len(totals) * f.lanes)
         for pixel, total in enumerate(totals):
             (spilled + pixel * f.lanes).store(total)
-        with f.loop(0, len(totals), carry=[at]) as loop:
-            loop.values = [store((spilled + loop.index * f.lanes).load(), loop.values[0])]
+        with f.loop(0, len(totals), carry=place) as loop:
+            loop.values = store((spilled + loop.index * f.lanes).load(), *loop.values)
 
 
 def depthwise_conv2d(program: Program, node: Node, finish: Finish) -> None:
@@ -227,6 +228,7 @@ def _slide(
         cost,
         x=elementwise.dense(program, x),
         out=finish.out,
+        out_gap=finish.out.row_gap,
         tail=finish.operands,
         neutrals=program.filled(-math.inf if combine == "max" else 0, (channels,)),
         tables=tables,

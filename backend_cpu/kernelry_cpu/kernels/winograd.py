@@ -63,6 +63,7 @@ class Winograd:
                 out=sums,
                 out_batch=a.sum_step,
                 out_row=wide,
+                out_gap=zero,
                 tail=[],
             )
             gemm = Gemm(self.tile, Tail(), self.unroll, ragged=False, rows="strided")
@@ -83,7 +84,7 @@ class Winograd:
         pixels, halfway = f.stack(2 * n * n), f.stack(n * n * f.lanes)
         with f.loop(0, n) as i, f.loop(0, n) as j:
             y, x = top + i.index - a.padding[0], left + j.index - a.padding[1]
-            pixel = a.x + ((image * a.size[0] + y) * a.size[1] + x) * a.channels
+            pixel = a.x + ((image * a.size[0] + y) * a.size[1] + x) * (a.channels + a.x_gap)
             inside = y.within(a.size[0]) & x.within(a.size[1])
             pixels[j.index * n + i.index] = inside.select(pixel, a.zeros).as_int()
         with f.loop(0, a.channels, f.lanes) as channel:
@@ -102,8 +103,8 @@ class Winograd:
     def _write(self, f: Function, a: Arguments, patch: Int, sums: Pointer, first: Int) -> None:
         n, m = self.transform.inputs, self.transform.outputs
         image, top, left = self._corner(a, patch)
-        corner = ((image * a.out_size[0] + top) * a.out_size[1] + left) * a.columns
-        halfway = f.stack(m * n * f.lanes)
+        corner = (image * a.out_size[0] + top) * a.out_size[1] + left
+        halfway, pitch = f.stack(m * n * f.lanes), a.columns + a.out_gap
         end = (first + self.tile.vectors * f.lanes).at_most(a.columns)
         with f.loop(first, end, f.lanes) as loop:
             channel = loop.index
@@ -116,12 +117,14 @@ class Winograd:
             bias = (a.bias + channel).load()
             with f.loop(0, (a.out_size[0] - top).at_most(m)) as i:
                 source = halfway + i.index * (n * f.lanes)
-                start = corner + i.index * a.out_size[1] * a.columns + channel
+                pixel = corner + i.index * a.out_size[1]
+                start, out = pixel * a.columns + channel, a.out + (pixel * pitch + channel)
                 line = [(source + k * f.lanes).load() for k in range(n)]
                 for k, value in enumerate(self.transform.of_product(line)):
                     with f.when(left + k < a.out_size[1]):
                         at = start + a.columns * k
-                        (a.out + at).store(self.tail.apply(value + bias, a.tail, at, channel, None))
+                        y = self.tail.apply(value + bias, a.tail, at, channel, None)
+                        (out + pitch * k).store(y)
 
 
 class _Choice(NamedTuple):
@@ -169,6 +172,7 @@ def _estimate(program: Program, node: Node, transform: Transform) -> _Choice:
 def _launch(program: Program, node: Node, finish: Finish, choice: _Choice) -> None:
     x, filter, padding = program[node.inputs["x"]], node.inputs["filter"], node.attrs["padding"]
     cost, transform, tile, grid, job_patches = choice
+    x = elementwise.in_even_rows(program, x)
     (channels, columns), positions = filter.shape[2:], transform.inputs**2
     width, patches = tile.vectors * program.target.lanes, x.shape[0] * grid[0] * grid[1]
     blocks = ceil_div(patches, job_patches)
@@ -182,10 +186,12 @@ def _launch(program: Program, node: Node, finish: Finish, choice: _Choice) -> No
         Winograd(transform, tile, program.target.unroll, finish.tail),
         blocks * ceil_div(columns, job_columns),
         cost,
-        x=elementwise.dense(program, x),
+        x=x,
+        x_gap=x.row_gap,
         b=program.laid_out(filter, shape, ("winograd", transform, width), convert),
         bias=products.bias_of(program, node),
         out=finish.out,
+        out_gap=finish.out.row_gap,
         tail=finish.operands,
         zeros=program.filled(0, (max(channels, width),)),
         scratch=scratch,

@@ -1,0 +1,95 @@
+"""Small networks of the layers around convolutions, with their float64 results."""
+
+from functools import partial
+
+import numpy as np
+
+import kernelry as kr
+import oracles
+from layer_cases import Case, normal
+
+# The shapes of the inputs, a function for kernelry or NumPy, and the tile that AVX2 uses.
+WALKS = {
+    "square": ([(19, 35)], lambda xp, x: x.T, 8, "rows columns"),
+    "planes to pixels": ([(3, 37)], lambda xp, x: x.T, 3, "columns rows"),
+    "pixels to planes": ([(37, 3)], lambda xp, x: x.T, 3, "rows columns"),
+    "two halves": ([(5, 2, 21)], lambda xp, x: x.mT, 2, "columns rows"),
+    "six planes": ([(6, 37)], lambda xp, x: x.T, 1, "scattered rows"),
+    "every third": ([(2, 101)], lambda xp, x: x[:, ::-3], 1, "rows scattered"),
+    "tiny": ([(3, 2)], lambda xp, x: x.T, 1, "scattered scattered"),
+    "short rows": ([(9, 7), (7,)], lambda xp, x, c: x - c, 1, "rows rows rows"),
+    "few channels": (
+        [(41, 3), (3,), (41, 1)],
+        lambda xp, x, c, p: (x - c) * p,
+        3,
+        "columns columns fixed rows",
+    ),
+    "long formula": (
+        [(17, 23), (23, 17)],
+        lambda xp, x, y: xp.tanh(x.T + y),
+        8,
+        "rows columns rows",
+    ),
+}
+
+
+def both_ways(rng, shapes, function):
+    """`function` takes kernelry or NumPy, and then inputs of these shapes."""
+    inputs = tuple(normal(rng, *shape) for shape in shapes)
+    return Case(partial(function, kr), inputs, function(np, *map(np.float64, inputs)))
+
+
+def conv(xp, x, w, **geometry):
+    return (kr.nn.conv2d if xp is kr else oracles.conv2d)(x, w, **geometry)
+
+
+def depthwise(xp, x, w):
+    return (kr.nn.depthwise_conv2d if xp is kr else oracles.depthwise_conv2d)(x, w, padding="same")
+
+
+def max_pool(xp, x):
+    pool = kr.nn.max_pool if xp is kr else partial(oracles.pool, np.max)
+    return pool(x, (3, 3), strides=(1, 1), padding="same")
+
+
+def branches(rng, size=(9, 10)):
+    """Every kind of producer writes its own channels, and one is read from there."""
+    shapes = [(1, 1, 48, 48), (3, 3, 48, 48), (1, 1, 48, 1), (3, 3, 48, 1), (1, 1, 48, 19)]
+    w = [normal(rng, *shape, scale=0.1) for shape in shapes]
+
+    def function(xp, x):
+        first = conv(xp, x, w[0]) + x
+        parts = [first, conv(xp, first, w[1], padding="same") * x, conv(xp, x, w[2])]
+        parts += [max_pool(xp, x) - x, conv(xp, depthwise(xp, x, w[3]), w[4]), xp.abs(x)]
+        return xp.concat(parts, axis=3)
+
+    return both_ways(rng, [(2, *size, 48)], function)
+
+
+def dense_block(rng):
+    weights = [normal(rng, 1, 1, 5 + 3 * i, 3) for i in range(3)]
+
+    def function(xp, x):
+        features = [-x]
+        for w in weights:
+            features.append(conv(xp, xp.abs(xp.concat(features, axis=3)), w))
+        return xp.concat(features, axis=3)
+
+    return both_ways(rng, [(2, 3, 5, 5)], function)
+
+
+def borders(rng):
+    def function(xp, x):
+        y = xp.pad(x * x, ((0, 0), (2, 1), (0, 3), (0, 0)), "reflect")
+        y = xp.pad(y, ((0, 0), (0, 0), (0, 0), (3, 2)), "edge")
+        return xp.pad(xp.pad(y, ((1, 0), (0, 0), (2, 2), (0, 0)), "wrap"), 1, constant_values=7)
+
+    return both_ways(rng, [(2, 4, 5, 9)], function)
+
+
+IMAGE_CASES = {
+    **{name: partial(both_ways, shapes=walk[0], function=walk[1]) for name, walk in WALKS.items()},
+    "branches": branches,
+    "dense block": dense_block,
+    "borders": borders,
+}
