@@ -24,63 +24,92 @@ def cached_object(key: str, build: Callable[[], bytes]) -> bytes:
     name = hashlib.sha256(_generator_version() + key.encode()).hexdigest()
     path = folder / (name + _SUFFIX)
     with suppress(OSError):
-        stored = path.read_bytes()
-        # LLVM crashes on a damaged object.
-        if stored[:_DIGEST_BYTES] == _digest(name, stored[_DIGEST_BYTES:]):
-            return stored[_DIGEST_BYTES:]
+        if (stored := _read(path)) is not None:
+            return stored
     code = build()
     with suppress(OSError):
-        _write(path, _digest(name, code) + code)
+        _write(path, _digest(path, code) + code)
     return code
 
 
-def _digest(name: str, code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + code).digest()
+def _digest(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.stem.encode() + code).digest()
+
+
+def _digest_of_sources(package: Path) -> bytes:
+    digests = (hashlib.sha256(path.read_bytes()).digest() for path in sorted(package.rglob("*.py")))
+    return hashlib.sha256(b"".join(digests)).digest()
+
+
+# Read with the modules themselves: by the first compile, an upgrade may have replaced the files.
+_SOURCES = _digest_of_sources(Path(__file__).parent)
 
 
 @cache
 def _generator_version() -> bytes:
     import llvmlite
 
-    here = Path(__file__).parent
-    sources = sorted([*here.glob("simd/*.py"), *here.glob("kernels/*.py")])
-    versions = f"{kr.__version__} {llvmlite.__version__}".encode()
-    return hashlib.sha256(versions + b"".join(path.read_bytes() for path in sources)).digest()
+    return _SOURCES + f"{kr.__version__} {llvmlite.__version__} ".encode()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whether no other user could have put code there."""
+    if not hasattr(os, "getuid"):
+        return True
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 def _private_folder() -> Path | None:
-    """None if there is no cache, or if another user could put code into it."""
     if not kr.flags.cache_dir:
         return None
     folder = Path(os.path.expanduser(kr.flags.cache_dir), "kernels")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
+        return folder if _is_private(folder.stat()) else None
     except (OSError, ValueError):
         return None
-    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+
+
+def _read(path: Path) -> bytes | None:
+    with path.open("rb") as file:
+        # The owner of a folder further up could have exchanged ours since it was checked.
+        if not _is_private(os.fstat(file.fileno())):
+            return None
+        digest, code = file.read(_DIGEST_BYTES), file.read(MAX_BYTES)
+    # LLVM crashes on a damaged object.
+    if digest != _digest(path, code):
         return None
-    return folder
+    with suppress(OSError):
+        os.utime(path)  # so that it is not the next to be trimmed
+    return code
 
 
 def _write(path: Path, contents: bytes) -> None:
-    descriptor, temporary = tempfile.mkstemp(_SUFFIX, dir=path.parent)
+    # Named like an object, so that one which a killed process leaves behind is trimmed too.
+    descriptor, temporary = tempfile.mkstemp(_SUFFIX, path.name[0], path.parent)
     try:
         with open(descriptor, "wb") as file:
             file.write(contents)
         os.replace(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)
-    # Names are random, so this trims after one write in sixteen.
-    if path.name.startswith("0"):
-        trim(path.parent)
+    _trim(path.parent, path.name[0])
 
 
-def trim(folder: Path, max_bytes: int = MAX_BYTES) -> None:
-    """Delete the oldest objects until the rest fit."""
-    files = [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}")]
+def _trim(folder: Path, digit: str) -> None:
+    """Of the objects whose names start with `digit`, keep the last used that fit its share.
+
+    Names are evenly spread, so a write need look at only a sixteenth of the files.
+    """
+    files = []
+    for name in os.listdir(folder):
+        if name[0] == digit and name.endswith(_SUFFIX):
+            with suppress(FileNotFoundError):  # another process trimmed it
+                status = os.stat(folder / name)
+                files.append((status.st_mtime_ns, status.st_size, name))
     total = 0
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        total += status.st_size
-        if total > max_bytes:
-            path.unlink(missing_ok=True)
+    for _, size, name in sorted(files, reverse=True):
+        if total + size > MAX_BYTES // 16:
+            (folder / name).unlink(missing_ok=True)
+        else:
+            total += size

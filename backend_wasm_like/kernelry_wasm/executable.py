@@ -26,7 +26,8 @@ _WORD_BYTES = _FLOAT_BYTES = 4
 def _function(sandbox: Sandbox, generated: Kernel | SerialRunner) -> Any:
     def module() -> wasmtime.Module:
         machine = Machine(generated.target.triple, generated.target.features)
-        code = cached_object(repr(generated), lambda: compile_object(generated.source(), machine))
+        key = repr((generated, machine))
+        code = cached_object(key, lambda: compile_object(generated.source(), machine))
         return wasmtime.Module(sandbox.engine, code)
 
     return sandbox.exports(generated, module)[ENTRY]
