@@ -25,6 +25,14 @@ def matmul(rng, rows, depth, columns, activation="relu"):
     return Case(lambda a: kr.fused.matmul(a, b, bias, activation=activation), (a,), expected)
 
 
+def computed_matmul(rng, batch, rows, depth, columns, transposed):
+    a, bias = normal(rng, batch, rows, depth), normal(rng, columns)
+    b = normal(rng, batch, *((columns, depth) if transposed else (depth, columns)))
+    options = {"transpose_b": transposed, "activation": "elu"}
+    expected = oracles.matmul(a, b, bias, **options)
+    return Case(lambda a, b: kr.fused.matmul(a, b, bias, **options), (a, b), expected)
+
+
 def attention(rng):
     """Both sides of each product are computed, so they are packed at run time."""
     q, k, v = (normal(rng, 2, 13, 3, 10) for _ in range(3))
@@ -134,6 +142,8 @@ CASES = {
     "convolution in parts": lambda rng: residual_conv(
         rng, (1, 4, 3, 1283), (3, 3), 64, strides=(2, 1), padding=1
     ),
+    "few rows": lambda rng: computed_matmul(rng, 2, 3, 14, 2091, transposed=False),
+    "few rows, transposed": lambda rng: computed_matmul(rng, 3, 2, 37, 21, transposed=True),
     "one column": lambda rng: matmul(rng, 21, 75, 1, "elu"),
     "two channels a group": lambda rng: residual_conv(
         rng, (2, 6, 7, 86), (3, 2), 4, groups=2, padding="same"

@@ -13,6 +13,7 @@ from kernelry_cpu.kernels.chaining import Chain
 from kernelry_cpu.kernels.dots import Dots
 from kernelry_cpu.kernels.gemm import Gemm
 from kernelry_cpu.kernels.layout import Layout
+from kernelry_cpu.kernels.streaming import Streamed
 from kernelry_cpu.kernels.winograd import Winograd
 from kernelry_cpu.simd.compiler import Machine, compile_assembly, compile_object
 from kernelry_cpu.simd.function import ENTRY
@@ -84,6 +85,8 @@ def test_the_cases_reach_the_paths_that_they_name(target, rng):
 
     for name in ("matmul in parts", "convolution in parts"):
         assert sum(isinstance(template, Gemm) for template in templates(name)) > 1
+    for name in ("few rows", "few rows, transposed"):
+        assert [type(template) for template in templates(name)] == [Streamed]
     for name in ("one column", "two channels a group"):
         assert [type(template) for template in templates(name)] == [Dots]
     assert templates("chain of three") == [Chain(has_before=True, has_after=True)]

@@ -49,7 +49,7 @@ class Chain:
         """Those under the window that come after the first `made`. Returns the new count."""
         image, y = divmod(line, a.out_height)
         top, start = y * a.stride - a.padding, image * a.height
-        end = start + (top + a.reach).at_most(a.height).at_least(0)
+        end: Int = start + (top + a.reach).at_most(a.height).at_least(0)
         with f.loop((start + top.at_least(0)).at_least(made), end, may_skip=True) as source:
             slot = (source.index - start) & a.line_mask
             a.before(source.index, a.thread, out=ring + (slot - source.index) * a.line)
@@ -58,7 +58,8 @@ class Chain:
 
 def chain_windows(program: Program) -> None:
     """Replace each window that gains by it, and its neighbours, with a chain."""
-    remaining, steps = program.steps[::-1], []
+    remaining = program.steps[::-1]
+    steps: list[Step] = []
     uses = Counter(v.buffer for s in remaining for v in s.arguments if isinstance(v, View))
     uses.update(program.outputs)
     while remaining:
@@ -116,7 +117,8 @@ def _by_lines(program: Program, product: Step, width: int, **changes: View) -> S
 def _chain(program: Program, before: Step | None, window: Step, after: Step | None) -> Step:
     w, parts = Arguments(**window.named()), [step for step in (before, window, after) if step]
     cost = sum(part.cost for part in parts)
-    jobs, arguments = program.wanted_jobs(cost), {}
+    jobs = program.wanted_jobs(cost)
+    arguments: dict[str, int | Step] = {}
     window = program.changed(window, job_lines=1)
     if before:
         # A power of two, so that a mask finds a line's place.

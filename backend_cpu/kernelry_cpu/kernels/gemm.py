@@ -4,7 +4,9 @@ The right-hand matrix is packed into panels as wide as the tile. A convolution i
 with a pointer for each row and tap of the window, or to zeros where the tap lies in the padding.
 """
 
+import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 from kernelry_cpu.kernels.formulas import Tail
@@ -16,6 +18,8 @@ from kernelry_cpu.simd.values import Condition, Int, Pointer, Value, Vec
 # The most rows in a job of a convolution: their positions are kept on the stack.
 MAX_WINDOW_ROWS = 448
 _POSITION_WORDS = 3
+# The height of the tile for a product with no more rows than this.
+FEW_ROWS = 2
 Range = tuple[Int, Int]
 
 
@@ -124,8 +128,14 @@ class Gemm:
     def _accumulate(
         self, f: Function, depth: Int, sources: list[Pointer], pace: Int, tile: Descent
     ) -> Descent:
-        vectors, prefetches = self.tile.vectors, self._prefetches(f) * f.target.prefetches
-        with f.loop(0, depth, self.unroll, tile.flat()) as loop:
+        vectors, size, sets = self.tile.vectors, len(tile.sums), 1
+        prefetches = self._prefetches(f) if f.target.prefetches else 0
+        if self.tile.rows <= FEW_ROWS:
+            # So few sums would wait for their own last step, so the steps of a turn take turns
+            # with several sets. One tile reads a panel in order, which needs no prefetch.
+            sets, prefetches = min(self.unroll, math.prod(f.target.tiles[0]) // size), 0
+        carried = [*tile.flat(), *[f.vec(0.0)] * (size * (sets - 1))]
+        with f.loop(0, depth, self.unroll, carried) as loop:
             panel, ahead, *sums = loop.values
             rows = [(source + loop.index).broadcasts(self.unroll) for source in sources]
             for u in range(self.unroll):
@@ -134,10 +144,11 @@ class Gemm:
                     ahead.prefetch(2)
                     ahead += pace
                 for r, x in enumerate(map(next, rows)):
-                    for v, weight in enumerate(weights):
-                        sums[r * vectors + v] = x.multiply_add(weight, sums[r * vectors + v])
+                    for i, weight in enumerate(weights, u % sets * size + r * vectors):
+                        sums[i] = x.multiply_add(weight, sums[i])
             loop.values = [panel + self.unroll * vectors * f.lanes, ahead, *sums]
-        return Descent.of(loop.values)
+        panel, ahead, sums = Descent.of(loop.values)
+        return Descent(panel, ahead, [reduce(Vec.__add__, sums[i::size]) for i in range(size)])
 
     def _positions(self, f: Function, a: Arguments, first: Int, end: Int) -> Pointer:
         """For each row from `first` to `end`: the offset, top and left of its window."""

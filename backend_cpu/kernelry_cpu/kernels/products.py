@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from kernelry.graph import Node
-from kernelry_cpu.kernels import dots, elementwise
+from kernelry_cpu.kernels import dots, elementwise, streaming
 from kernelry_cpu.kernels.formulas import Finish, Tail
-from kernelry_cpu.kernels.gemm import MAX_WINDOW_ROWS, Gemm
+from kernelry_cpu.kernels.gemm import FEW_ROWS, MAX_WINDOW_ROWS, Gemm
 from kernelry_cpu.kernels.packing import Matrices, packed
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.views import View
@@ -49,6 +49,11 @@ def matmul(program: Program, node: Node, finish: Finish) -> None:
     if b.shape[0] == 1 and (stacked := a.reshaped((1, batch * count, depth))):
         a, batch, count = stacked, 1, batch * count
     a = a.broadcast((batch, count, depth))
+    if not program.is_weight(b):
+        right = program[b].transposed((0, 2, 1)) if node.attrs["transpose_b"] else program[b]
+        if streaming.suits(count, right):
+            streaming.multiply(program, a, right, bias_of(program, node), finish)
+            return
     strides = {"a_batch": a.strides[0], "a_row": a.strides[1], "channel_batch": 0}
     strides |= {"out_batch": count * columns, "out_row": columns}
     tile = choose_tile(program.target, count, columns)
@@ -106,7 +111,7 @@ def choose_tile(target: Target, rows: int, columns: int) -> Tile:
     """The width depends on the columns alone, so that all input shapes share packed weights."""
     tallest = _tallest_tile(target, columns)
     # Few heights, since each is compiled.
-    return Tile(2, tallest.vectors) if rows <= 2 else tallest
+    return Tile(FEW_ROWS, tallest.vectors) if rows <= FEW_ROWS else tallest
 
 
 @lru_cache(maxsize=1024)
