@@ -1,5 +1,6 @@
 """Small networks that reach every part of the generated kernels, with their float64 results."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ def computed_matmul(rng, batch, rows, depth, columns, transposed):
 
 
 def attention(rng):
-    """Both sides of each product are computed, so they are packed at run time."""
+    """Heads that lie between each other, and end within a vector."""
     q, k, v = (normal(rng, 2, 13, 3, 10) for _ in range(3))
 
     def function(*given):
@@ -45,6 +46,26 @@ def attention(rng):
     powers = np.exp(np.einsum("bihd,bjhd->bhij", np.float64(q), k) * 0.3)
     expected = np.einsum("bhij,bjhd->bihd", powers / powers.sum(-1, keepdims=True), v)
     return Case(function, (q, k, v), expected)
+
+
+def masked_attention(rng):
+    """Heads that fill their vectors, and more keys than a block of queries has rows."""
+    (q, k, v), mask = normal(rng, 3, 2, 37, 32), normal(rng, 37, 37, scale=5)
+    powers = np.exp(np.float64(q) @ k.mT / 3 + mask)
+    expected = powers / powers.sum(-1, keepdims=True) @ v
+    return Case(lambda q, k, v: kr.nn.softmax(q @ k.mT / 3 + mask) @ v, (q, k, v), expected)
+
+
+def normalizations(rng):
+    def function(x):
+        y = kr.nn.softmax(kr.nn.gelu(kr.nn.layer_norm(x, scale)))
+        return y / kr.max(y, axis=0)
+
+    x, scale = normal(rng, 11, 93), normal(rng, 93)
+    y = (x - np.float64(x).mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * scale
+    y = np.exp(y * (1 + np.vectorize(math.erf)(y / 2**0.5)) / 2)
+    y /= y.sum(1, keepdims=True)
+    return Case(function, (x,), y / y.max(0))
 
 
 def residual_conv(rng, image, window, outputs, groups=1, **geometry):
@@ -133,6 +154,8 @@ CASES = {
     "matmul with a long tail": lambda rng: matmul(rng, 7, 5, 19, "elu"),
     "matmul in parts": lambda rng: matmul(rng, 3, 12007, 64),
     "attention": attention,
+    "masked attention": masked_attention,
+    "normalizations": normalizations,
     "first layer": lambda rng: residual_conv(
         rng, (2, 13, 11, 3), (5, 5), 9, strides=(2, 2), padding="same"
     ),

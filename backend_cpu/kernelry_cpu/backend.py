@@ -45,7 +45,7 @@ class CpuBackend(HostBackend):
         assert target is not None
         program = lower(graph, target, kr.flags.num_threads, weights)
         shapes = [value.shape for value in graph.outputs]
-        return BoundProgram(Executable(program, shapes), graph, self.upload)
+        return BoundProgram(Executable(program, shapes), graph, self)
 
 
 def _is_worth_generated_code(call: kr.Call) -> bool:

@@ -61,7 +61,7 @@ class WasmBackend(kr.Backend):
 
         relaxed = kr.flags.wasm_relaxed_simd
         program = lower(graph, WASM_RELAXED if relaxed else WASM, 1, weights, exact=not relaxed)
-        return BoundProgram(Executable(self.sandbox, program), graph, self.upload)
+        return BoundProgram(Executable(self.sandbox, program), graph, self)
 
 
 def _run(call: kr.Call) -> Any:

@@ -53,6 +53,41 @@ def test_erf_is_within_four_units(target):
     check(lambda x: kr.run_kernel("Erf", {"x": x}), np.vectorize(math.erf), (x,), units=4)
 
 
+ERF = {kr: lambda x: kr.run_kernel("Erf", {"x": x}), np: np.vectorize(math.erf)}
+AROUND_GELU = {
+    "by division": lambda xp, x: x * (ERF[xp](x / 2**0.5) + 1) * 0.5,
+    "by a shift and a scale": lambda xp, x: x * ((1 + ERF[xp](x * 0.5**0.5)) * 0.5),
+    "by tanh": lambda xp, x: 0.5 * x * (1 + xp.tanh(0.7978846 * (x + 0.044715 * x**3))),
+    "nearly one": lambda xp, x: ERF[xp](x) + 1.001,
+    "minus one": lambda xp, x: xp.tanh(x) - 1,
+    "erf read again": lambda xp, x: ((y := ERF[xp](x / 3)) + 1) * y,
+    "a denormal divisor": lambda xp, x: ERF[xp](x / 2.0**-140) + 1,
+}
+
+
+@pytest.mark.parametrize("name", AROUND_GELU)
+def test_gelu_and_its_near_misses(name, target):
+    x = np.concatenate([EDGES[abs(EDGES) != 3e38], np.linspace(-20, 20, 40_001, dtype=np.float32)])
+    with np.errstate(all="ignore"):
+        expected = AROUND_GELU[name](np, np.float64(x))
+    got = run_compiled(Case(lambda x: AROUND_GELU[name](kr, x), (x,), expected))
+    # As for erf itself, whose error the near misses keep where the sum cancels.
+    np.testing.assert_allclose(got, expected, rtol=4 * 2.0**-23, atol=4 * 2.0**-23)
+
+
+def test_gelu_vanishes_far_below_zero(target):
+    x = -np.geomspace(12, 3e38, 10_000, dtype=np.float32)
+    assert not run_compiled(Case(kr.nn.gelu, (x,), x)).any()
+
+
+def test_softmax_keeps_the_digits_of_its_smallest_results(target):
+    def oracle(x):
+        return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+    x = np.stack([np.zeros(50_001), np.linspace(-110, 0, 50_001)], 1)
+    check(kr.nn.softmax, oracle, (np.float32(x),), units=3)
+
+
 def test_pow_follows_c_in_every_special_case(target):
     check(kr.pow, np.power, (EDGES[:, None], EDGES[None, :]), units=1)
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 import kernelry as kr
 from kernelry.graph import Graph, Node, Value
-from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels.views import Buffer
 
 Handles = tuple[Any, ...]
@@ -31,8 +32,11 @@ class Runtime(Protocol):
 class BoundProgram:
     """A loaded program with its constants in place: a function of its inputs' handles."""
 
-    def __init__(self, runtime: Runtime, graph: Graph, upload: Callable[[Array], Any]) -> None:
-        self._runtime, self._upload = runtime, upload
+    def __init__(self, runtime: Runtime, graph: Graph, backend: kr.Backend) -> None:
+        self._runtime, self._backend = runtime, backend
+        self._upload = upload = backend.upload
+        # The program gives truth values as floats.
+        self._truths = {i: y.shape for i, y in enumerate(graph.outputs) if y.dtype == kr.bool}
         positions = {value: i for i, value in enumerate(graph.inputs)}
         self._inputs: list[tuple[int, int]] = []
         self._constants = []
@@ -47,10 +51,30 @@ class BoundProgram:
             self._addresses[slot] = runtime.address_of(handle)
 
     def __call__(self, *inputs: Any) -> Handles:
-        return self._runtime.run(*self._bind([inputs[at] for _, at in self._inputs]))
+        return self._results(self._runtime.run(*self._bind(self._converted(inputs))))
 
     def timed(self, *inputs: Any) -> tuple[Handles, list[tuple[str, float]]]:
-        return self._runtime.timed(*self._bind([inputs[at] for _, at in self._inputs]))
+        results, seconds = self._runtime.timed(*self._bind(self._converted(inputs)))
+        return self._results(results), seconds
+
+    def _converted(self, inputs: Handles) -> list[Any]:
+        """Indices, integers and truth values are checked and converted on the host."""
+        handles = []
+        for slot, at in self._inputs:
+            buffer, handle = self._runtime.given[slot], inputs[at]
+            if buffer.layout:
+                shape, dtype = buffer.value.spec
+                array = self._backend.download(handle, shape, np.dtype(dtype))
+                handle = self._upload(np.asarray(buffer.layout[1](array)))
+            handles.append(handle)
+        return handles
+
+    def _results(self, handles: Handles) -> Handles:
+        results = list(handles)
+        for i, shape in self._truths.items():
+            floats = self._backend.download(results[i], shape, np.dtype(np.float32))
+            results[i] = self._upload(np.asarray(floats != 0))
+        return tuple(results)
 
     def on_operands(self, operands: Sequence[Any]) -> Handles:
         given = self._runtime.given

@@ -17,6 +17,10 @@ def _elu(x: Vec) -> Vec:
     return (x < 0.0).select(vector_math.expm1(x), x)
 
 
+def _truth(holds: Condition) -> Vec:
+    return holds.select(holds.f.vec(1.0), holds.f.vec(0.0))
+
+
 # Each takes the kernel's inputs and then its attributes.
 OPERATIONS: dict[str, Callable[..., Vec]] = {
     "Add": Vec.__add__,
@@ -52,7 +56,31 @@ OPERATIONS: dict[str, Callable[..., Vec]] = {
     "SelectGreater": lambda a, b, then, otherwise: (a > b).select(then, otherwise),
     "StopGradient": lambda x: x,
 }
-_LONG = {"Exp", "Expm1", "Log", "Log1p", "Pow", "Erf", "Tanh", "Elu", "Sigmoid"}
+# Kernels that take or give truth values, which a program holds as the floats 0 and 1.
+LOGIC: dict[str, Callable[..., Vec]] = {
+    "Equal": lambda a, b: _truth(a.equals(b)),
+    "NotEqual": lambda a, b: 1.0 - _truth(a.equals(b)),
+    "Less": lambda a, b: _truth(a < b),
+    "LessEqual": lambda a, b: _truth(a <= b),
+    "Greater": lambda a, b: _truth(a > b),
+    "GreaterEqual": lambda a, b: _truth(b <= a),
+    "BitwiseAnd": Vec.__mul__,
+    "BitwiseOr": Vec.at_least,
+    "BitwiseXor": lambda a, b: abs(a - b),
+    "BitwiseNot": lambda x: 1.0 - x,
+    "Select": lambda condition, a, b: (condition > 0.0).select(a, b),
+}
+# Whatever a line of a formula can do.
+LINES = {
+    **OPERATIONS,
+    **LOGIC,
+    "OnePlusErf": vector_math.one_plus_erf,
+    "OnePlusTanh": vector_math.one_plus_tanh,
+}
+LONG = {
+    *("Exp", "Expm1", "Log", "Log1p", "Pow", "Erf", "Tanh", "Elu", "Sigmoid"),
+    *("OnePlusErf", "OnePlusTanh"),
+}
 
 # The result of the kernel that a formula is the tail of.
 HEAD = ("head", 0)
@@ -68,13 +96,13 @@ class Formula(NamedTuple):
     @property
     def length(self) -> int:
         """Roughly, in instructions."""
-        return sum(20 if name in _LONG else 2 for name, _ in self.lines)
+        return sum(20 if name in LONG else 2 for name, _ in self.lines)
 
     def apply(self, operands: Sequence[Vec], head: Vec | None = None) -> Vec:
         known: dict[str, list[Vec]] = {"operand": list(operands), "line": []}
         known["head"] = [] if head is None else [head]
         for name, references in self.lines:
-            known["line"].append(OPERATIONS[name](*(known[kind][i] for kind, i in references)))
+            known["line"].append(LINES[name](*(known[kind][i] for kind, i in references)))
         return known[self.result[0]][self.result[1]]
 
 
@@ -95,6 +123,21 @@ class Expression:
         self.lines.append((name, references))
         self.result = "line", len(self.lines) - 1
         return self.result
+
+    def prune(self) -> None:
+        """Drop the lines and operands that the result does not depend on."""
+        needed = {self.result}
+        for i in reversed(range(len(self.lines))):
+            if ("line", i) in needed:
+                needed.update(self.lines[i][1])
+        lines = [i for i in range(len(self.lines)) if ("line", i) in needed]
+        operands = [i for i in range(len(self.operands)) if ("operand", i) in needed]
+        moved = {HEAD: HEAD}
+        for kind, kept in (("line", lines), ("operand", operands)):
+            moved |= {(kind, old): (kind, new) for new, old in enumerate(kept)}
+        kept_lines = (self.lines[i] for i in lines)
+        self.lines = [(name, tuple([moved[r] for r in reads])) for name, reads in kept_lines]
+        self.operands, self.result = [self.operands[i] for i in operands], moved[self.result]
 
     @property
     def formula(self) -> Formula:

@@ -5,6 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from kernelry.graph import Graph, Node
+from kernelry_cpu.kernels.attention_pattern import Match, attentions
 from kernelry_cpu.kernels.views import Shape
 
 _MOST_NODES = 24
@@ -30,13 +31,21 @@ class Group:
     # can take a head, and reshapes that keep that axis.
     flat: bool = True
     must_stay_flat: bool = False
+    # If it has reductions along the last axis: the shape that they reduce.
+    rows: Shape | None = None
+    attention: Match | None = None
 
 
 def groups_of(graph: Graph, elementwise: Container[str], heads: Container[str]) -> list[Group]:
     """Every node in one group, and the groups in an order in which they can run."""
     group_of: dict[Node | None, Group] = {}
     groups = []
+    match_of = {node: match for match in attentions(graph, elementwise) for node in match.nodes}
     for node in reversed(graph.nodes):
+        if match := match_of.get(node):
+            if node is match.nodes[-1]:
+                groups.append(Group(match.nodes, attention=match))
+            continue
         readers = {group_of.get(reader) for reader in graph.consumers(node.output)}
         group = readers.pop() if len(readers) == 1 else None
         if group is None or not _joins(node, group, graph, elementwise, heads):

@@ -5,13 +5,27 @@ from collections.abc import Callable, Iterable
 
 import kernelry as kr
 from kernelry.graph import Graph, Node, Value
-from kernelry_cpu.kernels import elementwise, products, reduction, windows, winograd
+from kernelry_cpu.impl.backend import Array
+from kernelry_cpu.kernels import (
+    attention,
+    elementwise,
+    products,
+    reduction,
+    rows,
+    windows,
+    winograd,
+)
+from kernelry_cpu.kernels.attention_pattern import Match
 from kernelry_cpu.kernels.chaining import chain_windows
-from kernelry_cpu.kernels.formulas import HEAD, OPERATIONS, Expression, Finish, Reference, Tail
+from kernelry_cpu.kernels.folds import REDUCTIONS
+from kernelry_cpu.kernels.formulas import LOGIC, OPERATIONS, Finish, Tail
 from kernelry_cpu.kernels.grouping import Group, groups_of, operand_kind
 from kernelry_cpu.kernels.movement import MOVEMENTS
 from kernelry_cpu.kernels.placement import places_of, result_place
 from kernelry_cpu.kernels.program import Program
+from kernelry_cpu.kernels.row_groups import with_rows_joined
+from kernelry_cpu.kernels.softmax import softmax
+from kernelry_cpu.kernels.spelling import Spelling
 from kernelry_cpu.kernels.views import Shape, View
 from kernelry_cpu.simd.targets import Target
 
@@ -32,18 +46,28 @@ HEADS: dict[str, Callable[[Program, Node, Finish], None]] = {
 }
 _ALONE: dict[str, Callable[[Program, Node], View]] = {
     **MOVEMENTS,
-    **dict.fromkeys(reduction.REDUCTIONS, reduction.reduce),
-    "Softmax": reduction.softmax,
+    **dict.fromkeys(REDUCTIONS, reduction.reduce),
+    "Softmax": softmax,
 }
-_ELEMENTWISE = {*OPERATIONS, "FusedBatchNorm"}
-KERNELS = frozenset({*HEADS, *_ALONE, *_ELEMENTWISE})
-_ACTIVATIONS = {"relu": "Relu", "relu6": "Relu6", "elu": "Elu", "sigmoid": "Sigmoid"}
+# The kernels that can be lowered if all their values are float32.
+KERNELS = frozenset({*HEADS, *_ALONE, *OPERATIONS, "FusedBatchNorm"})
+_ELEMENTWISE = {*OPERATIONS, *LOGIC, "FusedBatchNorm", "Cast"}
+_HELD = (kr.float32, kr.bool)
+# Indices that come at run time are checked on every call, which pays only for long rows.
+_SHORTEST_LOOKUP = 16
 
 
 def can_lower(node: Node) -> bool:
-    values = (*node.operands(), *node.outputs)
     if node.op == "GatherV2":
-        return node.inputs["indices"].is_constant and node.output.dtype == kr.float32
+        row = math.prod(node.inputs["x"].shape[node.attrs["axis"] + 1 :])
+        is_lookup = row >= _SHORTEST_LOOKUP and 0 not in node.output.shape
+        return node.output.dtype in _HELD and (is_lookup or node.inputs["indices"].is_constant)
+    if node.op == "Cast":
+        source = node.inputs["x"].dtype
+        return node.output.dtype in _HELD and (source in _HELD or source.kind in "iu")
+    values = (*node.operands(), *node.outputs)
+    if node.op in LOGIC or node.op in MOVEMENTS:
+        return all(value.dtype in _HELD for value in values)
     return node.op in KERNELS and all(value.dtype == kr.float32 for value in values)
 
 
@@ -53,11 +77,16 @@ def lower(
     """If `exact`, the program must not depend on NumPy's arithmetic, which varies by machine."""
     program = Program(target, threads, weights, winograd=kr.flags.winograd and not exact)
     program.places = places_of(graph)
-    for group in groups_of(graph, _ELEMENTWISE, HEADS):
+    _convert_sources(program, graph)
+    for group in with_rows_joined(graph, groups_of(graph, _ELEMENTWISE, HEADS), _ELEMENTWISE):
         last = group.nodes[-1]
         program.label = (group.head or last).op
         if math.prod(last.output.shape) == 0:
             program[last.output] = program.new(last.output.shape)
+        elif group.attention:
+            program[last.output] = _lower_attention(program, group.attention)
+        elif group.rows:
+            program[last.output] = _lower_rows(program, group, group.rows)
         elif len(group.nodes) == 1 and last.op in _ALONE:
             program[last.output] = _ALONE[last.op](program, last)
         else:
@@ -73,30 +102,70 @@ def lower(
     return program
 
 
+def _convert_sources(program: Program, graph: Graph) -> None:
+    """Truth values and integers from outside arrive as floats."""
+    sources = {
+        value
+        for node in graph.nodes
+        if node.op in LOGIC or node.op == "Cast" or node.output.dtype == kr.bool
+        for value in node.operands()
+        if value.dtype != kr.float32 and graph.producer(value) is None
+        if node.op != "GatherV2" or value is node.inputs["x"]
+    }
+    for value in sources:
+        program[value] = program.laid_out(value, value.shape, "floats", _as_floats)
+
+
+def _as_floats(array: Array) -> Array:
+    return array.astype("float32")
+
+
+def _lower_attention(program: Program, match: Match) -> View:
+    spelling = Spelling(program, lambda x, node: x.broadcast(node.output.shape), rounds_freely=True)
+    spelling.product_with_bias(match.first)
+    for node in match.scoring:
+        spelling.node(node)
+    expression = spelling.finished((match.first, *match.scoring)[-1].output)
+    qkv = []
+    for value, swap in match.qkv:
+        *batch, second_last, last = range(len(value.shape))
+        view = program[value]
+        qkv.append(view.transposed((*batch, last, second_last)) if swap else view)
+    shape, layout = match.result.shape, match.layout
+    out = program.new(tuple(shape[axis] for axis in layout))
+    out = out.transposed([layout.index(axis) for axis in range(len(shape))])
+    # A literal has no axes yet.
+    operands = [x if x.shape else x.broadcast((1, 1)) for x in expression.operands]
+    program.label = match.first.op
+    attention.attend(program, out, qkv, expression.formula, operands, match.drops_nan)
+    return out
+
+
+def _lower_rows(program: Program, group: Group, shape: Shape) -> View:
+    spelling, result = Spelling(program), group.nodes[-1].output
+    for node in group.nodes:
+        spelling.node(node)
+    expression, out = spelling.finished(result), program.new(result.shape)
+    program.label = next(node.op for node in group.nodes if node.op in REDUCTIONS)
+    rows.compute(program, out, shape, expression.formula, expression.operands)
+    return out
+
+
 def _lower_group(program: Program, group: Group) -> View:
     head, shape = group.head, group.nodes[-1].output.shape
-    expression = Expression()
-    known: dict[Value, Reference] = {}
 
-    def operand(view: View, reader: Node) -> Reference:
-        if not group.must_stay_flat:
-            return expression.operand(view)
+    def flattened(view: View, reader: Node) -> View:
         kind = operand_kind(view.shape, reader.output.shape) if reader.op != "Reshape" else "full"
         flat = {"scalar": (), "channel": shape[-1:]}.get(kind or "", shape)
-        return expression.operand(elementwise.reshaped(program, view, flat))
+        return elementwise.reshaped(program, view, flat)
 
+    spelling = Spelling(program, flattened if group.must_stay_flat else None)
     for node in group.nodes:
-
-        def read(given: Value | float, node: Node = node) -> Reference:
-            if isinstance(given, Value):
-                return known.get(given) or operand(program[given], node)
-            return expression.operand(program.filled(given))
-
         if node is head:
-            known[node.output] = _head_result(program, node, expression, read)
+            spelling.head(node, is_empty=_has_empty_input(node))
         else:
-            known[node.output] = _apply(node, expression, read)
-    expression.result = known[group.nodes[-1].output]
+            spelling.node(node)
+    expression = spelling.finished(group.nodes[-1].output)
     out = result_place(program, group.nodes[-1].output, head)
     if head is None or _has_empty_input(head):
         elementwise.compute(program, out, expression.formula, expression.operands)
@@ -107,9 +176,6 @@ def _lower_group(program: Program, group: Group) -> View:
     return out
 
 
-Reader = Callable[[Value | float], Reference]
-
-
 def _stored_kind(operand: Shape, result: Shape) -> str:
     return "scalar" if operand == () else "full" if operand == result else "channel"
 
@@ -117,26 +183,3 @@ def _stored_kind(operand: Shape, result: Shape) -> str:
 def _has_empty_input(head: Node) -> bool:
     """Then a result that has elements is all padding, or a sum of no terms."""
     return math.prod(next(head.operands()).shape) == 0
-
-
-def _head_result(program: Program, node: Node, expression: Expression, read: Reader) -> Reference:
-    y = HEAD
-    if _has_empty_input(node):
-        y = read(node.inputs.get("bias", 0.0))
-    activation = node.attrs.get("activation", "linear")
-    if activation in ("prelu", "leakyrelu"):
-        slopes = node.inputs.get("prelu_weights", node.attrs["leakyrelu_alpha"])
-        return expression.apply("Prelu", y, read(slopes))
-    return y if activation == "linear" else expression.apply(_ACTIVATIONS[activation], y)
-
-
-def _apply(node: Node, expression: Expression, read: Reader) -> Reference:
-    inputs, apply = node.inputs, expression.apply
-    if node.op == "Reshape":
-        return read(inputs["x"])
-    if node.op != "FusedBatchNorm":
-        return apply(node.op, *map(read, (*inputs.values(), *node.attrs.values())))
-    deviation = apply("Sqrt", apply("Add", read(inputs["variance"]), read(node.attrs["epsilon"])))
-    factor = apply("RealDiv", read(inputs.get("scale", 1.0)), deviation)
-    y = apply("Multiply", apply("Sub", read(inputs["x"]), read(inputs["mean"])), factor)
-    return apply("Add", y, read(inputs["offset"])) if "offset" in inputs else y

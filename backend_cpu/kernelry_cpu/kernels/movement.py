@@ -76,7 +76,7 @@ class Gather:
 
 
 def _gather(program: Program, node: Node) -> View:
-    """The indices must be known on the host, where they are checked."""
+    """The indices are checked on the host: once if they are constant, else on each call."""
     if (before := border_before(node)) is not None:
         return _with_borders(program, node, before)
     x, indices, axis = program[node.inputs["x"]], node.inputs["indices"], node.attrs["axis"]

@@ -1,120 +1,65 @@
-"""Reductions, and softmax."""
+"""A reduction by itself, over any axes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelry.graph import Node
-from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels import elementwise, rows
+from kernelry_cpu.kernels.folds import REDUCTIONS, combined, each_vector
+from kernelry_cpu.kernels.formulas import Formula
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.views import View
-from kernelry_cpu.simd import vector_math
 from kernelry_cpu.simd.function import Function
-from kernelry_cpu.simd.kernel import Arguments, Template
-from kernelry_cpu.simd.values import Condition, Int, IntLike, Pointer, Vec
+from kernelry_cpu.simd.kernel import Arguments
+from kernelry_cpu.simd.values import Condition, Int, Pointer
 
-# How each combines two values, and the value that changes nothing.
-REDUCTIONS: dict[str, tuple[Callable[[Vec, Vec], Vec], float]] = {
-    "Sum": (Vec.__add__, 0.0),
-    "Mean": (Vec.__add__, 0.0),
-    "Max": (vector_math.maximum, -math.inf),
-    "Min": (vector_math.minimum, math.inf),
-}
-# Sums are taken in blocks of blocks of this many terms, to keep rounding errors small.
-_BLOCK = 64
-
-
-def _fold(
-    f: Function, op: str, start: IntLike, stop: Int, term: Callable[[Int], Vec], levels: int = 2
-) -> Vec:
-    """`term(i)` combined for i from `start` up to `stop`."""
-    combine, neutral = REDUCTIONS[op]
-    step = _BLOCK**levels
-    with f.loop(start, stop, step, [f.vec(neutral)], may_skip=True) as loop:
-        if levels:
-            part = _fold(f, op, loop.index, (loop.index + step).at_most(stop), term, levels - 1)
-        else:
-            part = term(loop.index)
-        loop.values = [combine(loop.values[0], part)]
-    total: Vec = loop.values[0]
-    return total
-
-
-def _fold_row(f: Function, op: str, length: Int, term: Callable[..., Vec]) -> Vec:
-    """`term(offset, mask)` combined over a row, in every lane."""
-    combine, neutral = REDUCTIONS[op]
-    vectors, rest = divmod(length, f.lanes)
-    total = _fold(f, op, 0, vectors, lambda i: term(i * f.lanes, None))
-    mask = rest.first_lanes()
-    last = mask.select(term(vectors * f.lanes, mask), f.vec(neutral))
-    return combine(total, last).across_lanes(combine)
-
-
-def _job_rows(a: Arguments, job: Int) -> tuple[Int, Int]:
-    first = job * a.job_rows
-    return first, (first + a.job_rows).at_most(a.rows)
-
-
-@dataclass(frozen=True)
-class ReduceRows:
-    """[rows, length] to [rows]."""
-
-    op: str
-
-    def emit(self, f: Function, a: Arguments, job: Int) -> None:
-        with f.loop(*_job_rows(a, job)) as row:
-            x: Pointer = a.x + row.index * a.length
-            total = _fold_row(f, self.op, a.length, lambda at, mask: (x + at).load(mask))
-            (a.out + row.index).store_first(
-                total / a.length.as_vec() if self.op == "Mean" else total
-            )
+_ROWS_AT_ONCE = 8
+# Longer columns are reduced in stages, which keeps rounding errors small and makes more jobs.
+_MOST_ROWS = 512
+_MOST_COLUMNS = 2048
 
 
 @dataclass(frozen=True)
 class ReduceColumns:
-    """[outer, length, columns] to [outer, columns]. A "row" of a job is one vector of results."""
+    """[outer, length, columns] to [outer, parts, columns]. A piece is some columns of one part."""
 
     op: str
-    ragged: bool
 
     def emit(self, f: Function, a: Arguments, job: Int) -> None:
-        with f.loop(*_job_rows(a, job)) as row:
-            outer, vector = divmod(row.index, a.vectors)
-            column = vector * f.lanes
-            mask = (a.columns - column).first_lanes() if self.ragged else None
-            x: Pointer = a.x + (outer * a.length * a.columns + column)
-            total = _fold(f, self.op, 0, a.length, lambda i: (x + i * a.columns).load(mask))
-            total = total / a.length.as_vec() if self.op == "Mean" else total
-            (a.out + (outer * a.columns + column)).store(total, mask)
+        first = job * a.job_pieces
+        with f.loop(first, (first + a.job_pieces).at_most(a.pieces)) as piece:
+            self._piece(f, a, *divmod(piece.index, a.column_blocks))
 
+    def _piece(self, f: Function, a: Arguments, row: Int, block: Int) -> None:
+        outer, part = divmod(row, a.parts)
+        first, column = part * _MOST_ROWS, block * a.job_columns
+        count = (a.length - first).at_most(_MOST_ROWS)
+        width = (a.columns - column).at_most(a.job_columns)
+        x: Pointer = a.x + ((outer * a.length + first) * a.columns + column)
+        out: Pointer = a.out + (row * a.columns + column)
+        (combine, neutral), totals = REDUCTIONS[self.op], f.stack(_MOST_COLUMNS)
+        with f.loop(0, width, f.lanes) as loop:
+            (totals + loop.index).store(f.vec(neutral))
 
-@dataclass(frozen=True)
-class SoftmaxRows:
-    def emit(self, f: Function, a: Arguments, job: Int) -> None:
-        with f.loop(*_job_rows(a, job)) as row:
-            x, out = (start + row.index * a.length for start in (a.x, a.out))
-            largest = _fold_row(f, "Max", a.length, lambda at, mask: (x + at).load(mask))
+        def take(start: Int, stop: Int, height: int) -> None:
+            with f.loop(start, stop, height, may_skip=True) as turn:
+                lines = [x + (turn.index + i) * a.columns for i in range(height)]
 
-            def power(at: Int, mask: Condition | None) -> Vec:
-                y = vector_math.exp((x + at).load(mask, -math.inf) - largest)
-                (out + at).store(y, mask)
-                return y
+                def vector(at: Int, mask: Condition | None) -> None:
+                    terms = combined(combine, [(line + at).load(mask) for line in lines])
+                    (totals + at).store(combine((totals + at).load(), terms))
 
-            factor = 1.0 / _fold_row(f, "Sum", a.length, power)
-            whole = a.length // f.lanes * f.lanes
-            with f.loop(0, whole, f.lanes, may_skip=True) as column:
-                (out + column.index).store((out + column.index).load() * factor)
-            mask = (a.length - whole).first_lanes()
-            (out + whole).store((out + whole).load(mask) * factor, mask)
+                each_vector(f, width, vector)
 
+        done = count // _ROWS_AT_ONCE * _ROWS_AT_ONCE
+        take(f.integer(0), done, _ROWS_AT_ONCE)
+        take(done, count, 1)
 
-def _launch(program: Program, template: Template, rows: int, x: View, **more: int | View) -> None:
-    cost = x.size * elementwise.MOVE_COST
-    job_rows = even_share(rows, rows // program.wanted_jobs(cost))
-    x = elementwise.dense(program, x)
-    program.launch(
-        template, ceil_div(rows, job_rows), cost, x=x, rows=rows, job_rows=job_rows, **more
-    )
+        def store(at: Int, mask: Condition | None) -> None:
+            total = (totals + at).load()
+            (out + at).store(total / a.divisor.as_vec() if self.op == "Mean" else total, mask)
+
+        each_vector(f, width, store)
 
 
 def reduce(program: Program, node: Node) -> View:
@@ -123,24 +68,43 @@ def reduce(program: Program, node: Node) -> View:
         return x
     length = math.prod(x.shape[axis] for axis in axes)
     columns = math.prod(x.shape[axes[-1] + 1 :])
-    if math.prod(x.shape[axes[0] : axes[-1] + 1]) != length or not x.is_dense:
+    if math.prod(x.shape[axes[0] : axes[-1] + 1]) != length or not x.is_dense or not length:
         kept = [axis for axis in range(len(x.shape)) if axis not in axes]
         x, columns = x.transposed([*kept, *axes]), 1
     if columns == 1:
-        _launch(program, ReduceRows(node.op), out.size, x, out=out, length=length)
+        x = elementwise.reshaped(program, x, (out.size, length))
+        formula = Formula(((node.op, (("operand", 0),)),), ("line", 0))
+        rows.compute(program, out, x.shape, formula, [x])
     else:
-        lanes = program.target.lanes
-        sizes = {"length": length, "columns": columns, "vectors": ceil_div(columns, lanes)}
-        template = ReduceColumns(node.op, columns % lanes != 0)
-        _launch(program, template, out.size // columns * sizes["vectors"], x, out=out, **sizes)
+        _reduce_columns(program, node.op, x, out, length, columns)
     return out
 
 
-def softmax(program: Program, node: Node) -> View:
-    x, axis = program[node.inputs["x"]], node.attrs["axis"]
-    swap = list(range(len(x.shape)))
-    swap[axis], swap[-1] = swap[-1], swap[axis]
-    x = x.transposed(swap)
-    out = program.new(x.shape)
-    _launch(program, SoftmaxRows(), x.size // x.shape[-1], x, out=out, length=x.shape[-1])
-    return out.transposed(swap)
+def _reduce_columns(
+    program: Program, op: str, x: View, out: View, length: int, columns: int
+) -> None:
+    outer, divisor = out.size // columns, length
+    while x is not out:
+        parts, cost = ceil_div(length, _MOST_ROWS), x.size * elementwise.MOVE_COST
+        totals = out if parts == 1 else program.new((outer, parts, columns))
+        wanted = ceil_div(columns, ceil_div(program.wanted_jobs(cost), outer * parts))
+        job_columns = even_share(columns, min(wanted, _MOST_COLUMNS), program.target.lanes)
+        column_blocks = ceil_div(columns, job_columns)
+        pieces = outer * parts * column_blocks
+        job_pieces = even_share(pieces, pieces // program.wanted_jobs(cost))
+        program.launch(
+            ReduceColumns(op),
+            ceil_div(pieces, job_pieces),
+            cost,
+            x=x,
+            out=totals,
+            length=length,
+            columns=columns,
+            parts=parts,
+            pieces=pieces,
+            job_pieces=job_pieces,
+            job_columns=job_columns,
+            column_blocks=column_blocks,
+            divisor=divisor if parts == 1 else 1,
+        )
+        x, length = totals, parts

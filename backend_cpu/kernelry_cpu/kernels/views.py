@@ -89,6 +89,10 @@ class View(NamedTuple):
         strides = (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :])
         return View(self.buffer, shape, strides, self.offset + start * self.strides[axis])
 
+    def leading(self, dropped: int) -> "View":
+        """Where each row or matrix starts: the view without its last `dropped` axes."""
+        return View(self.buffer, self.shape[:-dropped], self.strides[:-dropped], self.offset)
+
     def broadcast(self, shape: Shape) -> "View":
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return View(self.buffer, shape, (*[0] * (len(shape) - len(self.shape)), *own), self.offset)

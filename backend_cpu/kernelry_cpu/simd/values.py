@@ -1,7 +1,7 @@
 """The values of generated code. Python's operators on them emit instructions."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
@@ -42,6 +42,10 @@ class Condition(Value):
 
     def __or__(self, other: "Condition") -> "Condition":
         return self._apply("or", other)
+
+    def first(self) -> "Condition":
+        """The first lane's."""
+        return self.f.emit(Condition, "i1", f"extractelement {self}, i32 0")
 
     def select(self, a: Kind, b: Kind) -> Kind:
         return self.f.emit(type(a), a.type, f"select {self}, {a}, {b}")
@@ -262,6 +266,9 @@ class Vec(Value):
     def __lt__(self, other: VecLike) -> Condition:
         return self._compare("olt", other)
 
+    def __le__(self, other: VecLike) -> Condition:
+        return self._compare("ole", other)
+
     def __gt__(self, other: VecLike) -> Condition:
         return self._compare("ogt", other)
 
@@ -285,11 +292,30 @@ class Vec(Value):
         changed = f.emit(Value, integers, f"{instruction} {bits}, splat (i32 {operand})")
         return f.emit(Vec, self.type, f"bitcast {changed} to {self.type}")
 
+    def shuffled(self, other: "Vec", order: Iterable[int]) -> "Vec":
+        """Lanes picked by number from this vector and then the other."""
+        lanes = f"<{self.f.lanes} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+        return self.f.emit(Vec, self.type, f"shufflevector {self}, {other}, {lanes}")
+
     def across_lanes(self, combine: "Callable[[Vec, Vec], Vec]") -> "Vec":
         """All lanes combined, in every lane."""
-        f, result, distance = self.f, self, self.f.lanes // 2
+        result, distance = self, self.f.lanes // 2
         while distance:
-            order = ", ".join(f"i32 {lane ^ distance}" for lane in range(f.lanes))
-            shuffle = f"shufflevector {result}, {self.type} poison, <{f.lanes} x i32> <{order}>"
-            result, distance = combine(result, f.emit(Vec, self.type, shuffle)), distance // 2
+            order = (lane ^ distance for lane in range(self.f.lanes))
+            result, distance = combine(result, result.shuffled(result, order)), distance // 2
         return result
+
+
+def transposed(rows: Sequence[Vec]) -> list[Vec]:
+    """The columns of a square with a vector for each row."""
+    square, lanes, distance = list(rows), len(rows), len(rows) // 2
+    while distance:
+        # Each round swaps the blocks of this size that lie off the diagonal.
+        first = [lanes + i - distance if i & distance else i for i in range(lanes)]
+        second = [lanes + i if i & distance else i + distance for i in range(lanes)]
+        for i in range(lanes):
+            if not i & distance:
+                a, b = square[i], square[i + distance]
+                square[i], square[i + distance] = a.shuffled(b, first), a.shuffled(b, second)
+        distance //= 2
+    return square

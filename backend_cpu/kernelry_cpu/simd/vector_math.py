@@ -43,11 +43,34 @@ def _times_two_to(x: Vec, whole: Vec) -> Vec:
     return x * _two_to(half) * _two_to(whole - half)
 
 
+# (exp(r) - 1) / r for r up to ln 2 / 2 either way, fitted to a relative error of 1e-8,
+_EXPM1 = [1.0, 0.49999997, 0.16666506, 0.041667137, 0.008369118, 0.0013888879]
+# and exp(r) and 2^r, for r up to 1 / 2, to 9e-8.
+_EXP = [1.0, 0.9999997, 0.49999148, 0.16667639, 0.041898247, 0.008290267]
+_EXP2 = [1.0, 0.693147, 0.24022242, 0.055507336, 0.009671517, 0.0013264739]
+
+
+def _less_powers_of_two(x: Vec, n: Vec) -> Vec:
+    return n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
+
+
 def _split_exponential(x: Vec) -> tuple[Vec, Vec]:
     """(n, p) such that exp(x) = 2^n * (1 + p), with p small."""
     n = _rounded(x, 1 / math.log(2))
-    rest = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
-    return n, rest * polynomial(rest, [1 / math.factorial(k) for k in range(1, 8)])
+    rest = _less_powers_of_two(x, n)
+    return n, rest * polynomial(rest, _EXPM1)
+
+
+def exp_of_negative(x: Vec) -> Vec:
+    """`exp` for x <= 0, in two thirds of the instructions."""
+    # The power of two is raised by this much, and the polynomial lowered, to reach the denormals.
+    lift = 25
+    # At the bound the power's bits are all zero, which gives 0 without a slow underflow.
+    x = x.at_least(-(127 + lift) * math.log(2))
+    biased = x.multiply_add(1 / math.log(2), _ROUNDER + 127 + lift)
+    rest = _less_powers_of_two(x, biased - (_ROUNDER + 127 + lift))
+    lowered = polynomial(rest, [coefficient / 2**lift for coefficient in _EXP])
+    return lowered * biased.with_bits("shl", _MANTISSA_BITS)
 
 
 def exp(x: Vec) -> Vec:
@@ -64,7 +87,7 @@ def expm1(x: Vec) -> Vec:
 
 
 def sigmoid(x: Vec) -> Vec:
-    small = exp(-abs(x))
+    small = exp_of_negative(-abs(x))
     return (x < 0.0).select(small, x.like(1.0)) / (small + 1.0)
 
 
@@ -89,6 +112,27 @@ def erf(x: Vec) -> Vec:
     for _ in range(3):
         tail = tail * tail
     return (size > 2.0).select(x.like(1.0) - tail, y).intrinsic("copysign", x)
+
+
+# log2(1 - erf(x)) / x for x >= 0, fitted to an error in erf of 2e-8. It falls without end.
+_LOG_ERFC = [
+    *(-1.6279086, -0.9184164, -0.14848162, 0.028253682),
+    *(-0.0007746308, -0.0014894408, 0.00044550738, -4.535856e-05),
+]
+
+
+def one_plus_erf(x: Vec) -> Vec:
+    """The heart of GELU: cheaper than `erf`, which must also keep its digits near 0."""
+    size = abs(x)
+    exponent = (size * polynomial(size, _LOG_ERFC)).at_least(-127.0)
+    biased = exponent + (_ROUNDER + 127)
+    rest = exponent - (biased - (_ROUNDER + 127))
+    small = polynomial(rest, _EXP2) * biased.with_bits("shl", _MANTISSA_BITS)
+    return (x < 0.0).select(small, 2.0 - small)
+
+
+def one_plus_tanh(x: Vec) -> Vec:
+    return sigmoid(x + x) * 2.0
 
 
 def nearest(x: Vec) -> Vec:

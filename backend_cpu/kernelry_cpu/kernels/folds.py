@@ -1,0 +1,73 @@
+"""Loops along a row of floats, for kernels that reduce it or rewrite it."""
+
+import math
+from collections.abc import Callable
+
+from kernelry_cpu.simd import vector_math
+from kernelry_cpu.simd.function import Function
+from kernelry_cpu.simd.values import Condition, Int, IntLike, Vec
+
+Combine = Callable[[Vec, Vec], Vec]
+# A function of a vector's offset in the row, and of its mask if it is not whole.
+Term = Callable[[Int, Condition | None], Vec]
+
+# How each combines two values, and the value that changes nothing.
+REDUCTIONS: dict[str, tuple[Combine, float]] = {
+    "Sum": (Vec.__add__, 0.0),
+    "Mean": (Vec.__add__, 0.0),
+    "Max": (vector_math.maximum, -math.inf),
+    "Min": (vector_math.minimum, math.inf),
+}
+# Sums are taken in blocks of blocks of this many terms, to keep rounding errors small.
+_BLOCK = 64
+
+
+def combined(combine: Combine, terms: list[Vec]) -> Vec:
+    """In pairs, so that few steps wait for another."""
+    half = len(terms) // 2
+    if not half:
+        return terms[0]
+    return combine(combined(combine, terms[:half]), combined(combine, terms[half:]))
+
+
+def fold_row(
+    f: Function, reduction: tuple[Combine, float], length: Int, term: Term, ways: int, levels: int
+) -> Vec:
+    """The terms of a row combined, in every lane.
+
+    A turn takes `ways` vectors, and there are `levels` of blocks above the innermost loop.
+    """
+    (combine, neutral), turn = reduction, ways * f.lanes
+
+    def blocks(start: IntLike, stop: Int, level: int) -> Vec:
+        step = turn * _BLOCK**level
+        with f.loop(start, stop, step, [f.vec(neutral)], may_skip=level == levels) as loop:
+            if level:
+                part = blocks(loop.index, (loop.index + step).at_most(stop), level - 1)
+            else:
+                part = combined(
+                    combine, [term(loop.index + i * f.lanes, None) for i in range(ways)]
+                )
+            loop.values = [combine(loop.values[0], part)]
+        total: Vec = loop.values[0]
+        return total
+
+    done, whole = length // turn * turn, length // f.lanes * f.lanes
+    totals = [blocks(0, done, levels)]
+    if ways > 1:
+        with f.loop(done, whole, f.lanes, totals, may_skip=True) as rest:
+            rest.values = [combine(rest.values[0], term(rest.index, None))]
+        totals = rest.values
+    with f.loop(whole, length, f.lanes, totals, may_skip=True) as last:
+        mask = (length - whole).first_lanes()
+        last.values = [combine(last.values[0], mask.select(term(whole, mask), f.vec(neutral)))]
+    total: Vec = last.values[0]
+    return total.across_lanes(combine)
+
+
+def each_vector(f: Function, length: Int, body: Callable[[Int, Condition | None], object]) -> None:
+    whole = length // f.lanes * f.lanes
+    with f.loop(0, whole, f.lanes, may_skip=True) as loop:
+        body(loop.index, None)
+    with f.when(whole < length):
+        body(whole, (length - whole).first_lanes())
