@@ -62,7 +62,7 @@ class _Row:
             if name in REDUCTIONS:
                 self.fixed["line", i] = self._reduced(name, reads[0])
             elif all(read in self.fixed for read in reads):
-                y = self.fixed["line", i] = LINES[name](*map(self.fixed.get, reads))
+                y = self.fixed["line", i] = LINES[name](*[self.fixed[read] for read in reads])
                 # A square root is never so small or so large that its reciprocal is out of range.
                 if name == "Sqrt":
                     self._reciprocals["line", i] = 1.0 / y
