@@ -45,9 +45,8 @@ def fold_row(
             if level:
                 part = blocks(loop.index, (loop.index + step).at_most(stop), level - 1)
             else:
-                part = combined(
-                    combine, [term(loop.index + i * f.lanes, None) for i in range(ways)]
-                )
+                offsets = f.in_step(range(0, turn, f.lanes))
+                part = combined(combine, [term(loop.index + at, None) for at in offsets])
             loop.values = [combine(loop.values[0], part)]
         total: Vec = loop.values[0]
         return total

@@ -222,7 +222,7 @@ class Gemm:
                 return
             room = spilled()
             with f.loop(rows[0], rows[-1] + 1) as row:
-                for column, mask in masks.items():
+                for column, mask in f.in_step(masks.items()):
                     store((room + row.index * width + column).load(), row.index, column, mask)
 
         def store_by_columns() -> None:

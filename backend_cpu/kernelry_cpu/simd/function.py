@@ -4,15 +4,17 @@ The code is already in SSA form, with phis for what loops carry, so it needs no 
 pass. It is written as text because building objects for it takes as long as compiling it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
 from kernelry_cpu.simd.targets import Target
 from kernelry_cpu.simd.values import Condition, Int, IntLike, Pointer, Value, Vec
 
 Kind = TypeVar("Kind", bound=Value)
+Item = TypeVar("Item")
 ENTRY = "entry_point"
 
 
@@ -101,6 +103,20 @@ class Function:
         if may_skip:
             pairs = zip(carry, loop.values, strict=True)
             loop.values = [self.emit(type(p[0]), p[0].type, _phi(p, (before, last))) for p in pairs]
+
+    def in_step(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Loop over this to alternate the instructions of the turns, which must be independent.
+
+        A core looks too few instructions ahead to overlap long chains that follow each other.
+        """
+        turns, block = [], self._block
+        for item in items:
+            start = len(self._lines)
+            yield item
+            turns.append(self._lines[start:])
+            del self._lines[start:]
+        assert self._block == block, "a turn may not branch"
+        self._lines += filter(None, chain.from_iterable(zip_longest(*turns)))
 
     def repeat(self, body: Callable[[], Condition]) -> None:
         """Run `body` until it returns false."""
