@@ -223,7 +223,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 12\n"
         ("it is a Git LFS pointer", "model.json", lambda data: POINTER),
         ("cut off", "model.json", lambda data: data[:-9]),
         ("not a TF.js model", "model.json", lambda data: b"[1, 2]"),
-        ("not valid JSON", "model.json", lambda data: b"[" * 100_000),
+        ("nests more than 64 deep", "model.json", lambda data: b"[" * 1_000_000),
     ],
 )
 def test_a_damaged_file_is_refused(tmp_path, message, file, damaged):

@@ -9,6 +9,7 @@ from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import KernelryError, ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error
 from kernelry.graph.tracing import DataNeeded
 
 _MAX_FAULTS_LISTED = 5
@@ -51,7 +52,9 @@ class Step:
                     values[name] = as_tensor(f"the output {name!r}", result)
         except DataNeeded:
             raise
-        except KernelryError as error:
+        except (KernelryError, MemoryError) as error:
+            if isinstance(error, MODEL_FAULTS) and not isinstance(error, ModelError):
+                raise as_model_error(error, self.label) from error
             raise type(error)(f"{self.label}: {error}") from error
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             shapes = ", ".join(str(x._storage.spec) for x in inputs if x is not None)

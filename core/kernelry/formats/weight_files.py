@@ -1,14 +1,10 @@
 """What every format checks before it reads stored weights."""
 
-import math
-from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from kernelry.engine.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
-# NumPy's limits for the widest dtype. They hold for an empty array's other lengths too.
-_MAX_RANK, _MAX_ELEMENTS = 64, 2**59
 
 
 def refuse_lfs_pointer(owner: str, start: bytes) -> None:
@@ -16,13 +12,6 @@ def refuse_lfs_pointer(owner: str, start: bytes) -> None:
         raise ModelError(
             f"{owner} is a Git LFS pointer, not the data. Fetch that with: git lfs pull"
         )
-
-
-def refuse_oversized(owner: str, shape: Sequence[int]) -> None:
-    if len(shape) > _MAX_RANK:
-        raise ModelError(f"{owner} has {len(shape)} dimensions, and the most is {_MAX_RANK}.")
-    if math.prod(filter(None, shape)) >= _MAX_ELEMENTS:
-        raise ModelError(f"{owner} has shape {shape}, more bytes than any file holds.")
 
 
 def weight_file(owner: str, location: PurePath, model_file: Path | None) -> Path:

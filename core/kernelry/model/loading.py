@@ -9,6 +9,7 @@ from typing import BinaryIO
 from kernelry.engine.backends import device_of
 from kernelry.engine.errors import ModelError
 from kernelry.formats.program import Program
+from kernelry.formats.run_errors import as_model_error
 from kernelry.formats.weight_files import refuse_lfs_pointer
 from kernelry.model.model import Model
 
@@ -36,6 +37,8 @@ def load(
             program = _read(io.BytesIO(source), None)
     except ModelError as error:
         raise ModelError(f"Cannot load {name}: {error}") from None
+    except MemoryError as error:
+        raise as_model_error(error, f"Cannot load {name}: it") from None
     except OSError as error:
         raise ModelError(f"Cannot load {name}: {error.strerror or error}.") from None
     return Model(program, optimize=optimize, backend=backend)

@@ -16,6 +16,7 @@ from kernelry.engine.errors import ModelError, TraceError, choices
 from kernelry.engine.scope import changed, current_scope
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.program import Program, TensorInfo
+from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error
 from kernelry.graph import optimizer
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.plan_cache import PlanCache
@@ -53,8 +54,11 @@ class Model:
         # A trace would keep its inputs beyond this call.
         bound = self._signature.bind(inputs, copy=bool(current_scope().interceptors))
         results = self._evaluate(*bound, wanted)
-        # Copied, since a result may be a view of an input, of a weight or of another result.
-        return {name: np.array(y._storage.peek()) for name, y in zip(wanted, results, strict=True)}
+        try:
+            # Copied, since a result may be a view of an input, of a weight or of another result.
+            return {k: np.array(y._storage.peek()) for k, y in zip(wanted, results, strict=True)}
+        except MODEL_FAULTS as error:  # a constant result is only computed now
+            raise as_model_error(error) from error
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The output Tensor, or a tuple of several. Inputs go in order, by name, or in a dict."""
@@ -112,10 +116,15 @@ class Model:
                 return self._evaluate(names, tensors, wanted)
         # Under jit or grad the ops are dispatched one by one, so that those see them.
         compiled = not current_scope().interceptors
-        stage = self._first_stage(names, tensors, wanted, compiled)
-        while stage.pause is not None:
-            stage, tensors = self._next_stage(stage.pause, stage.run(tensors), compiled)
-        return stage.run(tensors)
+        try:
+            stage = self._first_stage(names, tensors, wanted, compiled)
+            while stage.pause is not None:
+                stage, tensors = self._next_stage(stage.pause, stage.run(tensors), compiled)
+            return stage.run(tensors)
+        except ModelError:
+            raise
+        except MODEL_FAULTS as error:
+            raise as_model_error(error) from error
 
     def _graphs(self, names: tuple[str, ...], tensors: list[Tensor]) -> Iterator[tuple[Graph, int]]:
         """Each stage's graph, and how many of its results the next one does not take."""

@@ -10,14 +10,15 @@ from typing import Any
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import refuse_nesting
 from kernelry.formats.onnx import schema_functions
 from kernelry.formats.onnx.idioms import with_idioms_replaced
+from kernelry.formats.onnx.inlining import NESTED, refuse_runaway
+from kernelry.formats.onnx.messages import require_text
 from kernelry.formats.onnx.registry import IMPORTERS, importer_for
 from kernelry.formats.onnx.subgraphs import Body, with_subgraphs
 from kernelry.formats.onnx.tensors import read_tensor, tensor_info
 from kernelry.formats.program import Step, TensorInfo, refuse_unsupported
-
-_MAX_CALL_DEPTH = 64
 
 
 def domain_of(name: str) -> str:
@@ -43,16 +44,22 @@ class Context:
     faults: list[str] = field(default_factory=list)
     calls: Iterator[int] = field(default_factory=count)
 
-    def checked_steps(self, nodes: Iterable[Any]) -> list[Step]:
+    def checked_steps(self, nodes: Sequence[Any]) -> list[Step]:
         """The steps, or one error for all that is unsupported, however deep it lies."""
+        if self.functions:
+            refuse_runaway(nodes, self._function_of)
         steps = self._steps(nodes)
         advice = " You can supply them with kernelry.onnx_backend.register_importer."
         refuse_unsupported(self.unsupported, self.faults, advice)
         return steps
 
     def _steps(self, nodes: Iterable[Any]) -> list[Step]:
+        refuse_nesting(NESTED, self.depth)
         rewritten = with_idioms_replaced(list(nodes), self.opsets)
         return [step for node, opsets in rewritten for step in self._node_steps(node, opsets)]
+
+    def _function_of(self, node: Any) -> Any:
+        return self.functions.get((domain_of(node.domain), node.op_type, node.overload))
 
     def _node_steps(self, node: Any, opsets: Mapping[str, int]) -> list[Step]:
         domain = domain_of(node.domain)
@@ -61,12 +68,13 @@ class Context:
         inputs, outputs = tuple(node.input), tuple(node.output)
         label = f"{op} node {node.name or next(iter(outputs), '')!r}"
         protos = self._attribute_protos(node)
+        require_text(domain, node.op_type, *inputs, *outputs, *protos)
         if importer := importer_for(domain, node.op_type, opset):
             attrs = {name: self._attribute(proto) for name, proto in protos.items()}
             objections = importer.objections(inputs, outputs, attrs)
             self.unsupported.update(f"{op} {why}" for why in objections)
             return [with_subgraphs(label, inputs, outputs, importer.bind(outputs), attrs)]
-        if function := self.functions.get((domain, node.op_type, getattr(node, "overload", ""))):
+        if function := self._function_of(node):
             return self._inlined(function, label, inputs, outputs, protos)
         if schema := schema_functions.find(domain, node.op_type, opset):
             objections = schema_functions.objections(schema, inputs, outputs, protos)
@@ -124,12 +132,11 @@ class Context:
             [value.name for value in graph.input],
             [self._output_info(value) for value in graph.output],
             {proto.name: self._tensor(proto) for proto in graph.initializer},
-            self._steps(graph.node),
+            replace(self, depth=self.depth + 1)._steps(graph.node),
         )
 
     def _inside(self, function: Any, arguments: Mapping[str, Any]) -> "Context":
-        if self.depth == _MAX_CALL_DEPTH:
-            raise ModelError(f"the function {function.name!r} is part of a cycle of calls.")
+        require_text(*function.input, *function.output)
         defaults = {attr.name: attr for attr in function.attribute_proto}
         opsets = {**self.opsets, **opsets_of(function)}
         return replace(

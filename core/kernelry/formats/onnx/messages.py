@@ -16,6 +16,7 @@ _WEIGHT_FIELDS = (7, 5, 9)
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _DAMAGED = "it is not an ONNX model, or it is damaged."
+_TOO_DEEP = "its subgraphs nest deeper than protobuf reads, which is about 30."
 _CUT_OFF = "it ends too early, so it was cut off or is not an ONNX model. Copy or export it again."
 
 
@@ -40,11 +41,18 @@ def parse_model(stream: BinaryIO) -> tuple[Any, list[Span | None]]:
     spans: list[Span | None] = []
     try:
         model = schema.ModelProto.FromString(_without_weights(stream, size, _WEIGHT_FIELDS, spans))
-    except DecodeError:
-        raise ModelError(_DAMAGED) from None
+    except DecodeError as error:
+        raise ModelError(_TOO_DEEP if "depth" in str(error).lower() else _DAMAGED) from None
     if not model.HasField("graph"):
         raise ModelError("it holds no graph, so it was cut off or is not an ONNX model.")
     return model, spans
+
+
+def require_text(*names: str | bytes) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    if bytes in map(type, names):
+        name = next(name for name in names if isinstance(name, bytes))
+        raise ModelError(f"the name {name!r} is not UTF-8, so the model is damaged.")
 
 
 @cache

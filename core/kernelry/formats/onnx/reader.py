@@ -34,9 +34,7 @@ def read_again(document: bytes, weights: Mapping[str, Tensor]) -> Program:
 def _read(stream: BinaryIO, shelf: Shelf) -> Program:
     model, spans = parse_model(stream)
     graph, opsets = model.graph, _opsets(model)
-    functions = {
-        (domain_of(f.domain), f.name, getattr(f, "overload", "")): f for f in model.functions
-    }
+    functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
     steps = Context(opsets, shelf.read, functions).checked_steps(graph.node)
     if graph.sparse_initializer:
         raise ModelError("sparse initializers are not supported. Export them as dense tensors.")

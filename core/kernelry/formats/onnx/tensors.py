@@ -13,9 +13,10 @@ from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ModelError
 from kernelry.engine.spec import Spec
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.onnx.messages import Span
+from kernelry.formats.limits import refuse_oversized
+from kernelry.formats.onnx.messages import Span, require_text
 from kernelry.formats.program import TensorInfo
-from kernelry.formats.weight_files import refuse_oversized, weight_file
+from kernelry.formats.weight_files import weight_file
 
 # TensorProto.DataType: our dtype, and the field that lists elements with that field's dtype.
 DTYPES: dict[int, tuple[DType, str, DType]] = {
@@ -48,6 +49,7 @@ def dtype_of(number: int, owner: str, message: Any) -> DType:
 
 
 def tensor_info(value: Any, role: str) -> TensorInfo:
+    require_text(value.name)
     owner, kind = f"the {role} {value.name!r}", value.type.WhichOneof("value")
     if kind not in ("tensor_type", None):
         raise ModelError(f"{owner} is a {kind.removesuffix('_type')}. Only tensors are supported.")
@@ -60,6 +62,7 @@ def tensor_info(value: Any, role: str) -> TensorInfo:
 
 def read_tensor(proto: Any, model_file: Path | None, raw: Span | None = None) -> Tensor:
     """A TensorProto's value. `raw` stands for its `raw_data`."""
+    require_text(proto.name, *(entry.value for entry in proto.external_data))
     owner = f"the tensor {proto.name!r}"
     spec = Spec(tuple(proto.dims), dtype_of(proto.data_type, owner, proto))
     if any(length < 0 for length in spec.shape):

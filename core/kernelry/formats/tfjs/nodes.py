@@ -68,7 +68,7 @@ def value_name(reference: str) -> str:
 def split_reference(reference: str) -> tuple[str, int]:
     """A value's node, and which of its outputs the value is."""
     node, _, index = reference.rpartition(":")
-    return (node, int(index)) if node and index.isdecimal() else (reference, 0)
+    return (node, int(index)) if node and index.isdecimal() and len(index) < 20 else (reference, 0)
 
 
 def decode_node(entry: Any) -> FileNode:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kernelry.engine.conversion import borrow
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import MAX_NESTING, refuse_nesting
 from kernelry.formats.program import Program, Source, Step, TensorInfo, in_running_order
 from kernelry.formats.tfjs.nodes import (
     ORIGINAL_NAMES,
@@ -86,13 +87,25 @@ def _read(text: bytes, weights_of: Callable[[Any], Mapping[str, Tensor | None]])
 def _parsed(text: bytes) -> dict[str, Any]:
     try:
         document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        depth = _depth(document)
+    except RecursionError:
+        document, depth = None, MAX_NESTING + 1
+    except ValueError as error:
         raise ModelError(
             f"it is not valid JSON, so it was cut off or is damaged ({error}). Copy it again."
         ) from None
+    refuse_nesting("its JSON nests", depth)
     if not isinstance(document, dict):
         raise ModelError("it is JSON, but not a TF.js model. Pass the model.json of one.")
     return document
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if type(each) in (dict, list)]:
+        level = [x for each in level for x in (each.values() if type(each) is dict else each)]
+        depth += 1
+    return depth
 
 
 def _nodes(document: Mapping[str, Any]) -> dict[str, FileNode]:
@@ -224,6 +237,10 @@ def _weight(name: str, arrays: Mapping[str, Tensor | None]) -> Tensor:
 
 
 def _renamed(program: Program, names: Mapping[str, str]) -> Program:
+    values = [names.get(value, value) for value in set(program.value_names())]
+    if "" in values or len(set(values)) < len(values):
+        raise ModelError(f"its {ORIGINAL_NAMES} are damaged: a name is empty, or is given twice.")
+
     def each(values: Sequence[str]) -> tuple[str, ...]:
         return tuple(names.get(value, value) for value in values)
 
@@ -232,7 +249,12 @@ def _renamed(program: Program, names: Mapping[str, str]) -> Program:
 
     steps = [Step(s.label, each(s.inputs), each(s.outputs), s.function) for s in program.steps]
     return replace(
-        program, inputs=infos(program.inputs), outputs=infos(program.outputs), steps=steps
+        program,
+        inputs=infos(program.inputs),
+        optional_inputs=infos(program.optional_inputs),
+        outputs=infos(program.outputs),
+        weights={names.get(name, name): x for name, x in program.weights.items()},
+        steps=steps,
     )
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ModelError
+from kernelry.formats.limits import refuse_oversized
 from kernelry.formats.tfjs.nodes import DTYPES
-from kernelry.formats.weight_files import refuse_oversized, weight_file
+from kernelry.formats.weight_files import weight_file
 
 _DECODED = {dtype.name: dtype for dtype in DTYPES}
 _QUANTIZED = {

@@ -9,13 +9,12 @@ import kernelry.formats.tfjs.importers  # noqa: F401 - fills the table
 from kernelry.engine.dispatch import as_tuple
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import MAX_OUTPUTS
 from kernelry.formats.program import Step, refuse_unsupported
 from kernelry.formats.tfjs.dilation import dilated_convolution
 from kernelry.formats.tfjs.nodes import FileNode, narrowed, split_reference
 from kernelry.formats.tfjs.registry import IMPORTERS, attributes_of
 from kernelry.ops.promotion import cast
-
-_MAX_OUTPUTS = 1 << 16
 
 
 def steps_of(
@@ -25,7 +24,7 @@ def steps_of(
     counts: Counter[str] = Counter()
     for reference in (*outputs, *(name for node in nodes for name in node.inputs)):
         name, index = split_reference(reference)
-        counts[name] = min(max(counts[name], index + 1), _MAX_OUTPUTS)
+        counts[name] = min(max(counts[name], index + 1), MAX_OUTPUTS)
     steps, by_name = [], {node.name: node for node in nodes}
     unsupported: Counter[str] = Counter()
     for node in nodes:
@@ -48,7 +47,7 @@ def _declared_outputs(node: FileNode) -> int:
     if node.op in ("IdentityN", "ShapeN"):
         return max(len(node.inputs), 1)
     count = node.attrs.get("num_split", node.attrs.get("num"))
-    return min(max(count, 1), _MAX_OUTPUTS) if isinstance(count, int) else 1
+    return min(max(count, 1), MAX_OUTPUTS) if isinstance(count, int) else 1
 
 
 def _run(function: Callable[..., Any], count: int, *inputs: Tensor) -> list[Tensor]:

@@ -6,6 +6,7 @@ from itertools import count
 from kernelry.engine.dtypes import bool_, float32, int64
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps, shared_steps
 from kernelry.formats.onnx.importers.operands import Ints, ints, per_axis
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.subgraphs import Body
@@ -36,6 +37,7 @@ def _stacked(rows: Sequence[Sequence[Tensor]], declared: Sequence[TensorInfo]) -
 
 
 @imports("Loop", max_outputs=None)
+@shared_steps()
 def loop(
     trips: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor, body: Body
 ) -> list[Tensor]:
@@ -46,6 +48,7 @@ def loop(
             break
         if i == _MAX_ITERATIONS:
             raise ModelError(f"it has not ended after {i} iterations, the most that are unrolled.")
+        count_steps(1)
         going, *results = body(asarray(i, int64), going, *states)
         states = results[: len(initial)]
         rows.append(results[len(initial) :])
@@ -53,6 +56,7 @@ def loop(
 
 
 @imports("Scan", since=9, max_outputs=None)
+@shared_steps()
 def scan(
     *inputs: Tensor,
     body: Body,
@@ -66,9 +70,12 @@ def scan(
         backward = per_axis("directions", directions, number, 0)
         return list(zip(per_axis("axes", axes, number, 0), backward, strict=True))
 
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise ModelError(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs.")
     carried = len(inputs) - num_scan_inputs
     states, rows = list(inputs[:carried]), []
     reading = layout(scan_input_axes, scan_input_directions, num_scan_inputs)
+    count_steps(max(x.shape[axis] for x, (axis, _) in zip(inputs[carried:], reading, strict=True)))
     sequences = [
         unstack(x, axis=axis)[:: -1 if backward else 1]
         for x, (axis, backward) in zip(inputs[carried:], reading, strict=True)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers import activations as known
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import elementwise
@@ -91,6 +92,7 @@ def _unroll(
         raise ModelError(f"R {r.shape} does not fit {direction=} and {hidden_size=}.")
     functions = _functions(activations or [*defaults] * 2, activation_alpha, activation_beta)
     x, runs = moveaxis(x, layout, 0), []
+    count_steps(len(x))
 
     def clipped(y: Tensor) -> Tensor:
         return y if clip is None else elementwise.clip(y, -clip, clip)

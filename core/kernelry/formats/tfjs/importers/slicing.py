@@ -8,6 +8,7 @@ from kernelry.engine import dtypes
 from kernelry.engine.errors import ModelError
 from kernelry.engine.spec import Shape
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import refuse_many_outputs
 from kernelry.formats.tfjs.importers.operands import ints, matched, number
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops import reduction
@@ -46,10 +47,12 @@ def packed(first: Tensor, *rest: Tensor, axis: int = 0) -> Tensor:
 
 @imports("Unpack", max_outputs=None)
 def unpacked(x: Tensor, *, axis: int = 0) -> tuple[Tensor, ...]:
+    refuse_many_outputs(x.shape[normalize_axis("Unpack", axis, x.ndim)])
     return unstack(x, axis=axis)
 
 
 def _pieces(x: Tensor, lengths: list[int], axis: int) -> tuple[Tensor, ...]:
+    refuse_many_outputs(len(lengths))
     if sum(lengths) != x.shape[axis] or min(lengths) < 0:
         raise ModelError(f"axis {axis} of {x.shape} does not split into lengths {lengths}.")
     return tuple(along(x, axis, slice(*ends)) for ends in pairwise(accumulate(lengths, initial=0)))
@@ -57,6 +60,7 @@ def _pieces(x: Tensor, lengths: list[int], axis: int) -> tuple[Tensor, ...]:
 
 @imports("Split", max_outputs=None)
 def split_evenly(axis: Tensor, x: Tensor, *, num_split: int = 1) -> tuple[Tensor, ...]:
+    refuse_many_outputs(num_split)
     at = _axis("Split", axis, x)
     return _pieces(x, [x.shape[at] // num_split] * num_split, at)
 
