@@ -19,7 +19,7 @@ from kernelry.engine.op_registry import Decomposition, op_named
 from kernelry.engine.profile import Record, Stopwatch, report
 from kernelry.engine.results import adopt_results, check_numerics
 from kernelry.engine.routing import NO_FLOAT64, Request, Route, main_route, small_route
-from kernelry.engine.scope import changed, current_scope, revision
+from kernelry.engine.scope import call_interceptor, changed, current_scope, revision
 from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.storage import Operand, Storage
 from kernelry.engine.tensor import Tensor
@@ -46,8 +46,7 @@ def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
     """
     scope = current_scope()
     if scope.interceptors:
-        with changed(interceptors=scope.interceptors[:-1]):
-            result: Tensor = scope.interceptors[-1](name, inputs, attrs)
+        result: Tensor = call_interceptor(name, inputs, attrs)
         return result
     key: tuple[Any, ...] = (name, scope.key)
     for input_name, given in inputs.items():
@@ -70,8 +69,8 @@ def dispatch_binary(name: str, a: Tensor, b: Tensor) -> Tensor:
     """`dispatch` for inputs `a` and `b`, with the key spelt out: arithmetic is called the most."""
     scope = current_scope()
     key = (name, scope.key, "a", a._storage.spec, "b", b._storage.spec)
-    runner: Runner | None = revision.routes.get(key)
-    if runner is None or scope.interceptors:
+    runner: Runner | None = None if scope.interceptors else revision.routes.get(key)
+    if runner is None:
         return dispatch(name, {"a": a, "b": b}, _NO_ATTRS)
     return runner({"a": a, "b": b}, _NO_ATTRS)
 

@@ -1,7 +1,6 @@
 """Ops: what each kernel name means, on any backend."""
 
 import math
-import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 
 from kernelry.engine.dtypes import as_dtype
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices, guess
+from kernelry.engine.lengths import Length, integer
 from kernelry.engine.spec import Attrs, Inputs, Spec
 
 Samples = Callable[[np.random.Generator], Iterable[tuple[Inputs, Attrs]]]
@@ -30,7 +30,7 @@ class Decomposition:
     needs: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     name: str
     inputs: tuple[str, ...]
@@ -47,7 +47,7 @@ class Op:
         inferred = self.infer(inputs, attrs)
         try:
             pairs = inferred if isinstance(inferred, list) else [inferred]
-            specs = [(tuple(map(operator.index, shape)), dtype) for shape, dtype in pairs]
+            specs = [(tuple(map(integer, shape)), dtype) for shape, dtype in pairs]
         except (TypeError, ValueError):
             raise ShapeError(
                 f"{self.name}: its shape rule returned {inferred!r}. "
@@ -57,7 +57,7 @@ class Op:
 
     def _possible(self, spec: Spec) -> Spec:
         nbytes = math.prod(filter(None, spec.shape)) * spec.dtype.itemsize
-        if spec.ndim > _MAX_RANK or min(spec.shape, default=0) < 0 or nbytes > sys.maxsize:
+        if spec.ndim > _MAX_RANK or any(n < 0 for n in spec.shape) or nbytes > sys.maxsize:
             raise ShapeError(
                 f"{self.name}: its result would be {spec}. A tensor has at most {_MAX_RANK} axes, "
                 f"no negative length and at most {sys.maxsize} bytes."
@@ -111,7 +111,7 @@ class Op:
         if type(value) in (list, tuple):
             return tuple(self._hashable(name, item) for item in value)
         try:
-            hash(value)
+            hash(None if type(value) is Length else value)
         except TypeError:
             raise ArgumentError(
                 f"{self.name}: attribute {name} is a {type(value).__name__}, which is not "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from kernelry.engine.backends import device_of
@@ -9,8 +10,8 @@ from kernelry.engine.device import Device
 from kernelry.engine.dtypes import float64
 from kernelry.engine.errors import BackendError, KernelNotFoundError, TraceError
 from kernelry.engine.kernel_registry import Call, Kernel, kernels_for
-from kernelry.engine.op_registry import Decomposition, op_named
-from kernelry.engine.scope import changed
+from kernelry.engine.op_registry import Decomposition, Op, op_named
+from kernelry.engine.scope import changed, revision
 from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.storage import Absent
 from kernelry.engine.tensor import Tensor
@@ -23,12 +24,28 @@ NO_FLOAT64 = "the device has no float64"
 class Request:
     """A checked call without its data."""
 
-    def __init__(self, name: str, inputs: Inputs, attrs: Attrs) -> None:
+    def __init__(
+        self, name: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...] | None = None
+    ) -> None:
+        """`outputs` are for a call that has been checked before."""
         self.op = op_named(name)
         self.inputs = inputs
         self.attrs = attrs
-        self.outputs = self.op.output_specs(inputs, attrs)
-        self.key: Hashable = (name, frozenset(inputs.items()), frozenset(attrs.items()))
+        self.outputs = self.op.output_specs(inputs, attrs) if outputs is None else outputs
+
+    @property
+    def key(self) -> Hashable:
+        return self.op.name, frozenset(self.inputs.items()), frozenset(self.attrs.items())
+
+    @staticmethod
+    def remembered(name: str, inputs: Inputs, attrs: Attrs) -> "Request":
+        """For calls from ops, whose attributes are canonical. Layers repeat; checks are slow."""
+        key = (op_named(name), tuple(inputs.items()), tuple(attrs.items()))
+        try:
+            hash(key)
+        except TypeError:  # it has free lengths
+            return Request(name, inputs, attrs)
+        return Request(name, inputs, attrs, _outputs(*key))
 
     @staticmethod
     def of_tensors(name: str, inputs: Inputs, attrs: Attrs) -> "Request":
@@ -36,6 +53,11 @@ class Request:
 
     def __str__(self) -> str:
         return f"{self.op.name}({', '.join(map(str, each_input(self.inputs)))})"
+
+
+@lru_cache(maxsize=2048)
+def _outputs(op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> tuple[Spec, ...]:
+    return op.output_specs(dict(inputs), dict(attrs))
 
 
 @dataclass(frozen=True)
@@ -80,7 +102,18 @@ def small_route(request: Request, device: Device, busy: frozenset[Hashable]) -> 
     return replace(onward, hop="small", reason=f"every array has under {limit} elements")
 
 
+def has_override(name: str, device: Device) -> bool:
+    return _has_override(name, device.name, revision.token)
+
+
+@lru_cache(maxsize=512)
+def _has_override(name: str, backend: str, token: object) -> bool:
+    return any(kernel.overrides for kernel in kernels_for(name, backend))
+
+
 def is_overridden(request: Request, device: Device) -> bool:
+    if not has_override(request.op.name, device):
+        return False
     kernel, _ = _native(request, device)
     return kernel is not None and kernel.overrides
 

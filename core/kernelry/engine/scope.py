@@ -27,6 +27,8 @@ class Scope:
     first_hop: tuple[str, str] | None = None
     # All of the above that a route depends on.
     key: Hashable = field(init=False)
+    # This scope without its innermost interceptor, once that has been needed.
+    outer: "Scope | None" = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         parts = (self.backend, self.flags, self.decomposing, self.first_hop, bool(self.recorders))
@@ -51,6 +53,18 @@ def changed(**fields: Any) -> Iterator[None]:
 def intercept(interceptor: Interceptor) -> AbstractContextManager[None]:
     """Send kernel calls to `interceptor` first."""
     return changed(interceptors=(*current_scope().interceptors, interceptor))
+
+
+def call_interceptor(name: str, inputs: Inputs, attrs: Attrs) -> Any:
+    """Hand a call to the innermost one, in the scope without it. Tracing does so for every op."""
+    scope = _scope.get()
+    if scope.outer is None:
+        scope.outer = replace(scope, interceptors=scope.interceptors[:-1])
+    token = _scope.set(scope.outer)
+    try:
+        return scope.interceptors[-1](name, inputs, attrs)
+    finally:
+        _scope.reset(token)
 
 
 class Revision:

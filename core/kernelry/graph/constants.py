@@ -7,6 +7,8 @@ shape finds the packed and uploaded copies that an earlier plan made, and does n
 from collections import Counter
 from collections.abc import Hashable
 from contextvars import Context
+from functools import lru_cache
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -15,8 +17,10 @@ from kernelry.engine.backends import device_of
 from kernelry.engine.dispatch import as_tuple, dispatch
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import KernelNotFoundError
+from kernelry.engine.lengths import has_lengths
+from kernelry.engine.op_registry import Op
 from kernelry.engine.routing import Request, main_route
-from kernelry.engine.scope import changed
+from kernelry.engine.scope import changed, revision
 from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor
@@ -88,8 +92,9 @@ def shared_copy(storage: Storage) -> Storage:
 
 def call_key(op: str, operands: Inputs, attrs: Attrs) -> Hashable:
     """Equal for calls that give the same result, if `operands` identify the inputs."""
-    # repr tells 0.0 from -0.0.
-    return op, tuple(operands.items()), repr(attrs), tuple(attrs.values())
+    # repr tells 0.0 from -0.0, and one free length from another.
+    values = tuple([value for value in attrs.values() if not has_lengths(value)])
+    return op, tuple(operands.items()), repr(attrs), values
 
 
 def peak(storage: Storage) -> float:
@@ -125,7 +130,16 @@ def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> li
 
 
 def can_evaluate(request: Request) -> bool:
-    """False for an op that only some device can run."""
+    """False for an op that only some device can run, and for a call with free lengths."""
+    if has_lengths(tuple(request.attrs.values())):
+        return False
+    inputs, attrs = tuple(request.inputs.items()), tuple(request.attrs.items())
+    return _has_route(request.op, inputs, attrs, revision.token)
+
+
+@lru_cache(maxsize=1024)
+def _has_route(op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], token: object) -> bool:
+    request = Request.remembered(op.name, dict(inputs), dict(attrs))
     try:
         main_route(request, device_of(_BACKEND), frozenset())
     except KernelNotFoundError:

@@ -1,7 +1,7 @@
 """Values, nodes and graphs. None of them changes once made, so graphs can share parts."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,26 +20,21 @@ from kernelry.graph.trees import Tree, sequence_of, unflatten
 class Value:
     """A graph's input, a constant, or a node's output."""
 
-    __slots__ = ("_storage", "spec")
+    # Plain attributes, since passes and lowering read them all the time.
+    __slots__ = {
+        "_storage": None,
+        "dtype": "The type of its elements.",
+        "is_constant": "Cheaper than `constant`, which may have to compute a folded weight.",
+        "shape": "Its length along each axis.",
+        "spec": "Its shape and dtype.",
+    }
 
     def __init__(self, spec: Spec, storage: Storage | None = None) -> None:
         self.spec = spec
+        self.shape: Shape = spec.shape
+        self.dtype: DType = spec.dtype
+        self.is_constant = storage is not None
         self._storage = storage
-
-    @property
-    def shape(self) -> Shape:
-        """The length of each axis."""
-        return self.spec.shape
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the elements, as a NumPy dtype."""
-        return self.spec.dtype
-
-    @property
-    def is_constant(self) -> bool:
-        """Cheaper than `constant`, which may have to compute a folded weight."""
-        return self._storage is not None
 
     @property
     def constant(self) -> Array | None:
@@ -72,6 +67,10 @@ class Node:
     inputs: Inputs
     attrs: Attrs
     outputs: tuple[Value, ...]
+    _operands: tuple[Value, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_operands", tuple(each_input(self.inputs)))
 
     @property
     def output(self) -> Value:
@@ -80,7 +79,7 @@ class Node:
 
     def operands(self) -> Iterator[Value]:
         """Every input value, in order."""
-        return each_input(self.inputs)
+        return iter(self._operands)
 
 
 class Graph:

@@ -14,7 +14,14 @@ from kernelry.engine.flags import flags
 from kernelry.engine.op_registry import Decomposition
 from kernelry.engine.profile import Record, Stopwatch, report
 from kernelry.engine.results import adopt_results
-from kernelry.engine.routing import Request, Route, is_overridden, main_route, small_route
+from kernelry.engine.routing import (
+    Request,
+    Route,
+    has_override,
+    is_overridden,
+    main_route,
+    small_route,
+)
 from kernelry.engine.scope import current_scope
 from kernelry.engine.spec import map_inputs
 from kernelry.engine.tensor import Tensor
@@ -50,11 +57,12 @@ def can_compile(node: Node, device: Device) -> bool:
     # check_numerics must see the result of every kernel.
     if flags.check_numerics or not device.call(device.backend.can_compile, node):
         return False
-    return not is_overridden(_request(node), device)
+    return not (has_override(node.op, device) and is_overridden(_request(node), device))
 
 
 def _request(node: Node) -> Request:
-    return Request(node.op, map_inputs(lambda value: value.spec, node.inputs), node.attrs)
+    inputs = map_inputs(lambda value: value.spec, node.inputs)
+    return Request(node.op, inputs, node.attrs, tuple(value.spec for value in node.outputs))
 
 
 def _decomposed(node: Node, device: Device) -> Compiled | None:

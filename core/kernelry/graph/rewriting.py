@@ -1,7 +1,6 @@
 """Building a new graph from an old one, with replacements written in ordinary ops."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -13,8 +12,7 @@ from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ShapeError
 from kernelry.engine.op_registry import op_named
 from kernelry.engine.routing import Request
-from kernelry.engine.scope import revision
-from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.tensor import Tensor
 from kernelry.graph import constants
 from kernelry.graph.ir import Graph, Node, Value
@@ -24,15 +22,6 @@ from kernelry.graph.tracing import Trace
 MAX_GROWTH = 1 << 18
 
 _spec_of, _storage_of = attrgetter("spec"), attrgetter("_storage")
-
-
-@lru_cache(maxsize=4096)
-def _inferred(
-    op: str, inputs: tuple[Any, ...], attrs: tuple[Any, ...]
-) -> tuple[tuple[Spec, ...], Callable[[object], bool]]:
-    """A call's outputs, and whether it can be folded at a given revision of the registry."""
-    request = Request(op, dict(inputs), dict(attrs))
-    return request.outputs, lru_cache(maxsize=1)(lambda _: constants.can_evaluate(request))
 
 
 class Rewriter(Trace):
@@ -70,11 +59,11 @@ class Rewriter(Trace):
 
     def add(self, op: str, inputs: Inputs, attrs: Attrs) -> tuple[Value, ...]:
         """Call a kernel on values of the new graph, without the cost of making tensors."""
-        specs = tuple(map_inputs(_spec_of, inputs).items())
-        outputs, foldable = _inferred(op, specs, tuple(attrs.items()))
-        if all(value.is_constant for value in each_input(inputs)):
+        request = Request.remembered(op, map_inputs(_spec_of, inputs), attrs)
+        outputs = request.outputs
+        if all(v.is_constant for v in each_input(inputs)) and constants.can_evaluate(request):
             held = sum(s.spec.size for s in map(_storage_of, set(each_input(inputs))))
-            if sum(spec.size for spec in outputs) <= held + MAX_GROWTH and foldable(revision.token):
+            if sum(spec.size for spec in outputs) <= held + MAX_GROWTH:
                 folded = constants.fold(op, map_inputs(_storage_of, inputs), attrs, outputs)
                 return tuple([self._constants.setdefault(s, Value(s.spec, s)) for s in folded])
         node = Node(op, inputs, attrs, tuple(map(Value, outputs)))

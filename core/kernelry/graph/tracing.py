@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -27,6 +28,7 @@ _NO_DATA = (
     "convert it, and it must not be kept after tracing. Use kr.where, close over the value, or "
     "pass a bool, an int or a string, which are static."
 )
+_spec_of = attrgetter("_storage.spec")
 
 
 class DataNeeded(TraceError):
@@ -96,7 +98,8 @@ class Trace:
         return self._constants[storage]
 
     def _intercept(self, name: str, inputs: Inputs, attrs: Attrs) -> Any:
-        results = self.call(Request.of_tensors(name, inputs, attrs), inputs)
+        specs = map_inputs(_spec_of, inputs)
+        results = self.call(Request.remembered(name, specs, attrs), inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:

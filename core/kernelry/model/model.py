@@ -23,6 +23,7 @@ from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.tracing import DataNeeded, Trace
 from kernelry.model.feeds import Signature
 from kernelry.model.stages import Pause, Stage, Work, build_stage
+from kernelry.model.templates import Templates
 
 _MAX_CONTINUATIONS = 256
 _MAX_NAMES_LISTED = 20
@@ -43,6 +44,7 @@ class Model:
         self._output_names = tuple(info.name for info in program.outputs)
         self._backend, self._optimize = backend, optimize
         self._improve: Callable[[Graph], Graph] = optimizer.optimize if optimize else lambda g: g
+        self._templates = PlanCache[Templates]()
         self._first_stages = PlanCache[Stage]()
         self._continuations = PlanCache[Stage](_MAX_CONTINUATIONS)
 
@@ -139,16 +141,24 @@ class Model:
     ) -> Stage:
         specs = tuple([tensor._storage.spec for tensor in tensors])
 
-        def build() -> Stage:
-            program = self._live_program()
-            self._signature.check_shapes(names, tensors)
+        build = partial(self._new_stage, names, tensors, wanted, compiled)
+        return self._first_stages.get((names, specs, wanted, compiled), build)
+
+    def _new_stage(
+        self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...], compiled: bool
+    ) -> Stage:
+        program = self._live_program()
+        self._signature.check_shapes(names, tensors)
+        variables = {name: x._storage.spec for name, x in zip(names, tensors, strict=True)}
+
+        def start() -> Templates:
             values = [program.output_aliases.get(name, name) for name in wanted]
             _check_outputs(program, values)
-            variables = dict(zip(names, specs, strict=True))
             work = Work(program.steps_for(values), values, variables, program.weights)
-            return build_stage(work, self._improve, compiled)
+            return Templates(work, self._improve, fold=self._optimize)
 
-        return self._first_stages.get((names, specs, wanted, compiled), build)
+        kinds = tuple((x.ndim, x.dtype) for x in tensors)
+        return self._templates.get((names, kinds, wanted), start).stage_for(variables, compiled)
 
     def _next_stage(
         self, pause: Pause, results: list[Tensor], compiled: bool
@@ -192,6 +202,7 @@ class Model:
     def _dispose(self) -> None:
         self._program = None
         self._first_stages.clear()
+        self._templates.clear()
         self._continuations.clear()
 
     def __repr__(self) -> str:

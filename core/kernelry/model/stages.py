@@ -79,8 +79,13 @@ class _StepTrace(Trace):
         return [self.answers.get((number, i), y) for i, y in enumerate(results)]
 
 
+def stage_of(graph: Graph, compiled: bool, pause: Pause | None = None) -> Stage:
+    """Uncompiled, it runs op by op."""
+    return Stage(graph, Plan(graph) if compiled else Schedule(graph, graph.nodes).run, pause)
+
+
 def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -> Stage:
-    """As much of `work` as can be traced without data. Uncompiled, it runs op by op."""
+    """As much of `work` as can be traced without data."""
     trace, inputs = _StepTrace(), [Value(spec) for spec in work.variables.values()]
     values = {
         **work.constants,
@@ -127,7 +132,7 @@ def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -
             {key: value.spec for key, value in awaited.items()},
             replace(work, variables=specs, constants=known),
         )
-    return Stage(graph, Plan(graph) if compiled else Schedule(graph, graph.nodes).run, pause)
+    return stage_of(graph, compiled, pause)
 
 
 def _awaited(

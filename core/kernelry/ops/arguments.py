@@ -1,7 +1,6 @@
 """Checks on the axes, shapes and numbers that ops are given."""
 
 import numbers
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, TraceError, choices
+from kernelry.engine.lengths import integer
 from kernelry.engine.spec import Shape
 from kernelry.engine.tensor import Tensor
 
@@ -20,7 +20,7 @@ def integers(op: str, name: str, given: Any) -> tuple[int, ...]:
     """One int or a sequence of them, as a tuple."""
     several = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
     try:
-        return tuple(map(operator.index, given if several else [given]))
+        return tuple(map(integer, given if several else [given]))
     except TypeError as error:
         if type(error) is not TypeError:
             raise
@@ -87,10 +87,10 @@ def pairs(op: str, name: str, given: Any, count: int) -> tuple[tuple[int, int], 
     """`count` pairs of non-negative (before, after) amounts, from one int or from pairs."""
     rows = given if isinstance(given, Iterable) else [(given, given)] * count
     try:
-        result = tuple((operator.index(before), operator.index(after)) for before, after in rows)
+        result = tuple((integer(before), integer(after)) for before, after in rows)
     except (TypeError, ValueError):
         result = None
-    if result is None or len(result) != count or any(min(pair) < 0 for pair in result):
+    if result is None or len(result) != count or any(n < 0 for pair in result for n in pair):
         raise ArgumentError(
             f"{op}: {name} is {given!r}. Use an int or {count} pairs (before, after), "
             "none negative."
@@ -125,14 +125,14 @@ def broadcast_shapes(op: str, shapes: Mapping[str, Shape]) -> Shape:
     rank = max(map(len, shapes.values()))
     result = []
     for lengths in zip(*(with_rank(shape, rank) for shape in shapes.values()), strict=True):
-        stretched = set(lengths) - {1}
-        if len(stretched) > 1:
+        stretched = [length for length in lengths if length != 1] or [1]
+        if stretched.count(stretched[0]) < len(stretched):
             listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items())
             raise ShapeError(
                 f"{op}: {listed} do not broadcast. "
                 "Counting from the last axis, lengths must be equal or 1."
             )
-        result.append(stretched.pop() if stretched else 1)
+        result.append(stretched[0])
     return tuple(result)
 
 

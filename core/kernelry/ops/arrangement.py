@@ -57,7 +57,8 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:
     """Arrays of one shape, joined along a new axis."""
     tensors = promote("stack", *arrays)
-    if len(shapes := dict.fromkeys(x.shape for x in tensors)) != 1:
+    if not tensors or any(x.shape != tensors[0].shape for x in tensors):
+        shapes = dict.fromkeys(x.shape for x in tensors)
         raise ShapeError(
             f"stack: the arrays have shapes {list(shapes)}. Pass one or more arrays of one shape."
         )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,20 @@ from kernelry.ops.promotion import shared_dtype
 from kernelry.ops.sample_data import Rng, values
 
 
-def sliced(x: Tensor, picks: Sequence[range]) -> Tensor:
+class Pick(NamedTuple):
+    """Evenly spaced positions. Unlike a `range`, it can be made of free lengths."""
+
+    start: int
+    size: int
+    step: int = 1
+
+
+def sliced(x: Tensor, picks: Sequence[Pick]) -> Tensor:
     """The elements of `x` at one range of positions along each axis."""
     attrs = {
-        "begin": tuple(pick.start if pick else 0 for pick in picks),
-        "size": tuple(map(len, picks)),
-        "strides": tuple(pick.step if len(pick) > 1 else 1 for pick in picks),
+        "begin": tuple(pick.start if pick.size else 0 for pick in picks),
+        "size": tuple(pick.size for pick in picks),
+        "strides": tuple(pick.step if pick.step != 1 and pick.size > 1 else 1 for pick in picks),
     }
     return dispatch("Slice", {"x": x}, attrs)
 
@@ -60,7 +68,7 @@ def _infer_slice(inputs: Inputs, attrs: Attrs) -> Spec:
 
 
 def _lies_within(first: int, count: int, step: int, length: int) -> bool:
-    if count < 0 or not 0 < abs(step) <= max(length, MAX_STEP):
+    if count < 0 or step == 0 or (abs(step) > MAX_STEP and abs(step) > length):
         return False
     if count == 0:
         return 0 <= first <= length

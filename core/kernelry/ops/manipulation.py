@@ -169,7 +169,8 @@ def _infer_concat(inputs: Inputs, attrs: Attrs) -> Spec:
     shapes = [spec.shape for spec in inputs["tensors"]]
     axis = normalize_axis("Concat", attrs["axis"], len(shapes[0]))
     require_canonical("Concat", "axis", attrs["axis"], axis)
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+    others = [(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes]
+    if others.count(others[0]) < len(others):
         raise ShapeError(
             f"Concat: shapes {', '.join(map(str, shapes))} do not fit together. "
             f"They may differ along axis {axis} only."

@@ -107,8 +107,10 @@ def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
 def _misses_image(axis: int, length: int, outputs: int, attrs: Attrs) -> bool:
     """Whether a window's cells straddle the image, which takes a dilation above its length."""
     dilation, before = attrs["dilations"][axis], attrs["padding"][axis][0]
-    starts = (i * attrs["strides"][axis] - before for i in range(outputs))
-    return length < dilation and any(start % dilation >= length for start in starts)
+    stride = attrs["strides"][axis]
+    return length < dilation and any(
+        (i * stride - before) % dilation >= length for i in range(outputs)
+    )
 
 
 def _declare(name: str, allowed: tuple[DType, ...], doc: str, **traits: Any) -> None:
@@ -117,7 +119,9 @@ def _declare(name: str, allowed: tuple[DType, ...], doc: str, **traits: Any) -> 
         require_canonical(name, "window", attrs["window"], window)
         size = windows.output_size(name, x, window, attrs)
         extents = tuple(map(windows.extent, window, attrs["dilations"]))
-        too_wide = any(max(pair) >= n for pair, n in zip(attrs["padding"], extents, strict=True))
+        too_wide = any(
+            pad >= n for pair, n in zip(attrs["padding"], extents, strict=True) for pad in pair
+        )
         if too_wide or any(_misses_image(axis, x[1 + axis], size[axis], attrs) for axis in (0, 1)):
             raise ArgumentError(
                 f"{name}: padding {attrs['padding']} around x {x} leaves windows that hold only "

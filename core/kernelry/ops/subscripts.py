@@ -1,7 +1,6 @@
 """`x[index]` and `x[index] = value`, by NumPy's rules."""
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from kernelry.engine.errors import (
     ShapeError,
     TraceError,
 )
+from kernelry.engine.lengths import integer
 from kernelry.engine.spec import Shape
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import (
@@ -22,7 +22,7 @@ from kernelry.ops.arguments import (
 from kernelry.ops.arrangement import moveaxis
 from kernelry.ops.creation import arange
 from kernelry.ops.elementwise import where
-from kernelry.ops.indexing import scatter, sliced, take
+from kernelry.ops.indexing import Pick, scatter, sliced, take
 from kernelry.ops.manipulation import (
     broadcast_to,
     reshape,
@@ -40,25 +40,40 @@ class _Part(NamedTuple):
     lengths: Shape
 
     @property
-    def pick(self) -> range:
+    def pick(self) -> Pick:
         """The positions that slicing keeps. An array chooses among them afterwards."""
-        whole = range(math.prod(self.lengths))
+        length = math.prod(self.lengths)
         if self.item is None or isinstance(self.item, Tensor):
-            return whole
-        if isinstance(self.item, int) and not -len(whole) <= self.item < len(whole):
+            return Pick(0, length)
+        if isinstance(self.item, int) and not -length <= self.item < length:
             raise IndexingError(
                 f"Slice: index {self.item} is out of range for axis {self.axis} of length "
-                f"{len(whole)}. Use {-len(whole)} to {len(whole) - 1}."
+                f"{length}. Use {-length} to {length - 1}."
             )
         if isinstance(self.item, int):
-            return whole[self.item :][:1]
+            return Pick(self.item + length if self.item < 0 else self.item, 1)
         try:
-            picked: range = whole[self.item]
+            return _picked(self.item, length)
         except TraceError:
             raise
-        except (TypeError, ValueError):
+        except (TypeError, ZeroDivisionError):
             raise _invalid(self.item) from None
-        return picked
+
+
+def _picked(item: slice, length: int) -> Pick:
+    """Python's rules for a slice."""
+    step = 1 if item.step is None else integer(item.step)
+    lowest, highest = (-1, length - 1) if step < 0 else (0, length)
+
+    def place(given: Any, default: int) -> int:
+        if given is None:
+            return default
+        at = integer(given)
+        return max(at + length, lowest) if at < 0 else highest if at > highest else at
+
+    first, last = (highest, lowest) if step < 0 else (lowest, highest)
+    start, stop = place(item.start, first), place(item.stop, last)
+    return Pick(start, max(0, -((start - stop) // step)), step)
 
 
 def getitem(x: Tensor, index: Any) -> Tensor:
@@ -93,7 +108,7 @@ def _positions(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
         return _gathered(reshape(arange(x.size), x.shape), items, parts)
     positions = np.zeros((), np.int64)
     for part in parts:
-        steps = np.arange(len(part.pick)) * (part.pick.step if len(part.pick) > 1 else 1)
+        steps = np.arange(part.pick.size) * (part.pick.step if part.pick.size > 1 else 1)
         positions = positions[..., None] * math.prod(part.lengths) + (steps + part.pick.start)
     return as_tensor("setitem", positions.reshape(_sliced_shape(parts)))
 
@@ -107,7 +122,7 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
 
 
 def _sliced_shape(parts: list[_Part]) -> Shape:
-    return tuple(len(part.pick) for part in parts if not isinstance(part.item, int))
+    return tuple(part.pick.size for part in parts if not isinstance(part.item, int))
 
 
 def _items(index: Any) -> list[Any]:
@@ -125,7 +140,7 @@ def _item(given: Any) -> Any:
         if array.dtype.kind in "biu":
             return array
     elif hasattr(given, "__index__"):
-        return operator.index(given)
+        return integer(given)
     raise _invalid(given)
 
 
@@ -172,7 +187,7 @@ def _parts(x: Tensor, items: list[Any]) -> list[_Part]:
 def _gathered(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
     """Slice, merge the axes that arrays and ints index into one, and gather along that."""
     x = result_as(x, tuple(math.prod(part.lengths) for part in parts))
-    if any(part.pick != range(length) for part, length in zip(parts, x.shape, strict=True)):
+    if any(part.pick != Pick(0, length) for part, length in zip(parts, x.shape, strict=True)):
         x = sliced(x, [part.pick for part in parts])
     axes = [i for i, part in enumerate(parts) if isinstance(part.item, Tensor | int)]
     places = [i for i, item in enumerate(items) if isinstance(item, Tensor | int)]

@@ -53,7 +53,7 @@ def output_size(op: str, x: Shape, window: Shape, attrs: Attrs) -> Shape:
         require_canonical(op, name, attrs[name], canonical)
     padded = tuple(n + sum(pair) for n, pair in zip(x[1:3], attrs["padding"], strict=True))
     extents = tuple(map(extent, window, attrs["dilations"]))
-    if max(*padded, *extents, *attrs["strides"], *attrs["dilations"]) > MAX_STEP:
+    if any(n > MAX_STEP for n in (*padded, *extents, *attrs["strides"], *attrs["dilations"])):
         raise ShapeError(
             f"{op}: x {x} with {', '.join(f'{name} {attrs[name]}' for name in DEFAULT_ATTRS)} "
             f"and a window of {window} reaches too far. Keep sizes and steps within {MAX_STEP}."

@@ -53,8 +53,8 @@ def with_constant(node: Node, commuting: str, inverse: str) -> tuple[Value, Valu
     """`(x, c)` if `node` is `x op c`, where `c` is a small constant that does not stretch `x`."""
     if node.op in (commuting, inverse):
         for x, c in either_order(node):
-            fits = x.shape == node.output.shape and 0 < c.spec.size <= MAX_READ
-            if c.is_constant and fits and not x.is_constant:
+            small = c.is_constant and 0 < c.spec.size <= MAX_READ
+            if small and not x.is_constant and x.shape == node.output.shape:
                 return x, c
             if node.op != commuting:
                 break

@@ -90,13 +90,14 @@ def _equal_value(node: Node, producers: dict[Value, Node]) -> Value | None:
     """An earlier value that the result of `node` merely repeats."""
     if node.op in _NEUTRAL:
         for x, other in either_order(node):
-            if x.spec == node.output.spec and uniform_value(other) == _NEUTRAL[node.op]:
+            if uniform_value(other) == _NEUTRAL[node.op] and x.spec == node.output.spec:
                 return x
             if node.op not in _COMMUTATIVE:
                 break
     elif node.op in _CHANGES_NOTHING:
         x = next(node.operands())
-        if x.spec == node.output.spec and _CHANGES_NOTHING[node.op](node):
+        same_rank = len(x.shape) == len(node.output.shape)
+        if same_rank and _CHANGES_NOTHING[node.op](node) and x.spec == node.output.spec:
             return x
     elif node.op in ("Neg", "Relu", "Relu6", "Abs", "Floor"):
         before = producers.get(node.inputs["x"])

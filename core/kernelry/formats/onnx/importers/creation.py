@@ -6,11 +6,15 @@ import numpy as np
 
 from kernelry.engine.dtypes import float32, int64
 from kernelry.engine.errors import ModelError
+from kernelry.engine.lengths import has_lengths
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.tensors import DTYPES
+from kernelry.graph.length_tensors import listed, shape_tensor
 from kernelry.ops.creation import asarray, astype, eye, full
+from kernelry.ops.cumulative import cumulative_sum
+from kernelry.ops.manipulation import broadcast_to
 
 
 @imports("Identity")
@@ -46,7 +50,7 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
 
 @imports("Shape")
 def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return asarray(x.shape[start:end], int64)
+    return shape_tensor(x.shape[start:end], int64)
 
 
 @imports("Size")
@@ -56,10 +60,13 @@ def size(x: Tensor) -> Tensor:
 
 @imports("Range", only={"stash_type": (1, 11)})  # float32 or float64: the sums are in float64
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    first, last, step = (x.numpy().item() for x in (start, limit, delta))
+    (first,), (last,), (step,) = map(listed, (start, limit, delta))
     count = (
         math.ceil((last - first) / step) if start.dtype.kind == "f" else -((first - last) // step)
     )
+    if has_lengths(count):
+        steps = broadcast_to(delta.reshape(()), max(count, 0))
+        return cumulative_sum(steps, dtype=start.dtype) + (start - delta).reshape(())
     return asarray(first + np.arange(max(count, 0)) * step, start.dtype)
 
 

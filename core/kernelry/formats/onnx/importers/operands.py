@@ -6,6 +6,7 @@ from typing import TypeAlias
 from kernelry.engine.dtypes import float16, float32, float64
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.graph.length_tensors import listed
 from kernelry.ops.creation import astype
 from kernelry.ops.manipulation import reshape
 
@@ -14,7 +15,7 @@ Ints: TypeAlias = Sequence[int]
 
 def ints(given: Tensor | Ints) -> list[int]:
     """The numbers of an input, or of the attribute that it was in an earlier opset."""
-    return given.numpy().ravel().tolist() if isinstance(given, Tensor) else list(given)
+    return listed(given) if isinstance(given, Tensor) else list(given)
 
 
 def per_axis(name: str, given: Ints, count: int, default: int) -> list[int]:

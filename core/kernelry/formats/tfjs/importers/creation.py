@@ -9,6 +9,7 @@ from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.importers.operands import ints, matched, number
 from kernelry.formats.tfjs.nodes import DTYPES
 from kernelry.formats.tfjs.registry import imports
+from kernelry.graph.length_tensors import shape_tensor
 from kernelry.ops.arrangement import broadcast_shapes, moveaxis
 from kernelry.ops.creation import arange, asarray, full, linspace
 from kernelry.ops.elementwise import where
@@ -32,7 +33,7 @@ def _int32(values: Any) -> Tensor:
     return asarray(values, dtypes.int32)
 
 
-imports("Shape")(lambda x: _int32(x.shape))
+imports("Shape")(lambda x: shape_tensor(x.shape, dtypes.int32))
 imports("ShapeN", max_outputs=None)(lambda *tensors: tuple(_int32(x.shape) for x in tensors))
 imports("Size")(lambda x: _int32(x.size))
 imports("Rank")(lambda x: _int32(x.ndim))

@@ -3,11 +3,12 @@
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.nodes import narrowed
+from kernelry.graph.length_tensors import listed
 from kernelry.ops.promotion import cast
 
 
 def ints(x: Tensor) -> list[int]:
-    return [int(each) for each in x.numpy().ravel().tolist()]
+    return listed(x) if x.dtype.kind == "i" else [int(each) for each in listed(x)]
 
 
 def number(x: Tensor) -> float:

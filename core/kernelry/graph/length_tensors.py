@@ -1,0 +1,100 @@
+"""Tensors of shapes with free lengths, and the arithmetic on them that exporters spell out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernelry.engine.backends import get_backend
+from kernelry.engine.conversion import as_tensor
+from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.lengths import Length, has_lengths, lengths_in
+from kernelry.engine.routing import Request
+from kernelry.engine.spec import Inputs, Shape, Spec, each_input, map_inputs
+from kernelry.engine.storage import Storage
+from kernelry.engine.tensor import Tensor
+
+# Shapes are short, so a larger result is data.
+_MAX_ELEMENTS = 64
+
+
+class Lengths(Storage):
+    """Integers, of which some are a `Length`, in an array of objects."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, items: Array, dtype: DType) -> None:
+        super().__init__(Spec(items.shape, dtype), None)
+        self.items = items
+
+    def fetch(self) -> Array:
+        next(lengths_in(tuple(self.items.flat))).tape.give_up()
+
+
+def shape_tensor(lengths: Shape, dtype: DType) -> Tensor:
+    """A shape as a vector."""
+    return _tensor(np.fromiter(lengths, object), dtype)
+
+
+def listed(x: Tensor) -> list[Any]:
+    """All elements, as Python numbers."""
+    storage = x._storage
+    return (storage.items if isinstance(storage, Lengths) else x.numpy()).ravel().tolist()
+
+
+def _tensor(items: Array, dtype: DType) -> Tensor:
+    if not has_lengths(tuple(items.flat)):
+        return as_tensor("Shape", items.tolist(), dtype)
+    limits = np.iinfo(dtype)
+    if not all(limits.min <= item <= limits.max for item in items.flat):
+        raise OverflowError(f"a length does not fit {dtype}")
+    return Tensor(Lengths(items, dtype), get_backend())
+
+
+def _sliced(x: Array, begin: Shape, size: Shape, strides: Shape) -> Array:
+    for axis, (first, count, step) in enumerate(zip(begin, size, strides, strict=True)):
+        x = x.take(range(first, first + count * step, step), axis)
+    return x
+
+
+def _each(function: Callable[[Any, Any], Any]) -> Any:
+    return np.frompyfunc(function, 2, 1)
+
+
+# Each takes its kernel's inputs, then its attributes.
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "Reshape": lambda x, shape: x.reshape(shape),
+    "Transpose": lambda x, perm: x.transpose(perm),
+    "Concat": lambda tensors, axis: np.concatenate(tensors, axis),
+    "GatherV2": lambda x, indices, axis: x.take(indices.astype(np.int64), axis),
+    "Slice": _sliced,
+    "Cast": lambda x, dtype: x,
+    "Select": lambda condition, a, b: np.where(condition.astype(bool), a, b),
+    "Add": _each(lambda a, b: a + b),
+    "Sub": _each(lambda a, b: a - b),
+    "Multiply": _each(lambda a, b: a * b),
+    "FloorDiv": _each(lambda a, b: a // b),
+    "Mod": _each(lambda a, b: a % b),
+    "Equal": _each(lambda a, b: a == b),
+    "NotEqual": _each(lambda a, b: a != b),
+    "Less": _each(lambda a, b: a < b),
+}
+
+
+def computed(request: Request, storages: Inputs) -> Tensor | None:
+    """The result of a call on constants and `Lengths`, if it is of this kind."""
+    name, (shape, dtype) = request.op.name, request.outputs[0]
+    if name not in _KERNELS or not (dtype.kind == "i" or (dtype.kind == "b" and name != "Cast")):
+        return None
+    specs = (*(storage.spec for storage in each_input(storages)), *request.outputs)
+    if any(has_lengths(spec.shape) or not 0 < spec.size <= _MAX_ELEMENTS for spec in specs):
+        return None
+    arrays = map_inputs(_items, storages)
+    result = _KERNELS[name](*arrays.values(), **request.attrs)
+    if type(result) is Length or not isinstance(result, np.ndarray):
+        result = np.fromiter([result], object)
+    return _tensor(result.reshape(shape), dtype)
+
+
+def _items(storage: Storage) -> Array:
+    return storage.items if isinstance(storage, Lengths) else storage.read().astype(object)
