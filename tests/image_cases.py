@@ -87,9 +87,36 @@ def borders(rng):
     return both_ways(rng, [(2, 4, 5, 9)], function)
 
 
+def blend(xp, x, axis, indices, weights):
+    if xp is kr:
+        inputs = {"x": x, "indices": indices, "weights": weights}
+        return kr.run_kernel("Resample", inputs, {"axis": axis})
+    matrix = np.zeros((x.shape[axis], indices.shape[1]))
+    np.add.at(matrix, (indices, np.arange(indices.shape[1])), weights)
+    return np.moveaxis(np.moveaxis(x, axis, -1) @ matrix, -1, axis)
+
+
+def resizing(rng, channels):
+    """Along each axis in turn, and then into part of a concatenation."""
+    shape, taps = (2, 3, 4, channels), [(3, 2, channels), (2, 4, 21), (1, 2, 5)]
+    tables = [
+        (axis, (normal(rng, t, n) * 99).astype(int) % shape[axis] - 1, normal(rng, t, n))
+        for axis, t, n in taps
+    ]
+
+    def function(xp, x, skip):
+        for table in tables:
+            x = blend(xp, x, *table)
+        return xp.concat([x, xp.take(skip, [1, 1, 0, 0, 1], axis=1)], axis=3)
+
+    return both_ways(rng, [shape, (2, 2, 21, 5)], function)
+
+
 IMAGE_CASES = {
     **{name: partial(both_ways, shapes=walk[0], function=walk[1]) for name, walk in WALKS.items()},
     "branches": branches,
     "dense block": dense_block,
     "borders": borders,
+    "resizing": partial(resizing, channels=19),
+    "resizing three channels": partial(resizing, channels=3),
 }

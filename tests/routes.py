@@ -20,6 +20,7 @@ FLOAT32_FAMILIES = {
     *("Ceil", "Trunc", "Round", "Sign", "Erf", "SquaredDifference", "SelectGreater"),
     *("Sum", "Mean", "Max", "Min"),
     *("Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", "Concat", "GatherV2"),
+    "Resample",
 }
 TRIGONOMETRY = {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh"}
 SELECTING = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Select", "Cast"}

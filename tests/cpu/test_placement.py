@@ -13,7 +13,7 @@ from layer_cases import lowered, normal, run_compiled
 from oracles import assert_close
 
 
-@pytest.mark.parametrize("name", ["branches", "dense block"])
+@pytest.mark.parametrize("name", ["branches", "dense block", "resizing"])
 def test_a_concatenation_copies_nothing(name, rng):
     steps = lowered(IMAGE_CASES[name](rng), AVX2)[1].steps
     assert "Concat" not in {step.name for step in steps}

@@ -1,11 +1,13 @@
-"""Kernels that move elements without changing them."""
+"""Kernels that move elements, or blend a few of them."""
 
+import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 import kernelry as kr
-from kernelry_cpu.impl.backend import Array, implements
+from kernelry_cpu.impl.backend import Array, implements, widened
 
 Ints = tuple[int, ...]
 
@@ -59,6 +61,15 @@ def check_indices(indices: Array, shape: Ints, axis: int, op: str = "GatherV2") 
 def gather(x: Array, indices: Array, axis: int) -> Any:
     check_indices(indices, x.shape, axis)
     return np.take(x, indices.astype(np.intp, copy=False), axis)
+
+
+@implements("Resample")
+def resample(x: Array, indices: Array, weights: Array, axis: int) -> Array:
+    check_indices(indices, x.shape, axis, "Resample")
+    factors = widened(weights).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
+    taps = zip(indices.astype(np.intp, copy=False), factors, strict=True)
+    total: Array = reduce(operator.iadd, (np.take(x, at, axis) * factor for at, factor in taps))
+    return total.astype(x.dtype, copy=False)
 
 
 @implements("Scatter")

@@ -62,6 +62,8 @@ def can_lower(node: Node) -> bool:
         row = math.prod(node.inputs["x"].shape[node.attrs["axis"] + 1 :])
         is_lookup = row >= _SHORTEST_LOOKUP and 0 not in node.output.shape
         return node.output.dtype in _HELD and (is_lookup or node.inputs["indices"].is_constant)
+    if node.op == "Resample":
+        return node.output.dtype == kr.float32
     if node.op == "Cast":
         source = node.inputs["x"].dtype
         return node.output.dtype in _HELD and (source in _HELD or source.kind in "iu")

@@ -1,21 +1,13 @@
 """Data movement. Most of it only changes a view, and whoever reads the view follows it."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
-
-import numpy as np
 
 from kernelry.graph import Node
-from kernelry_cpu.impl.backend import Array
-from kernelry_cpu.impl.movement import check_indices
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.placement import border_before, parts_of
 from kernelry_cpu.kernels.program import Program
+from kernelry_cpu.kernels.resampling import resample
 from kernelry_cpu.kernels.views import View
-from kernelry_cpu.simd.function import Function
-from kernelry_cpu.simd.kernel import Arguments
-from kernelry_cpu.simd.values import Int
 
 
 def _reshape(program: Program, node: Node) -> View:
@@ -60,45 +52,9 @@ def _with_borders(program: Program, node: Node, before: int) -> View:
     return out
 
 
-@dataclass(frozen=True)
-class Gather:
-    """[outer, length, row] to [outer, count, row]. A job is one of `outer`."""
-
-    def emit(self, f: Function, a: Arguments, job: Int) -> None:
-        whole = a.row // f.lanes * f.lanes
-        mask = (a.row - whole).first_lanes()
-        with f.loop(0, a.count) as entry:
-            source = a.x + (job * a.length + a.indices[entry.index]) * a.row
-            out = a.out + (job * a.count + entry.index) * a.row
-            with f.loop(0, whole, f.lanes, may_skip=True) as column:
-                (out + column.index).store((source + column.index).load())
-            (out + whole).store((source + whole).load(mask), mask)
-
-
 def _gather(program: Program, node: Node) -> View:
-    """The indices are checked on the host: once if they are constant, else on each call."""
-    if (before := border_before(node)) is not None:
-        return _with_borders(program, node, before)
-    x, indices, axis = program[node.inputs["x"]], node.inputs["indices"], node.attrs["axis"]
-    length, count, bits = x.shape[axis], math.prod(indices.shape), program.target.word_bits
-
-    def as_words(array: Array) -> Array:
-        check_indices(array, x.shape, axis)
-        return (array.astype(np.int64).ravel() % length).astype(f"int{bits}")
-
-    out = program.new(node.output.shape)
-    program.launch(
-        Gather(),
-        math.prod(x.shape[:axis]),
-        out.size * elementwise.MOVE_COST,
-        x=elementwise.dense(program, x),
-        indices=program.laid_out(indices, (count * bits // 32,), ("words", length, bits), as_words),
-        out=out,
-        length=length,
-        count=count,
-        row=math.prod(x.shape[axis + 1 :]),
-    )
-    return out
+    before = border_before(node)
+    return resample(program, node) if before is None else _with_borders(program, node, before)
 
 
 MOVEMENTS: dict[str, Callable[[Program, Node], View]] = {
@@ -109,4 +65,5 @@ MOVEMENTS: dict[str, Callable[[Program, Node], View]] = {
     "PadV2": _pad,
     "Concat": _concat,
     "GatherV2": _gather,
+    "Resample": resample,
 }

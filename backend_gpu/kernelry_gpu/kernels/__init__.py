@@ -6,6 +6,7 @@ from kernelry_gpu.kernels import (  # noqa: F401
     normalization,
     products,
     reduction,
+    resampling,
     windows,
 )
 from kernelry_gpu.kernels.table import KERNELS, Task, encode

@@ -7,7 +7,12 @@ import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
+from kernelry.ops.creation import asarray
 from kernelry.ops.indexing import take
+from kernelry.ops.resampling import resample
+
+# Antialiasing takes more, by the scale. In parts, a few kernels serve every scale.
+_MOST_TAPS = 4
 
 
 def resample_axis(x: Tensor, axis: int, indices: Array, weights: Array | None = None) -> Tensor:
@@ -24,10 +29,11 @@ def resample_axis(x: Tensor, axis: int, indices: Array, weights: Array | None = 
     used = factors.any(axis=1)
     if used.sum() == 1 and (factors[used] == 1).all():
         return resample_axis(x, axis, taps[used])
-    trailing = (1,) * (x.ndim - axis - 1)
+    if used.any():
+        taps, factors = taps[used], factors[used]
     terms = (
-        take(x, taps[tap], axis=axis) * factors[tap].reshape(-1, *trailing)
-        for tap in (np.flatnonzero(used) if used.any() else [0])
+        resample(x, asarray(taps[t : t + _MOST_TAPS]), asarray(factors[t : t + _MOST_TAPS]), axis)
+        for t in range(0, len(taps), _MOST_TAPS)
     )
     total: Tensor = reduce(operator.add, terms)
     return total

@@ -21,6 +21,8 @@ _LISTS_BY_AXIS = {
     "Slice": ("begin", "size", "strides"),
     **dict.fromkeys(("Concat", "Softmax", *REDUCTIONS), ()),
 }
+# The inputs that say what to pick along an axis, and have no layout of their own.
+_TABLES = ("indices", "weights")
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -43,6 +45,8 @@ def _works_in_any_layout(node: Node) -> bool:
 
 
 def _picks_along_an_axis(node: Node) -> bool:
+    if node.op == "Resample":
+        return all(node.inputs[name].is_constant for name in _TABLES)
     indices = node.inputs["indices"] if node.op == "GatherV2" else None
     return indices is not None and indices.is_constant and len(indices.shape) == 1
 
@@ -84,7 +88,7 @@ class _Sinker:
             inputs = map_inputs(lambda x: self._view(x, _identity(len(x.shape)), new), node.inputs)
             return new.add(node.op, inputs, node.attrs)[0]
         inverse = _inverse(chosen)
-        data = {name: x for name, x in node.inputs.items() if name != "indices"}
+        data = {name: x for name, x in node.inputs.items() if name not in _TABLES}
         inputs = {**node.inputs, **map_inputs(lambda x: self._view(x, inverse, new), data)}
         (result,) = new.add(node.op, inputs, _permuted_attrs(node, chosen))
         if node.op in REDUCTIONS and not node.attrs["keep_dims"]:
