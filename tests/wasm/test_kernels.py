@@ -21,7 +21,7 @@ DIGESTS = {
     "first layer": "1e4eca89ac18d694",
     "grouped and dilated": "85b7c779da974e1e",
     "convolution in parts": "478f0ea245921284",
-    "few rows": "e0747bcf53227844",
+    "few rows": "6f6b04430c2f1838",
     "few rows, transposed": "6a30d41f1f330a1a",
     "one column": "104fd91d6d77a928",
     "two channels a group": "f06f5279f03704f3",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernelry_cpu.kernels.gemm import Descent, Gemm, Place
+from kernelry_cpu.kernels.gemm import Descent, Gemm, Place, Range
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
 from kernelry_cpu.simd.targets import Tile
@@ -51,3 +51,6 @@ class Dots(Gemm):
             )
             out = a.out + (at + row.index * a.out_gap)
             out.store_first(self.tail.apply(y, a.tail, at, place.channel, first_lane))
+
+    def _finish_panel(self, f: Function, a: Arguments, rows: Range, place: Place) -> None:
+        """Nothing is left to do: `_finish` loops over the whole tail."""

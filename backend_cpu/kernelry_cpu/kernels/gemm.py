@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
+from kernelry_cpu.kernels import long_tails
+from kernelry_cpu.kernels.folds import each_vector
 from kernelry_cpu.kernels.formulas import Tail
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
@@ -106,6 +108,7 @@ class Gemm:
                     turn.values = [tile.ahead]
                     self._finish(f, a, tile.sums, rows, place)
                 (ahead,) = turn.values
+            self._finish_panel(f, a, row_range, place)
 
     def _width(self, f: Function) -> int:
         return self.tile.vectors * f.lanes
@@ -200,44 +203,31 @@ class Gemm:
     def _finish(
         self, f: Function, a: Arguments, sums: list[Vec], rows: list[Int], place: Place
     ) -> None:
-        width = self._width(f)
-        starts = range(0, width, f.lanes)
+        width, tail = self._width(f), long_tails.early(self.tail)
+        starts, operands = range(0, width, f.lanes), a.tail[: len(tail.kinds)]
 
         def store(y: Vec, row: Int, column: Int | int, mask: Condition | None) -> None:
             at = place.start + row * a.out_row + column
             out = a.out + (place.start + row * (a.out_row + a.out_gap) + column)
-            out.store(self.tail.apply(y, a.tail, at, place.channel + column, mask), mask)
-
-        def spilled() -> Pointer:
-            room = f.stack(len(sums) * f.lanes)
-            for i, total in enumerate(sums):
-                (room + i * f.lanes).store(total)
-            return room + rows[0] * -width
+            out.store(tail.apply(y, operands, at, place.channel + column, mask), mask)
 
         def store_vectors(masks: dict[int, Condition | None]) -> None:
-            if self.tail.is_short:
-                for i, total in enumerate(sums):
-                    row, column = divmod(i * f.lanes, width)
-                    store(total, rows[row], column, masks[column])
-                return
-            room = spilled()
-            with f.loop(rows[0], rows[-1] + 1) as row:
-                for column, mask in f.in_step(masks.items()):
-                    store((room + row.index * width + column).load(), row.index, column, mask)
+            for i, total in enumerate(sums):
+                row, column = divmod(i * f.lanes, width)
+                store(total, rows[row], column, masks[column])
 
         def store_by_columns() -> None:
             """Masks only the vector that needs it."""
-            room = spilled()
-            with f.loop(0, place.remaining, f.lanes) as column:
-                remaining = place.remaining - column.index
+            spilled = f.stack(len(sums) * f.lanes)
+            for i, total in enumerate(sums):
+                (spilled + i * f.lanes).store(total)
 
-                def store_column(whole: bool) -> None:
-                    mask = None if whole else remaining.first_lanes()
-                    with f.loop(rows[0], rows[-1] + 1) as row:
-                        y = (room + (row.index * width + column.index)).load()
-                        store(y, row.index, column.index, mask)
+            def store_column(column: Int, mask: Condition | None) -> None:
+                with f.loop(rows[0], rows[-1] + 1) as row:
+                    y = (spilled + ((row.index - rows[0]) * width + column)).load()
+                    store(y, row.index, column, mask)
 
-                f.either(remaining >= f.lanes, store_column)
+            each_vector(f, place.remaining, store_column)
 
         if not self.ragged:
             store_vectors(dict.fromkeys(starts))
@@ -248,3 +238,7 @@ class Gemm:
                 place.remaining >= width,
                 lambda whole: store_vectors(dict.fromkeys(starts)) if whole else store_by_columns(),
             )
+
+    def _finish_panel(self, f: Function, a: Arguments, rows: Range, place: Place) -> None:
+        columns = place.remaining.at_most(self._width(f))
+        long_tails.finish(f, a, self.tail, rows, a.out_row, *place[:2], columns, self.ragged)

@@ -1,9 +1,9 @@
 """Products of so few rows that packing the right-hand matrix would cost more than using it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels.folds import each_vector
 from kernelry_cpu.kernels.formulas import Finish, Tail
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.views import View
@@ -44,15 +44,7 @@ class Streamed:
             y, at = (sums + column).load(mask) + (a.bias + channel).load(mask), start + channel
             (a.out + at).store(self.tail.apply(y, a.tail, at, channel, mask), mask)
 
-        _each_vector(f, count, finish)
-
-
-def _each_vector(f: Function, length: Int, body: Callable[[Int, Condition | None], None]) -> None:
-    whole = length // f.lanes * f.lanes
-    with f.loop(0, whole, f.lanes, may_skip=True) as loop:
-        body(loop.index, None)
-    with f.when(whole < length):
-        body(whole, (length - whole).first_lanes())
+        each_vector(f, count, finish)
 
 
 def _by_depth(
@@ -74,7 +66,7 @@ def _by_depth(
                     total = x.multiply_add((line + at).load(mask), total)
                 (sums + at).store(total)
 
-            _each_vector(f, count, add)
+            each_vector(f, count, add)
 
 
 def _by_columns(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelry.graph import Node
-from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels import elementwise, long_tails
 from kernelry_cpu.kernels.formulas import Finish, Tail
 from kernelry_cpu.kernels.products import bias_of
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
@@ -74,6 +74,8 @@ class Window:
                 code.fill_table(image, top, left, origin)
             code.compute(origin, line * a.out_size[1] + x)
             block.values = [inside.select(f.integer(1), zero)]
+        pixels = line * a.out_size[1], (line + 1) * a.out_size[1]
+        long_tails.finish(f, a, self.tail, pixels, a.channels, zero, zero, a.channels, self.ragged)
 
 
 class _Line:
@@ -164,24 +166,12 @@ class _Line:
         return [entries.words_on(len(window.loads)), filter, *totals]
 
     def _store(self, totals: list[Vec], first: Int, channel: Int, mask: Condition | None) -> None:
-        f, a, tail = self.f, self.a, self.window.tail
-
-        pitch = a.channels + a.out_gap
-
-        def store(y: Vec, at: Int, out: Pointer) -> list[Any]:
-            out.store(tail.apply(y, a.tail, at, channel, mask), mask)
-            return [at + a.channels, out + pitch]
-
-        place = [first * a.channels + channel, a.out + (first * pitch + channel)]
-        if tail.is_short:
-            for total in totals:
-                place = store(total, *place)
-            return
-        spilled = f.stack(len(totals) * f.lanes)
-        for pixel, total in enumerate(totals):
-            (spilled + pixel * f.lanes).store(total)
-        with f.loop(0, len(totals), carry=place) as loop:
-            loop.values = store((spilled + loop.index * f.lanes).load(), *loop.values)
+        a, tail = self.a, long_tails.early(self.window.tail)
+        operands, pitch = a.tail[: len(tail.kinds)], a.channels + a.out_gap
+        at, out = first * a.channels + channel, a.out + (first * pitch + channel)
+        for total in totals:
+            out.store(tail.apply(total, operands, at, channel, mask), mask)
+            at, out = at + a.channels, out + pitch
 
 
 def depthwise_conv2d(program: Program, node: Node, finish: Finish) -> None:

@@ -25,8 +25,12 @@ from kernelry_cpu.simd.values import Int, Pointer
 
 # In floats: the transformed patches of a job and one panel's products.
 _BLOCK = 176 << 10
+# Weights of about this size stay in the cache beside a block of the same size.
+_SMALL_BLOCK = 64 << 10
 # Keeps the positions of a patch, which are a power of two apart, out of one set of the cache.
 _SKEW = 16
+# A patch touches too many lines of the image at once for the processor to foresee the next.
+_PATCHES_AHEAD = 2
 # In multiply-adds: what transforming a float costs.
 _TRANSFORM_COST = 12
 
@@ -82,16 +86,20 @@ class Winograd:
         n = self.transform.inputs
         image, top, left = self._corner(a, patch)
         pixels, halfway = f.stack(2 * n * n), f.stack(n * n * f.lanes)
-        with f.loop(0, n) as i, f.loop(0, n) as j:
-            y, x = top + i.index - a.padding[0], left + j.index - a.padding[1]
-            pixel = a.x + ((image * a.size[0] + y) * a.size[1] + x) * (a.channels + a.x_gap)
-            inside = y.within(a.size[0]) & x.within(a.size[1])
-            pixels[j.index * n + i.index] = inside.select(pixel, a.zeros).as_int()
+        pitch, y = a.channels + a.x_gap, top - a.padding[0]
+        lines = [a.x + (image * a.size[0] + y + k) * (a.size[1] * pitch) for k in range(n)]
+        widths = [(y + k).within(a.size[0]).select(a.size[1], f.integer(0)) for k in range(n)]
+        with f.loop(0, n) as j:
+            x, column = left + j.index - a.padding[1], pixels.words_on(j.index * n)
+            for k, (start, width) in enumerate(zip(lines, widths, strict=True)):
+                column[k] = x.within(width).select(start + x * pitch, a.zeros).as_int()
         with f.loop(0, a.channels, f.lanes) as channel:
             with f.loop(0, n) as j:
                 starts, into = pixels.words_on(j.index * n), halfway + j.index * f.lanes
-                column = [(starts[k].as_pointer() + channel.index).load() for k in range(n)]
-                for k, value in enumerate(self.transform.of_input(column)):
+                sources = [starts[k].as_pointer() + channel.index for k in range(n)]
+                for source in sources:
+                    (source + pitch * (_PATCHES_AHEAD * self.transform.outputs)).prefetch(2)
+                for k, value in enumerate(self.transform.of_input([p.load() for p in sources])):
                     (into + k * n * f.lanes).store(value)
             with f.loop(0, n) as i:
                 source = halfway + i.index * (n * f.lanes)
@@ -105,6 +113,7 @@ class Winograd:
         image, top, left = self._corner(a, patch)
         corner = (image * a.out_size[0] + top) * a.out_size[1] + left
         halfway, pitch = f.stack(m * n * f.lanes), a.columns + a.out_gap
+        places = [f.integer(k).at_most(a.out_size[1] - 1 - left) for k in range(m)]
         end = (first + self.tile.vectors * f.lanes).at_most(a.columns)
         with f.loop(first, end, f.lanes) as loop:
             channel = loop.index
@@ -120,11 +129,18 @@ class Winograd:
                 pixel = corner + i.index * a.out_size[1]
                 start, out = pixel * a.columns + channel, a.out + (pixel * pitch + channel)
                 line = [(source + k * f.lanes).load() for k in range(n)]
-                for k, value in enumerate(self.transform.of_product(line)):
-                    with f.when(left + k < a.out_size[1]):
-                        at = start + a.columns * k
-                        y = self.tail.apply(value + bias, a.tail, at, channel, None)
-                        (out + pitch * k).store(y)
+                for k in range(_PATCHES_AHEAD * m, (_PATCHES_AHEAD + 1) * m):
+                    (out + pitch * k).prefetch(2)
+                    for kind, operand in zip(self.tail.kinds, a.tail, strict=True):
+                        if kind == "full":
+                            (operand + start + a.columns * k).prefetch(2)
+                results = [
+                    self.tail.apply(y + bias, a.tail, start + a.columns * x, channel, None)
+                    for x, y in f.in_step(zip(places, self.transform.of_product(line), strict=True))
+                ]
+                # Pixels past the edge land on the last one, which is then written over them.
+                for x, y in reversed([*zip(places, results, strict=True)]):
+                    (out + pitch * x).store(y)
 
 
 class _Choice(NamedTuple):
@@ -155,7 +171,8 @@ def _estimate(program: Program, node: Node, transform: Transform) -> _Choice:
     grid = ceil_div(size[0], transform.outputs), ceil_div(size[1], transform.outputs)
     patches = batch * grid[0] * grid[1]
     tallest = products.choose_tile(target, 1 << 20, columns)
-    most = _BLOCK // (positions * (channels + tallest.vectors * target.lanes))
+    block = _SMALL_BLOCK if positions * channels * columns <= 1.2 * _SMALL_BLOCK else _BLOCK
+    most = block // (positions * (channels + tallest.vectors * target.lanes))
     blocks = ceil_div(patches, max(most, 16))
     if blocks > 1:
         blocks = ceil_div(blocks, program.threads) * program.threads
