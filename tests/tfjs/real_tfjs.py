@@ -15,9 +15,14 @@ PACKAGES = ("@tensorflow/tfjs@4.22.0", "@tensorflow/tfjs-backend-wasm@4.22.0")
 _NARROWED = {"f": np.float32, "i": np.int32, "u": np.int32, "b": np.bool_}
 
 
+def printed_by_node(*arguments):
+    command = [program("node", "nodejs"), *arguments]
+    environment = os.environ | {"NODE_PATH": str(_installed())}
+    return subprocess.check_output(command, env=environment, text=True, timeout=240)
+
+
 def run_in_tfjs(jobs, backend="cpu"):
     """For each (folder, feeds, output names), the outputs by name or else TF.js's complaint."""
-    node, environment = program("node", "nodejs"), os.environ | {"NODE_PATH": str(_installed())}
     listed = [
         {
             "folder": str(folder),
@@ -29,8 +34,7 @@ def run_in_tfjs(jobs, backend="cpu"):
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "jobs.json")
         file.write_text(json.dumps(listed))
-        command = [node, Path(__file__).with_name("run_models.cjs"), backend, file]
-        subprocess.run(command, env=environment, check=True, timeout=240)
+        printed_by_node(Path(__file__).with_name("run_models.cjs"), backend, file)
         results = json.loads(Path(f"{file}.out").read_text())
     return [
         result if isinstance(result, str) else {name: _decoded(**y) for name, y in result.items()}
