@@ -85,10 +85,15 @@ class Call:
     attrs: dict
     outputs: int
 
+    def parts(self):
+        """The nodes, the feeds and the weights."""
+        parts = [], {}, {}
+        self._add("y", *parts)
+        return parts
+
     def written(self, folder):
         """The folder, the feeds and the names of the outputs."""
-        nodes, feeds, weights = [], {}, {}
-        self._add("y", nodes, feeds, weights)
+        nodes, feeds, weights = self.parts()
         names = ["y", *(f"y:{i}" for i in range(1, self.outputs))]
         return write(folder, nodes, weights), feeds, names
 
