@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 import kernelry as kr
-from kernelry_gpu import devices
+from kernelry_gpu import devices, foreign_caches
 from kernelry_gpu.layout import FLOAT32, Array, Block, DType, Shape, pack, stored_size, unpack
 from kernelry_gpu.limits import MAX_ELEMENTS
 from kernelry_gpu.pool import Pool
@@ -35,8 +35,11 @@ _OUT_OF_MEMORY = (
 
 def start(wanted: str) -> "Runtime":
     """The best device that can build and run a kernel."""
+    foreign_caches.keep_invokers_in_memory(cl)
+    with foreign_caches.writable_pocl_cache():
+        found = devices.candidates(wanted)
     failures = []
-    for device in devices.candidates(wanted):
+    for device in found:
         try:
             runtime = Runtime(device)
             runtime.probe()

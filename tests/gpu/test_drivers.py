@@ -136,6 +136,18 @@ def test_binaries_are_kept_for_drivers_without_a_cache(runtime, monkeypatch, tmp
     assert len(built) == 2
 
 
+def test_an_unusable_cache_folder_stops_neither_pyopencl_nor_the_driver(tmp_path):
+    (tmp_path / "file").touch()
+    code = """
+        os.environ.pop("POCL_CACHE_DIR", None)
+        kr.set_backend("gpu")
+        print(kr.asarray([1.0], device="gpu").numpy(), "POCL_CACHE_DIR" in os.environ)
+    """
+    unusable = dict.fromkeys(("XDG_CACHE_HOME", "KERNELRY_CACHE_DIR"), str(tmp_path / "file"))
+    assert run(code, **unusable, TMPDIR=str(tmp_path)) == "[1.] False\n"
+    assert os.listdir(tmp_path) == ["file"]
+
+
 def test_an_upload_outlives_its_array():
     results = [kr.negative(np.full(5000, i, np.float32)) for i in range(50)]
     assert [set(y.numpy().tolist()) for y in results] == [{-i} for i in range(50)]
