@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from layer_cases import normal
+from kernelry_cpu.simd.targets import AVX2, WASM
+from layer_cases import Case, lowered, normal
 from oracles import assert_close
 from plan_steps import BACKENDS, run_steps
 
@@ -42,7 +43,7 @@ def without_nan(fill):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
-    "sizes", [(1, 33, 16, 32), (7, 2, 16, 32), (205, 150, 32, 64), (25, 16, 5, 37), (2, 17, 70, 3)]
+    "sizes", [(4, 33, 16, 32), (3, 2, 16, 32), (205, 150, 32, 64), (25, 16, 5, 37), (7, 17, 70, 3)]
 )
 def test_heads_are_read_and_written_in_place(backend, rng, sizes, threads):
     with kr.flags.override(num_threads=threads):
@@ -64,6 +65,34 @@ def test_a_query_that_sees_no_key_gives_nan_unless_that_is_guarded(backend, rng)
 
     for weights in (lambda xp, w: w, without_nan(0.0)):
         assert len(run_steps(attention(hide, weights), *qkv(rng), visible)) == 1
+
+
+@pytest.mark.parametrize(("shape", "steps"), [((2, 1, 19, 1), 1), ((), 1), ((27,), 2)])
+def test_whole_rows_of_weights_may_be_blanked(backend, rng, shape, steps):
+    def function(xp, q, k, v, blank):
+        return attention(weights=lambda xp, w: xp.where(blank, 0.0, w))(xp, q, k, v)
+
+    q, k, v = qkv(rng)
+    q[:, ::3] = np.nan
+    assert min(len(run_steps(function, q, k, v, np.array(rng.random(shape) < 0.5))), 2) == steps
+
+
+def test_a_decoding_step_streams_its_keys_instead(backend, rng):
+    assert "Softmax" in run_steps(attention(), *qkv(rng, queries=1))
+
+
+def test_a_new_sequence_length_needs_no_new_kernel(backend, rng):
+    def kernels(length):
+        def function(q, k, v, mask):
+            y = attention(lambda xp, s, mask: s / 3 + mask)(kr, q, k, v, mask)
+            return kr.nn.layer_norm(y)
+
+        case = Case(function, (*qkv(rng, length, length), normal(rng, length)), None)
+        return [
+            step.kernel for step in lowered(case, {"cpu": AVX2, "wasm": WASM}[backend])[1].steps
+        ]
+
+    assert kernels(2) == kernels(17) == kernels(48) == kernels(301)
 
 
 def test_a_hidden_key_has_no_weight_at_all(backend, rng):

@@ -34,8 +34,9 @@ class Attention:
     formula: Formula
     # For each operand, whether it has a value for each key.
     along: tuple[bool, ...]
-    # Whether weights that are NaN, as for a query that may see no key, become 0.
-    drops_nan: bool
+    # Which queries get weights of 0, as exporters arrange for those that may see no key: "none",
+    # those whose weights are "nan", or those "marked" by one more view.
+    blanks: str
     # Whether the rows of q and k, and those of v, end within a vector.
     ragged_depth: bool
     ragged_values: bool
@@ -55,7 +56,7 @@ class Attention:
 
 
 class _Head:
-    """The code for one head. The number of keys is `padded` to whole panels."""
+    """The code for one head. The number of keys is `filled` to vectors, `padded` to panels."""
 
     def __init__(self, kernel: Attention, f: Function, a: Arguments, batch: Int) -> None:
         self.kernel, self.f, self.a = kernel, f, a
@@ -68,6 +69,7 @@ class _Head:
                 start += index * step
             matrices.append(_Matrix(start, stride))
         self.q, self.k, self.v, self.out, *self.operands = matrices
+        self.filled = (a.keys + (f.lanes - 1)) // f.lanes * f.lanes
         self.keys: Pointer = a.scratch + a.thread * a.scratch_size
         self.values = self.keys + a.padded * a.padded_depth
         self.scores = _Matrix(self.keys + a.scores_offset, a.padded + LINE_FLOATS)
@@ -88,7 +90,7 @@ class _Head:
 
     def pack_values(self) -> None:
         f, a = self.f, self.a
-        with f.loop(0, a.padded) as key, f.loop(0, a.columns, self.width) as column:
+        with f.loop(0, self.filled) as key, f.loop(0, a.columns, self.width) as column:
             source = self.v[key.index.at_most(a.keys - 1)] + column.index
             into = self.values + (column.index * a.padded + key.index * self.width)
             for at, mask in self._vectors(column.index):
@@ -149,18 +151,23 @@ class _Head:
             (self.factors + row.index).store_first(top)
         with f.loop(0, count) as row:
             scores, factor = self.scores[row.index], self.factors + row.index
-            total = softmax.store_powers(f, a.padded, scores, factor.broadcast(), scores)
+            total = softmax.store_powers(f, self.filled, scores, factor.broadcast(), scores)
             factor.store_first(1.0 / total)
-            if self.kernel.drops_nan:
-                with f.when(total.is_nan().first()):
+            if self.kernel.blanks != "none":
+                with f.when(self._is_blank(first + row.index, total)):
                     factor.store_first(f.vec(1.0))
-                    with f.loop(0, a.padded, f.lanes) as key:
+                    with f.loop(0, self.filled, f.lanes) as key:
                         (scores + key.index).store(f.vec(0.0))
 
+    def _is_blank(self, query: Int, total: Vec) -> Condition:
+        if self.kernel.blanks == "nan":
+            return total.is_nan().first()
+        return (self.operands[-1][query].broadcast() > 0.0).first()
+
     def _finish_scores(self, scores: Pointer, query: Int) -> Vec:
-        """Apply the formula, fill the padding with -inf, and return the largest."""
+        """Apply the formula, fill the last vector up with -inf, and return the largest."""
         f, a, kernel = self.f, self.a, self.kernel
-        pairs = zip(self.operands, kernel.along, strict=True)
+        pairs = zip(self.operands, kernel.along, strict=False)
         sources = [matrix[query] if along else matrix[query].broadcast() for matrix, along in pairs]
 
         def score(at: Int, mask: Condition | None) -> Vec:
@@ -170,11 +177,7 @@ class _Head:
                 (scores + at).store(y if mask is None else mask.select(y, f.vec(-math.inf)))
             return y
 
-        top = softmax.largest(f, a.keys, score)
-        filled = (a.keys + (f.lanes - 1)) // f.lanes * f.lanes
-        with f.loop(filled, a.padded, f.lanes, may_skip=True) as key:
-            (scores + key.index).store(f.vec(-math.inf))
-        return top
+        return softmax.largest(f, a.keys, score)
 
     def mix(self, first: Int, count: Int) -> None:
         f, a = self.f, self.a
@@ -185,8 +188,9 @@ class _Head:
                 for (at, mask), y in zip(self._vectors(column.index), sums, strict=True):
                     (start + at).store(y * factor.broadcast(), mask)
 
+            # Unrolled, this goes a few keys too far, where weights and values are 0.
             panel = self.values + column.index * a.padded
-            self._multiply(count, self.scores.__getitem__, panel, a.padded, f.target.unroll, store)
+            self._multiply(count, self.scores.__getitem__, panel, a.keys, f.target.unroll, store)
 
 
 @dataclass
@@ -208,7 +212,7 @@ def attend(
     qkv: Sequence[View],
     formula: Formula,
     operands: Sequence[View],
-    drops_nan: bool,
+    blanks: str | View,
 ) -> None:
     """q is [..., queries, depth], k [..., keys, depth] and v [..., keys, columns].
 
@@ -231,8 +235,11 @@ def attend(
     job_rows = even_share(queries, max(ceil_div(queries, parts), 2 * _BLOCK_ROWS), tile.rows)
     parts = ceil_div(queries, job_rows)
     along = tuple(view.strides[-1] != 0 for view in views[4:])
+    if isinstance(blanks, View):
+        views.append(_readable(program, blanks, spread=True))
+        blanks = "marked"
     program.launch(
-        Attention(tile, formula, along, drops_nan, depth != padded_depth, columns % width != 0),
+        Attention(tile, formula, along, blanks, depth != padded_depth, columns % width != 0),
         batch * parts,
         cost,
         views=views,

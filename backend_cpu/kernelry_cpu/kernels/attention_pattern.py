@@ -9,6 +9,8 @@ from kernelry_cpu.kernels.views import Shape
 # Past these sizes, plain products are better: they block their depth.
 _MOST_DEPTH = 512
 _MOST_KEYS = 16384
+# Fewer, as when a decoder adds a token, do not repay packing the keys and values.
+_FEWEST_QUERIES = 4
 _MOST_SCORE_NODES = 12
 _PRODUCTS = ("BatchMatMul", "_FusedMatMul")
 
@@ -22,7 +24,8 @@ class Match:
     nodes: list[Node]
     # The reshapes and elementwise nodes between the first product and the softmax.
     scoring: list[Node] = field(default_factory=list)
-    drops_nan: bool = False
+    # The queries whose weights are replaced by 0: "none", "nan", or those that a Select marks.
+    blanks: str | Node = "none"
     # q, k and v, each with whether its last two axes must be swapped to put its depth last.
     qkv: list[tuple[Value, bool]] = field(default_factory=list)
     # The order in which the result's axes should lie in memory.
@@ -61,9 +64,7 @@ def _match(graph: Graph, first: Node, elementwise: Container[str]) -> Match | No
     if not node or node.op != "Softmax" or node.attrs["axis"] != len(node.output.shape) - 1:
         return None
     match.nodes.append(node)
-    if guard := _nan_guard(graph, match.result):
-        match.nodes += guard
-        match.drops_nan = True
+    _take_blanking(graph, match)
     _take_reshape(graph, match)
     second = graph.sole_consumer(match.result)
     if not second or not _mixes(second, match.result) or not _has_usual_sizes(first, second):
@@ -92,18 +93,23 @@ def _take_reshape(graph: Graph, match: Match) -> None:
         match.nodes.append(node)
 
 
-def _nan_guard(graph: Graph, weights: Value) -> list[Node]:
-    """The nodes of `where(weights != weights, 0, weights)`, if nothing else reads the weights."""
-    readers = graph.consumers(weights)
-    if len(readers) != 3:
-        return []
-    test, again, select = readers
-    if not (test and select and test is again and (test.op, select.op) == ("NotEqual", "Select")):
-        return []
-    zero = select.inputs["a"]
-    fits = graph.sole_consumer(test.output) is select and select.output.shape == weights.shape
-    is_zero = zero.is_constant and not zero.constant.any()
-    return [test, select] if fits and is_zero else []
+def _take_blanking(graph: Graph, match: Match) -> None:
+    """`where(condition, 0, weights)`, where the condition is the same along each row."""
+    weights = match.result
+    *others, select = graph.consumers(weights) or [None]
+    if not select or select.op != "Select" or select.output.shape != weights.shape:
+        return
+    condition, zero, kept = select.inputs.values()
+    if kept is not weights or not zero.is_constant or zero.constant.any():
+        return
+    test = graph.producer(condition)
+    # If one weight of a row is NaN, all are.
+    if test and test.op == "NotEqual" and others == [test, test] and graph.sole_consumer(condition):
+        match.nodes += [test, select]
+        match.blanks = "nan"
+    elif not others and condition.shape[-1:] in ((), (1,)):
+        match.nodes.append(select)
+        match.blanks = select
 
 
 def _mixes(product: Node, weights: Value) -> bool:
@@ -117,8 +123,9 @@ def _mixes(product: Node, weights: Value) -> bool:
 
 def _has_usual_sizes(first: Node, second: Node) -> bool:
     depth = first.inputs["a"].shape[1 if first.attrs["transpose_a"] else 2]
-    keys, columns = first.output.shape[2], second.output.shape[2]
-    fits = max(depth, columns) <= _MOST_DEPTH and keys <= _MOST_KEYS
+    (queries, keys), columns = first.output.shape[1:], second.output.shape[2]
+    decodes = queries < min(keys, _FEWEST_QUERIES)
+    fits = max(depth, columns) <= _MOST_DEPTH and keys <= _MOST_KEYS and not decodes
     return fits and 0 not in (depth, keys, *second.output.shape)
 
 

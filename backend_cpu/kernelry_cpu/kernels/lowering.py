@@ -139,8 +139,14 @@ def _lower_attention(program: Program, match: Match) -> View:
     # A literal has no axes yet.
     operands = [x if x.shape else x.broadcast((1, 1)) for x in expression.operands]
     program.label = match.first.op
-    attention.attend(program, out, qkv, expression.formula, operands, match.drops_nan)
+    blanks = match.blanks
+    marks = blanks if isinstance(blanks, str) else _condition_of(program, blanks)
+    attention.attend(program, out, qkv, expression.formula, operands, marks)
     return out
+
+
+def _condition_of(program: Program, select: Node) -> View:
+    return program[select.inputs["condition"]].broadcast(select.output.shape)
 
 
 def _lower_rows(program: Program, group: Group, shape: Shape) -> View:
