@@ -107,6 +107,21 @@ def test_a_sequence_has_100000_steps_at_most(layer):
 
 
 @pytest.mark.parametrize(
+    ("op", "operands", "attrs"),
+    [
+        ("LRN", [floats(1, 1, 1, 1)], {"size": 2**31}),
+        ("RoiAlign", [floats(1, 1, 2, 2), [[0.0, 0.0, 1e9, 1e9]], [0]], {}),
+        ("RoiAlign", [floats(1, 1, 2, 2), floats(1, 4), [0]], {"sampling_ratio": 160}),
+        ("GridSample", [floats(*[1] * 11), floats(*[1] * 10, 9)], {"mode": "cubic", "opset": 20}),
+    ],
+)
+def test_a_window_has_100000_steps_at_most(op, operands, attrs):
+    data, feeds = one_node(op, *operands, **attrs)
+    with pytest.raises(kr.ModelError, match="more than 100000 steps"):
+        kr.load(data).run(feeds)
+
+
+@pytest.mark.parametrize(
     "case", [call("Unpack", np.ones(65_537)), call("Split", 0, np.ones(0), num_split=65_537)]
 )
 def test_a_node_has_65536_outputs_at_most(tmp_path, case):

@@ -52,5 +52,5 @@ def count_steps(count: int) -> None:
     if total[0] > MAX_UNROLLED_STEPS:
         raise ModelError(
             f"it takes more than {MAX_UNROLLED_STEPS} steps, with any loops around it, and that "
-            "is the most that are unrolled. Run a long sequence in parts."
+            "is the most that are unrolled. Use a shorter sequence or a smaller window."
         )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import KernelryError, ModelError
@@ -43,7 +45,8 @@ class Step:
         """Add the results to `values`, which holds the inputs. Errors name the step."""
         inputs = [values[name] if name else None for name in self.inputs]
         try:
-            returned = self.function(*inputs)
+            with np.errstate(all="ignore"):  # NaN and infinity are results, as in the kernels
+                returned = self.function(*inputs)
             results = returned if isinstance(returned, list | tuple) else [returned]
             for name, result in zip_longest(self.outputs, results[: len(self.outputs)]):
                 if name and result is None:

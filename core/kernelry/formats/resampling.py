@@ -7,6 +7,7 @@ import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.ops.creation import asarray
 from kernelry.ops.indexing import take
 from kernelry.ops.resampling import resample
@@ -31,6 +32,7 @@ def resample_axis(x: Tensor, axis: int, indices: Array, weights: Array | None = 
         return resample_axis(x, axis, taps[used])
     if used.any():
         taps, factors = taps[used], factors[used]
+    count_steps(len(taps) // _MOST_TAPS)
     terms = (
         resample(x, asarray(taps[t : t + _MOST_TAPS]), asarray(factors[t : t + _MOST_TAPS]), axis)
         for t in range(0, len(taps), _MOST_TAPS)

@@ -25,7 +25,8 @@ def _expansion(node: Node) -> Replacement | None:
         if name != "x":
             if (array := small_constant(value)) is None:
                 return None
-            given[name] = array.astype(np.float64)
+            with np.errstate(invalid="ignore"):  # a signalling NaN
+                given[name] = array.astype(np.float64)
     if not stays_small(given.values()):
         return None
     mean, offset = given["mean"], given["offset"]

@@ -73,6 +73,8 @@ def split(
 ) -> list[Tensor]:
     sizes = [] if split is None else ints(split)
     if num_outputs and not sizes:
+        if num_outputs != output_count:
+            raise ModelError(f"num_outputs is {num_outputs}, but it has {output_count} outputs.")
         length = x.shape[normalize_axis("Split", axis, x.ndim)]
         most = -(-length // num_outputs)
         sizes = [min(most, max(0, length - i * most)) for i in range(num_outputs)]

@@ -4,6 +4,7 @@ import math
 
 from kernelry.engine.dtypes import float32
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import per_channel, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
@@ -135,6 +136,7 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
+    count_steps(size)
     y, channels = wide(x), x.shape[1]
     squares = pad_along(y * y, 1, (size - 1) // 2, size // 2)
     total = sum((squares[:, i : i + channels] for i in range(1, size)), squares[:, :channels])

@@ -7,6 +7,7 @@ import numpy as np
 from kernelry.engine.dtypes import DType, float32, float64, int32, uint8
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.convolution import conv
 from kernelry.formats.onnx.importers.operands import per_channel, wide
 from kernelry.formats.onnx.registry import imports
@@ -104,6 +105,7 @@ def matmul_integer(
     depth = a.shape[-1]
     if depth <= _EXACT_TERMS or depth != b.shape[max(b.ndim - 2, 0)]:
         return astype(matmul(a, b), int32)
+    count_steps(depth // _EXACT_TERMS)
     runs = [slice(start, start + _EXACT_TERMS) for start in range(0, depth, _EXACT_TERMS)]
     first, *rest = (
         astype(matmul(a[..., run], b[..., run, :] if b.ndim > 1 else b[run]), int32) for run in runs

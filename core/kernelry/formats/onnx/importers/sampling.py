@@ -12,6 +12,7 @@ import numpy as np
 from kernelry.engine.dtypes import int64
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import wide
 from kernelry.formats.onnx.importers.resizing import cubic_weight
 from kernelry.formats.onnx.registry import imports
@@ -80,6 +81,7 @@ def grid_sample(
         at = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
         taps = _taps(at if "cubic" in mode else folded(at, length), mode)
         axes.append([(folded(place, length), weight) for place, weight in taps])
+    count_steps(math.prod(map(len, axes)))
     images = np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 2))
     return astype(moveaxis(reduce(operator.add, _terms(x, images, axes)), -1, 1), x.dtype)
 
@@ -105,6 +107,7 @@ def roi_align(
         size = (size if centered else maximum(size, 1)) / len(bins)
         count = ones_like(size) * sampling_ratio if sampling_ratio > 0 else maximum(ceil(size), 0)
         most = sampling_ratio or (int(reduction.max(count)) if count.size else 0)
+        count_steps(most)
         counts.append(maximum(count, 1))
         # Every region takes as many samples as the largest, and gives its spare ones no weight.
         samples = []
@@ -114,6 +117,7 @@ def roi_align(
             taps = _taps(clip(at, 0, length - 1), "linear")
             samples.append((counts[-1] > i, [(place, weight * seen) for place, weight in taps]))
         lines.append(samples)
+    count_steps(math.prod(2 * len(line) for line in lines))
     terms = (
         term if mode == "avg" else where((in_rows & in_columns)[..., None], term, -math.inf)
         for (in_rows, rows), (in_columns, columns) in product(*lines)

@@ -42,6 +42,8 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @imports("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    if indices.shape[-1] > x.ndim:
+        raise ModelError(f"indices {indices.shape} name more axes than x {x.shape} has.")
     places = indices.shape[:-1]
     if not batch_dims + indices.shape[-1]:
         return broadcast_to(x, places + x.shape)

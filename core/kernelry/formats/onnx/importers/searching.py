@@ -9,6 +9,7 @@ import numpy as np
 from kernelry.engine.dtypes import Array, int64
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import ints
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction, sorting
@@ -81,6 +82,7 @@ def _slice_ranks(x: Tensor) -> Tensor:
     def ranked(keys: Tensor) -> Tensor:
         return sorting.searchsorted(sorting.sort(keys), keys)
 
+    count_steps(rows.shape[1])
     for column in range(rows.shape[1]):
         ranks = ranked(ranks * len(x) + ranked(rows[:, column]))
     return ranks

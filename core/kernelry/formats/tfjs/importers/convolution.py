@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.formats.tfjs.importers.operands import ints, matched
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops import convolution, pooling, windows
@@ -179,6 +180,7 @@ _import_pool("AvgPool", pooling.avg_pool)
 def _cells(x: Tensor, window: Ints, geometry: dict[str, Any], fill: float) -> list[Tensor]:
     attrs = windows.window_attrs("window", x.shape[1:3], tuple(window), *geometry.values())
     size = windows.output_size("window", x.shape, tuple(window), attrs)
+    count_steps(math.prod(window))
     return list(windows.window_cells(x, tuple(window), size, attrs, fill))
 
 
@@ -225,6 +227,7 @@ def _import_volume(op: str, per_slice: Callable[..., Tensor]) -> None:
         rows, window = x.reshape(batch, depth, image[0] * image[1], -1), (filter.shape[0], 1)
         attrs = windows.window_attrs(op, rows.shape[1:3], window, *along.values())
         size = windows.output_size(op, rows.shape, window, attrs)
+        count_steps(math.prod(window))
         cells = enumerate(windows.window_cells(rows, window, size, attrs))
         terms = (per_slice(cell.reshape(-1, *image), filter[i], **plane) for i, cell in cells)
         y = reduce(operator.add, terms)

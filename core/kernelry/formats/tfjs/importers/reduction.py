@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kernelry.engine import dtypes
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.formats.tfjs.importers.operands import along_channels, ints, matched, number
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops import normalization, reduction
@@ -95,6 +96,7 @@ def local_response_norm(
 ) -> Tensor:
     channels = x.shape[-1]
     radius = min(depth_radius, channels)
+    count_steps(2 * radius)
     squares = pad(square(x), [*[(0, 0)] * (x.ndim - 1), (radius, radius)])
     total = sum(
         (squares[..., i : i + channels] for i in range(1, 2 * radius + 1)), squares[..., :channels]
