@@ -60,6 +60,28 @@ def test_near_misses_keep_their_meaning(backend, rng, name):
     assert len(run_steps(APART[name], normal(rng, 3, 41, 41))) > 1
 
 
+@pytest.mark.parametrize("axes", [(1, 2), (0, 1, 2), (2, 3), (0, 1, 2, 3), (1, 3)])
+def test_a_variance_over_any_axes_stores_no_terms(backend, rng, axes):
+    def function(xp, x):
+        return layer_norm(xp, x, np.float32(2), np.float32(1), axes)
+
+    with kr.flags.override(num_threads=1):
+        steps = run_steps(function, normal(rng, 2, 9, 7, 19) + 30)
+    assert "Sub" not in steps
+    # Two means, the deviations and the result; axes that are apart must be brought together.
+    assert len(steps) == 4 or axes == (1, 3)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("axis", [0, 1, 2, None])
+def test_terms_may_broadcast_and_be_strided(backend, rng, axis, threads):
+    def function(xp, x, y, z):
+        return xp.sum(xp.tanh(x[:, ::2] * y), axis=axis), xp.max(x + z.mT, axis=axis)
+
+    with kr.flags.override(num_threads=threads):
+        run_steps(function, normal(rng, 3, 14, 11), normal(rng, 7, 1), normal(rng, 11, 14))
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("shape", [(2, 1030, 19), (1, 13, 4500), (700, 3, 2)])
 @pytest.mark.parametrize("name", ["mean", "max"])

@@ -23,6 +23,7 @@ from kernelry_cpu.kernels.grouping import Group, groups_of, operand_kind
 from kernelry_cpu.kernels.movement import MOVEMENTS
 from kernelry_cpu.kernels.placement import places_of, result_place
 from kernelry_cpu.kernels.program import Program
+from kernelry_cpu.kernels.reduced_groups import with_terms_joined
 from kernelry_cpu.kernels.row_groups import with_rows_joined
 from kernelry_cpu.kernels.softmax import softmax
 from kernelry_cpu.kernels.spelling import Spelling
@@ -80,7 +81,8 @@ def lower(
     program = Program(target, threads, weights, winograd=kr.flags.winograd and not exact)
     program.places = places_of(graph)
     _convert_sources(program, graph)
-    for group in with_rows_joined(graph, groups_of(graph, _ELEMENTWISE, HEADS), _ELEMENTWISE):
+    groups = with_rows_joined(graph, groups_of(graph, _ELEMENTWISE, HEADS), _ELEMENTWISE)
+    for group in with_terms_joined(graph, groups, _ELEMENTWISE):
         last = group.nodes[-1]
         program.label = (group.head or last).op
         if math.prod(last.output.shape) == 0:
@@ -91,6 +93,8 @@ def lower(
             program[last.output] = _lower_rows(program, group, group.rows)
         elif len(group.nodes) == 1 and last.op in _ALONE:
             program[last.output] = _ALONE[last.op](program, last)
+        elif last.op in REDUCTIONS:
+            program[last.output] = _lower_reduced(program, group)
         else:
             program[last.output] = _lower_group(program, group)
     for value in graph.outputs:
@@ -157,6 +161,14 @@ def _lower_rows(program: Program, group: Group, shape: Shape) -> View:
     program.label = next(node.op for node in group.nodes if node.op in REDUCTIONS)
     rows.compute(program, out, shape, expression.formula, expression.operands)
     return out
+
+
+def _lower_reduced(program: Program, group: Group) -> View:
+    spelling, (*terms, last) = Spelling(program), group.nodes
+    for node in terms:
+        spelling.node(node)
+    expression = spelling.finished(last.inputs["x"])
+    return reduction.reduce_formula(program, last, expression.formula, expression.operands)
 
 
 def _lower_group(program: Program, group: Group) -> View:
