@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 import kernelry as kr
-from timing import interleave, processor, require_agreement
+from timing import instruction_set, interleave, processor, require_agreement
 
 Feeds = dict[str, np.ndarray]
 Run = Callable[[], Sequence[np.ndarray]]
@@ -62,8 +62,8 @@ def seeded_inputs(model: kr.Model, batch: int = 1) -> Feeds:
     return feeds
 
 
-def compare(path: Path, threads: int, options: argparse.Namespace) -> float:
-    """Print a row, and return our time over the faster peer's."""
+def compare(path: Path, threads: int, options: argparse.Namespace) -> dict[str, float]:
+    """Print a row, and return each contender's speed, where the faster peer's is 1."""
     model = kr.load(path)
     feeds = seeded_inputs(model, options.batch)
     peers = {name: PEERS[name](path, threads, feeds) for name in options.peers}
@@ -76,7 +76,8 @@ def compare(path: Path, threads: int, options: argparse.Namespace) -> float:
     cells = [f"{timings.median(name) * 1e3:.1f}" for name in timings.rounds]
     cells += [f"{ratio:.2f}" for ratio in ratios]
     print(f"| {path.stem} | {threads} | {' | '.join(cells)} |", flush=True)
-    return max(ratios)
+    speed = 1 / max(ratios)
+    return {"kernelry": speed} | {name: r * speed for name, r in zip(peers, ratios, strict=True)}
 
 
 def main() -> None:
@@ -86,14 +87,26 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=6, help="for each row")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     options = parser.parse_args()
     versions = ", ".join(f"{name} {version(name)}" for name in options.peers)
-    print(f"{processor()}, cpu_target={kr.flags.cpu_target}, {versions}\n")
+    machine = f"{processor()}, {instruction_set().name}"
+    print(f"{machine}, {versions}\n")
     titles = ["Model", "Threads", *(f"{name}, ms" for name in ("kernelry", *options.peers))]
     titles += [f"Ratio to {name}" for name in options.peers]
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
-    ratios = [compare(path, n, options) for path in options.models for n in options.threads]
-    print(f"\nSpeed over the faster peer: {1 / statistics.geometric_mean(ratios):.2f} times")
+    rows = [(path, threads) for path in options.models for threads in options.threads]
+    speeds = {(path.stem, threads): compare(path, threads, options) for path, threads in rows}
+    ours = [row["kernelry"] for row in speeds.values()]
+    mean = statistics.geometric_mean(ours)
+    print(
+        f"\nSpeed over the faster peer: {mean:.2f} times (geometric mean), {min(ours):.2f} at least"
+    )
+    if options.chart:
+        import chart
+
+        title = f"Speed over the faster peer: float32, batch {options.batch}, {machine}"
+        chart.draw(speeds, title, options.chart)
 
 
 if __name__ == "__main__":

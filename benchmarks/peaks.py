@@ -9,9 +9,9 @@ import numpy as np
 import kernelry as kr
 from kernelry_cpu import native_code
 from kernelry_cpu.simd.function import Function
-from kernelry_cpu.simd.targets import NATIVE_TARGETS, Target
+from kernelry_cpu.simd.targets import Target
 from kernelry_cpu.simd.values import Int, Pointer
-from timing import interleave, processor
+from timing import instruction_set, interleave, processor
 
 # Enough independent sums to hide the latency of two multiply-add units.
 _SUMS = 12
@@ -47,26 +47,22 @@ class Probe(NamedTuple):
     amount: int
 
 
-def _target() -> Target:
-    return NATIVE_TARGETS.get(kr.flags.cpu_target) or native_code.host_target()
-
-
 def _runner(reads: bool, data: np.ndarray, turns: int) -> Callable[[], object]:
     with kr.flags.override(cache_dir=""):
-        code = native_code.load(_Loop(_target(), reads))
+        code = native_code.load(_Loop(instruction_set(), reads))
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
     return lambda: signature(code.address)(data.ctypes.data, turns)
 
 
 def multiply_adds() -> Probe:
-    lanes = _target().lanes
+    lanes = instruction_set().lanes
     data = np.zeros((_SUMS + 1) * lanes, np.float32)
     return Probe(_runner(False, data, _TURNS), _TURNS * _SUMS * lanes)
 
 
 def memory_reads() -> Probe:
     data = np.full(_BEYOND_CACHES, 0, np.float32)
-    return Probe(_runner(True, data, data.size // (_SUMS * _target().lanes)), data.nbytes)
+    return Probe(_runner(True, data, data.size // (_SUMS * instruction_set().lanes)), data.nbytes)
 
 
 def rates() -> tuple[float, float]:
@@ -79,7 +75,7 @@ def rates() -> tuple[float, float]:
 
 def summary(arithmetic: float, memory: float) -> str:
     peaks = f"{2e-9 * arithmetic:.0f} GFLOP/s and {1e-9 * memory:.0f} GB/s a core"
-    return f"{processor()}, {_target().name}: {peaks}"
+    return f"{processor()}, {instruction_set().name}: {peaks}"
 
 
 if __name__ == "__main__":

@@ -9,6 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+import kernelry as kr
+from kernelry_cpu import native_code
+from kernelry_cpu.simd.targets import NATIVE_TARGETS, Target
+
 # Long enough for threads that spin after a call to go to sleep before the next contender's turn.
 _PAUSE_SECONDS = 0.002
 
@@ -74,6 +78,11 @@ def require_agreement(name: str, ours: object, theirs: object, tolerance: float 
     error = np.abs(ours - theirs).max() / np.abs(theirs).max()
     if not error <= tolerance:
         raise SystemExit(f"{name}: the answers differ by {error:.2g} of the largest.")
+
+
+def instruction_set() -> Target:
+    """The one that cpu's kernels use."""
+    return NATIVE_TARGETS.get(kr.flags.cpu_target) or native_code.host_target()
 
 
 def processor() -> str:
