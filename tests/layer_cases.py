@@ -175,6 +175,15 @@ CASES = {
     "winograd, large": lambda rng: residual_conv(
         rng, (2, 23, 30, 48), (3, 3), 80, padding=((0, 2), (1, 0))
     ),
+    "winograd, dilated": lambda rng: residual_conv(
+        rng, (1, 25, 23, 48), (3, 3), 48, dilations=(3, 2), padding="same"
+    ),
+    "mostly padding": lambda rng: residual_conv(
+        rng, (2, 5, 19, 9), (3, 3), 21, dilations=(4, 11), padding="same"
+    ),
+    "small groups": lambda rng: residual_conv(
+        rng, (2, 5, 21, 22), (2, 3), 22, groups=11, strides=(1, 2), padding="same"
+    ),
     "depthwise": lambda rng: depthwise_silu(rng, (2, 5, 27, 19), (3, 3), padding="same"),
     "wide depthwise": lambda rng: depthwise_silu(
         rng, (1, 4, 21, 3), (2, 9), multiplier=2, strides=(1, 2), padding="same"

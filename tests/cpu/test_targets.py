@@ -89,9 +89,10 @@ def test_the_cases_reach_the_paths_that_they_name(target, rng):
         assert [type(template) for template in templates(name)] == [Streamed]
     for name in ("one column", "two channels a group"):
         assert [type(template) for template in templates(name)] == [Dots]
+    assert [template.group for template in templates("small groups")] == [2]
     assert templates("chain of three") == [Chain(has_before=True, has_after=True)]
     assert templates("chain of two") == [Chain(has_before=True, has_after=False)]
-    for name in ("winograd, small", "winograd, large"):
+    for name in ("winograd, small", "winograd, large", "winograd, dilated"):
         assert [type(template) for template in templates(name)] == [Winograd]
 
 

@@ -138,7 +138,7 @@ class Gemm:
             # with several sets. One tile reads a panel in order, which needs no prefetch.
             sets, prefetches = min(self.unroll, math.prod(f.target.tiles[0]) // size), 0
         carried = [*tile.flat(), *[f.vec(0.0)] * (size * (sets - 1))]
-        with f.loop(0, depth, self.unroll, carried) as loop:
+        with f.loop(0, depth, self.unroll, carried, may_skip=self.rows == "padded window") as loop:
             panel, ahead, *sums = loop.values
             rows = [(source + loop.index).broadcasts(self.unroll) for source in sources]
             for u in range(self.unroll):
@@ -182,23 +182,27 @@ class Gemm:
         tile: Descent,
     ) -> Descent:
         zero = f.integer(0)
-        with f.loop(0, a.total_depth, a.depth, [zero, zero, *tile.flat()]) as taps:
-            down, right, *carried = taps.values
+        with f.loop(0, a.total_depth, a.depth, [zero, zero, tile.ahead, *tile.sums]) as taps:
+            down, right, ahead, *sums = taps.values
             tap = image + (down * a.size[1] + right) * a.a_row
-            sources = []
+            sources, real = [], []
             for entry in positions:
                 source = tap + entry[0]
                 if self.rows == "padded window":
                     inside = (entry[1] + down).within(a.size[0])
                     inside &= (entry[2] + right).within(a.size[1])
                     source = inside.select(source, a.zeros)
+                    real.append(inside)
                 sources.append(source)
-            tile = self._accumulate(f, a.depth, sources, pace, Descent.of(carried))
+            # A tap that lies in the padding for every row adds nothing.
+            depth = reduce(Condition.__or__, real).select(a.depth, zero) if real else a.depth
+            panel = tile.panel + taps.index * self._width(f)
+            _, ahead, sums = self._accumulate(f, depth, sources, pace, Descent(panel, ahead, sums))
             right += a.dilations[1]
             same_line = right < a.window_width
             down = same_line.select(down, down + a.dilations[0])
-            taps.values = [down, same_line.select(right, zero), *tile.flat()]
-        return Descent.of(taps.values[2:])
+            taps.values = [down, same_line.select(right, zero), ahead, *sums]
+        return Descent(tile.panel, taps.values[2], taps.values[3:])
 
     def _finish(
         self, f: Function, a: Arguments, sums: list[Vec], rows: list[Int], place: Place

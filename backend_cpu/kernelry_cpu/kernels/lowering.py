@@ -34,12 +34,20 @@ kr.flags.define(
     "winograd", True, "Faster 3 by 3 convolution in plans; a NaN spreads to a few more pixels."
 )
 
+
+def _conv2d(program: Program, node: Node, finish: Finish) -> None:
+    if windows.has_small_groups(program, node):
+        windows.grouped_conv2d(program, node, finish)
+    elif not winograd.try_conv2d(program, node, finish):
+        products.conv2d(program, node, finish)
+
+
 # Kernels that can apply a tail to their result.
 HEADS: dict[str, Callable[[Program, Node, Finish], None]] = {
     "BatchMatMul": products.matmul,
     "_FusedMatMul": products.matmul,
-    "Conv2D": winograd.conv2d,
-    "FusedConv2D": winograd.conv2d,
+    "Conv2D": _conv2d,
+    "FusedConv2D": _conv2d,
     "DepthwiseConv2dNative": windows.depthwise_conv2d,
     "FusedDepthwiseConv2D": windows.depthwise_conv2d,
     "MaxPool": windows.pool,

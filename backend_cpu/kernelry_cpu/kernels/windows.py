@@ -1,4 +1,4 @@
-"""Windows that treat each channel alone: depthwise convolution and pooling."""
+"""Windows that keep each channel in its lane: pooling, and convolution depthwise or nearly so."""
 
 import math
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 _WIDEST_UNROLLED = 7
 # Longer lines waste little whatever the size of a block, so one kernel serves them all.
 _SHORT_LINE = 32
+# The code is written out for each channel of a group.
+_LARGEST_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Window:
     ragged: bool
     # Whether a line of the window takes several turns of `cells`.
     wide: bool
+    # How many neighbouring channels are mixed. It divides the lanes.
+    group: int = 1
 
     @property
     def loads(self) -> dict[int, list[tuple[int, int]]]:
@@ -150,20 +154,24 @@ class _Line:
     def _turn(
         self, at: Int, mask: Condition | None, entries: Pointer, filter: Pointer, *so_far: Vec
     ) -> list[Any]:
-        window, totals, weights = self.window, list(so_far), []
-        for _ in range(window.cells if window.combine == "weighted" else 0):
-            weights.append(filter.load(mask))
-            filter += self.a.channels
-        for i, users in enumerate(window.loads.values()):
-            x = (entries[i].as_pointer() + at).load(mask)
-            for p, k in users:
-                if window.combine == "weighted":
-                    totals[p] = x.multiply_add(weights[k], totals[p])
-                elif window.combine == "max":
-                    totals[p] = vector_math.maximum(totals[p], x)
-                else:
-                    totals[p] += x
-        return [entries.words_on(len(window.loads)), filter, *totals]
+        window, totals, group = self.window, list(so_far), self.window.group
+        rows = [filter]
+        for _ in range(window.cells * group if window.combine == "weighted" else 0):
+            rows.append(rows[-1] + self.a.channels)
+        for member in range(group):
+            weights = [row.load(mask) for row in rows[member:-1:group]]
+            for i, users in enumerate(window.loads.values()):
+                x = (entries[i].as_pointer() + at).load(mask)
+                if group > 1:
+                    x = x.shuffled(x, (lane - lane % group + member for lane in range(x.f.lanes)))
+                for p, k in users:
+                    if window.combine == "weighted":
+                        totals[p] = x.multiply_add(weights[k], totals[p])
+                    elif window.combine == "max":
+                        totals[p] = vector_math.maximum(totals[p], x)
+                    else:
+                        totals[p] += x
+        return [entries.words_on(len(window.loads)), rows[-1], *totals]
 
     def _store(self, totals: list[Vec], first: Int, channel: Int, mask: Condition | None) -> None:
         a, tail = self.a, long_tails.early(self.window.tail)
@@ -183,6 +191,20 @@ def depthwise_conv2d(program: Program, node: Node, finish: Finish) -> None:
     _slide(program, node, finish, "weighted", x, filter.shape[:2], weights)
 
 
+def has_small_groups(program: Program, node: Node) -> bool:
+    """Whether a convolution's groups keep their size, and a vector holds whole ones."""
+    depth, outputs = node.inputs["filter"].shape[2:]
+    groups, lanes = node.attrs["groups"], program.target.lanes
+    fits = 0 < depth <= _LARGEST_GROUP and lanes % depth == 0
+    return bool(groups > 1 and outputs == groups * depth and fits)
+
+
+def grouped_conv2d(program: Program, node: Node, finish: Finish) -> None:
+    x, filter = program[node.inputs["x"]], program[node.inputs["filter"]]
+    weights = {"filter": elementwise.dense(program, filter), "bias": bias_of(program, node)}
+    _slide(program, node, finish, "weighted", x, filter.shape[:2], weights, filter.shape[2])
+
+
 def pool(program: Program, node: Node, finish: Finish) -> None:
     combine = "max" if node.op == "MaxPool" else "mean"
     _slide(program, node, finish, combine, program[node.inputs["x"]], node.attrs["window"], {})
@@ -196,6 +218,7 @@ def _slide(
     x: View,
     window: tuple[int, ...],
     weights: dict[str, View],
+    group: int = 1,
 ) -> None:
     target, attrs = program.target, node.attrs
     batch, height, width, channels = node.output.shape
@@ -207,10 +230,10 @@ def _slide(
     cells = max(n for n in range(1, _WIDEST_UNROLLED + 1) if window[1] % n == 0)
     geometry = cells, attrs["strides"][1], attrs["dilations"][1]
     ragged, wide = channels % target.lanes != 0, cells < window[1]
-    template = Window(combine, finish.tail, pixels, *geometry, ragged, wide)
+    template = Window(combine, finish.tail, pixels, *geometry, ragged, wide, group)
     table_size = math.prod(window) // cells * len(template.loads) * target.word_bits // 32
     tables = program.per_thread(table_size)
-    cost = math.prod(node.output.shape) * (2 * math.prod(window) + elementwise.MOVE_COST)
+    cost = math.prod(node.output.shape) * (2 * group * math.prod(window) + elementwise.MOVE_COST)
     job_lines = even_share(batch * height, batch * height // program.wanted_jobs(cost))
     program.launch(
         template,
@@ -236,5 +259,5 @@ def _slide(
         job_lines=job_lines,
         **weights,
     )
-    terms = math.prod(node.output.shape) * math.prod(window)
+    terms = math.prod(node.output.shape) * math.prod(window) * group
     program.describe(terms, f"{height} x {width} x {channels}, window {window[0]} x {window[1]}")

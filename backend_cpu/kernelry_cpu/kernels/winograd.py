@@ -41,8 +41,11 @@ class Winograd:
     tile: Tile
     unroll: int
     tail: Tail
+    dilated: bool
 
     def emit(self, f: Function, a: Arguments, job: Int) -> None:
+        if not self.dilated:
+            a.dilations = [f.integer(1)] * 2
         positions, width = self.transform.inputs**2, self.tile.vectors * f.lanes
         block, column_block = divmod(job, a.column_blocks)
         first = block * a.job_patches
@@ -80,17 +83,24 @@ class Winograd:
         """The image, and the top and left of the patch's result."""
         line, x = divmod(patch, a.grid[1])
         image, y = divmod(line, a.grid[0])
-        return image, y * self.transform.outputs, x * self.transform.outputs
+        if not self.dilated:
+            return image, y * self.transform.outputs, x * self.transform.outputs
+        top, left = (
+            at + at // step * step * (self.transform.outputs - 1)
+            for at, step in zip((y, x), a.dilations, strict=True)
+        )
+        return image, top, left
 
     def _read(self, f: Function, a: Arguments, patch: Int, out: Pointer) -> None:
         n = self.transform.inputs
         image, top, left = self._corner(a, patch)
         pixels, halfway = f.stack(2 * n * n), f.stack(n * n * f.lanes)
-        pitch, y = a.channels + a.x_gap, top - a.padding[0]
-        lines = [a.x + (image * a.size[0] + y + k) * (a.size[1] * pitch) for k in range(n)]
-        widths = [(y + k).within(a.size[0]).select(a.size[1], f.integer(0)) for k in range(n)]
+        pitch = a.channels + a.x_gap
+        ys = [top - a.padding[0] + a.dilations[0] * k for k in range(n)]
+        lines = [a.x + (image * a.size[0] + y) * (a.size[1] * pitch) for y in ys]
+        widths = [y.within(a.size[0]).select(a.size[1], f.integer(0)) for y in ys]
         with f.loop(0, n) as j:
-            x, column = left + j.index - a.padding[1], pixels.words_on(j.index * n)
+            x, column = left - a.padding[1] + j.index * a.dilations[1], pixels.words_on(j.index * n)
             for k, (start, width) in enumerate(zip(lines, widths, strict=True)):
                 column[k] = x.within(width).select(start + x * pitch, a.zeros).as_int()
         with f.loop(0, a.channels, f.lanes) as channel:
@@ -113,7 +123,9 @@ class Winograd:
         image, top, left = self._corner(a, patch)
         corner = (image * a.out_size[0] + top) * a.out_size[1] + left
         halfway, pitch = f.stack(m * n * f.lanes), a.columns + a.out_gap
-        places = [f.integer(k).at_most(a.out_size[1] - 1 - left) for k in range(m)]
+        down, across = a.dilations
+        last_line, last = (a.out_size[0] - 1 - top) // down, (a.out_size[1] - 1 - left) // across
+        places = [last.at_most(k) * across for k in range(m)]
         end = (first + self.tile.vectors * f.lanes).at_most(a.columns)
         with f.loop(first, end, f.lanes) as loop:
             channel = loop.index
@@ -124,9 +136,9 @@ class Winograd:
                 for k, value in enumerate(self.transform.of_product(column)):
                     (into + k * n * f.lanes).store(value)
             bias = (a.bias + channel).load()
-            with f.loop(0, (a.out_size[0] - top).at_most(m)) as i:
+            with f.loop(0, (last_line + 1).at_most(m)) as i:
                 source = halfway + i.index * (n * f.lanes)
-                pixel = corner + i.index * a.out_size[1]
+                pixel = corner + i.index * down * a.out_size[1]
                 start, out = pixel * a.columns + channel, a.out + (pixel * pitch + channel)
                 line = [(source + k * f.lanes).load() for k in range(n)]
                 for k in range(_PATCHES_AHEAD * m, (_PATCHES_AHEAD + 1) * m):
@@ -151,24 +163,34 @@ class _Choice(NamedTuple):
     job_patches: int
 
 
-def conv2d(program: Program, node: Node, finish: Finish) -> None:
-    """Winograd's way where it applies and should be faster; otherwise the direct way."""
+def try_conv2d(program: Program, node: Node, finish: Finish) -> bool:
+    """Launch the convolution, if Winograd's way applies and should beat the direct one."""
     filter, attrs, lanes = node.inputs["filter"], node.attrs, program.target.lanes
     *window, channels, columns = filter.shape
-    plain = attrs["strides"] == attrs["dilations"] == (1, 1) and attrs["groups"] == 1
-    fits = plain and window == [3, 3] and channels % lanes == columns % lanes == 0
-    if program.winograd and fits and filter.is_constant:
-        best = min(_estimate(program, node, transform) for transform in TRANSFORMS)
-        if best.cost < 0.8 * node.output.spec.size * 9 * channels:
-            _launch(program, node, finish, best)
-            return
-    products.conv2d(program, node, finish)
+    plain = attrs["strides"] == (1, 1) and attrs["groups"] == 1 and window == [3, 3]
+    if (
+        not (program.winograd and plain and filter.is_constant)
+        or channels % lanes + columns % lanes
+    ):
+        return False
+    best = min(_estimate(program, node, transform) for transform in TRANSFORMS)
+    if best.cost >= 0.8 * node.output.spec.size * 9 * channels:
+        return False
+    _launch(program, node, finish, best)
+    return True
+
+
+def _patches_along(length: int, outputs: int, dilation: int) -> int:
+    """A dilated patch takes every so many pixels, and the next patches take those between."""
+    whole, rest = divmod(length, outputs * dilation)
+    return whole * dilation + min(rest, dilation)
 
 
 def _estimate(program: Program, node: Node, transform: Transform) -> _Choice:
     target, positions = program.target, transform.inputs**2
     (batch, *size, columns), channels = node.output.shape, node.inputs["x"].shape[3]
-    grid = ceil_div(size[0], transform.outputs), ceil_div(size[1], transform.outputs)
+    down, across = map(_patches_along, size, [transform.outputs] * 2, node.attrs["dilations"])
+    grid = down, across
     patches = batch * grid[0] * grid[1]
     tallest = products.choose_tile(target, 1 << 20, columns)
     block = _SMALL_BLOCK if positions * channels * columns <= 1.2 * _SMALL_BLOCK else _BLOCK
@@ -189,7 +211,7 @@ def _estimate(program: Program, node: Node, transform: Transform) -> _Choice:
 def _launch(program: Program, node: Node, finish: Finish, choice: _Choice) -> None:
     x, filter, padding = program[node.inputs["x"]], node.inputs["filter"], node.attrs["padding"]
     cost, transform, tile, grid, job_patches = choice
-    x = elementwise.in_even_rows(program, x)
+    x, dilations = elementwise.in_even_rows(program, x), node.attrs["dilations"]
     (channels, columns), positions = filter.shape[2:], transform.inputs**2
     width, patches = tile.vectors * program.target.lanes, x.shape[0] * grid[0] * grid[1]
     blocks = ceil_div(patches, job_patches)
@@ -200,7 +222,7 @@ def _launch(program: Program, node: Node, finish: Finish, choice: _Choice) -> No
     shape = (ceil_div(columns, width), positions, channels, width)
     convert = partial(_transformed, transform, shape)
     program.launch(
-        Winograd(transform, tile, program.target.unroll, finish.tail),
+        Winograd(transform, tile, program.target.unroll, finish.tail, dilations != (1, 1)),
         blocks * ceil_div(columns, job_columns),
         cost,
         x=x,
@@ -218,6 +240,7 @@ def _launch(program: Program, node: Node, finish: Finish, choice: _Choice) -> No
         size=x.shape[1:3],
         out_size=node.output.shape[1:3],
         padding=(padding[0][0], padding[1][0]),
+        dilations=dilations,
         grid=grid,
         patches=patches,
         channels=channels,
