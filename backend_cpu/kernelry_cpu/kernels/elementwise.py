@@ -17,8 +17,8 @@ _COPY = Formula(result=("operand", 0))
 MOVE_COST = 16
 # A job that comes back to its cache lines for each row has at least so many columns and floats.
 _STRIDED_COLUMNS, _STRIDED_FLOATS = 64, 8192
-# In instructions: a longer formula is a loop over a tile's rows, and not written out for each.
-_LONGEST_UNROLLED = 48
+# In instructions. A longer formula is written out for so many vectors, whose chains then overlap.
+_SHORT_FORMULA, _ABREAST = 16, 4
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,20 @@ class Map:
                     return
                 sources = list(zip(operands, rows[1:], self.accesses[1:], strict=True))
                 fixed = {x: x.load(at, first_column) for x, at, how in sources if how == "fixed"}
-                with f.loop(first_column, end_column, f.lanes) as columns:
-                    column = columns.index.at_most(last_tile)
+
+                def tile_at(column: Int) -> None:
                     tiles = [fixed.get(x) or x.load(at, column) for x, at, _ in sources]
                     out.store(rows[0], column, self._applied(f, tiles))
+
+                done = first_column
+                if self.height == 1 and self.formula.length > _SHORT_FORMULA:
+                    turn = _ABREAST * f.lanes
+                    done += (end_column - first_column) // turn * turn
+                    with f.loop(first_column, done, turn, may_skip=True) as turns:
+                        for offset in f.in_step(range(0, turn, f.lanes)):
+                            tile_at(turns.index + offset)
+                with f.loop(done, end_column, f.lanes, may_skip=True) as columns:
+                    tile_at(columns.index.at_most(last_tile))
 
         if self.height == 1 and "scattered" not in self.accesses:
             f.either(width >= f.lanes, block)
@@ -75,16 +85,20 @@ class Map:
         rows[0].store(self.formula.apply(operands), mask)
 
     def _applied(self, f: Function, tiles: list[list[Vec]]) -> list[Vec]:
-        if (self.height - 1) * self.formula.length <= _LONGEST_UNROLLED:
-            return [self.formula.apply([tile[r] for tile in tiles]) for r in range(self.height)]
-        size = self.height * f.lanes
+        count = self.height
+        if count <= _ABREAST or self.formula.length <= _SHORT_FORMULA:
+            return [
+                self.formula.apply([tile[i] for tile in tiles]) for i in f.in_step(range(count))
+            ]
+        size, turn = count * f.lanes, _ABREAST * f.lanes
         result, *spilled = (f.stack(size) for _ in range(1 + len(tiles)))
         for room, tile in zip(spilled, tiles, strict=True):
-            for r, vector in enumerate(tile):
-                (room + r * f.lanes).store(vector)
-        with f.loop(0, size, f.lanes) as loop:
-            y = self.formula.apply([(room + loop.index).load() for room in spilled])
-            (result + loop.index).store(y)
+            for i, vector in enumerate(tile):
+                (room + i * f.lanes).store(vector)
+        with f.loop(0, size, turn) as loop:
+            for offset in f.in_step(range(0, turn, f.lanes)):
+                at = loop.index + offset
+                (result + at).store(self.formula.apply([(room + at).load() for room in spilled]))
         return [(result + at).load() for at in range(0, size, f.lanes)]
 
 
