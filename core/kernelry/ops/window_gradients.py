@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.spec import Attrs, Shape
@@ -21,6 +21,8 @@ from kernelry.ops.windows import NO_PADDING
 # A depthwise kernel passes over its image many times, so large batches go in cache-sized parts.
 _PART_SIZE = 1 << 18
 _MOST_PARTS = 16
+# With so few channels, a phase alone leaves much of a register tile empty.
+_FEW_CHANNELS = 16
 
 
 class Phase(NamedTuple):
@@ -54,11 +56,16 @@ def _picked(x: Tensor, axis: int, wanted: range) -> Tensor:
     return along(x, axis, slice(wanted.start, stop, wanted.step))
 
 
+def _between(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    """Not by a range, which would need the number behind a free length."""
+    return x if (start, stop) == (0, x.shape[axis]) else along(x, axis, slice(start, stop))
+
+
 def _cropped(x: Tensor, axis: int, start: int, stop: int) -> tuple[Tensor, tuple[int, int]]:
     """What `x` has of a range along `axis`, and how much of the range lies before and after it."""
-    inside = range(max(start, 0), max(min(stop, x.shape[axis]), 0))
+    inside = _between(x, axis, max(start, 0), max(min(stop, x.shape[axis]), 0))
     before = min(max(-start, 0), stop - start)
-    return _picked(x, axis, inside), (before, stop - start - before - len(inside))
+    return inside, (before, stop - start - before - inside.shape[axis])
 
 
 def _interleaved(parts: Sequence[Tensor], axis: int, length: int) -> Tensor:
@@ -66,7 +73,7 @@ def _interleaved(parts: Sequence[Tensor], axis: int, length: int) -> Tensor:
         return parts[0]
     head, tail = parts[0].shape[: axis + 1], parts[0].shape[axis + 1 :]
     stacked = concat([reshape(part, (*head, 1, *tail)) for part in parts], axis=axis + 1)
-    return _picked(reshape(stacked, (*head[:-1], -1, *tail)), axis, range(length))
+    return _between(reshape(stacked, (*head[:-1], head[-1] * len(parts), *tail)), axis, 0, length)
 
 
 def _transposed_convolution(
@@ -79,7 +86,7 @@ def _transposed_convolution(
         seen, left_right = _cropped(seen, 2, column.first, column.stop)
         if not (row.cells and column.cells and seen.size):
             channels = filter.shape[3 if kernel == "Conv2D" else 2]
-            return zeros((len(dy), row.length, column.length, channels), dtype=dy.dtype)
+            return zeros((dy.shape[0], row.length, column.length, channels), dtype=dy.dtype)
         weights = _picked(_picked(filter, 0, row.cells), 1, column.cells)
         geometry = {
             "strides": (1, 1),
@@ -91,6 +98,42 @@ def _transposed_convolution(
     rows, columns = (_phases(i + 1, size[i], filter.shape[i], attrs) for i in (0, 1))
     lines = [_interleaved([part(row, column) for column in columns], 2, size[1]) for row in rows]
     return _interleaved(lines, 1, size[0])
+
+
+def _suits_one_convolution(filter: Shape, attrs: Attrs) -> bool:
+    """Whether all phases have windows of one size, and gain by being computed together."""
+    strides, starts = attrs["strides"], [before for before, _ in attrs["padding"]]
+    if attrs["groups"] > 1 or max(strides) == 1 or max(attrs["dilations"]) > 1:
+        return False
+    if any(window % stride for window, stride in zip(filter, strides, strict=False)):
+        return False
+    # Otherwise a line of pixels is computed to be cropped, and then copied either way.
+    aligned = not any(start % stride for start, stride in zip(starts, strides, strict=True))
+    return aligned or min(strides) == 1 or filter[3] <= _FEW_CHANNELS
+
+
+def _phases_as_channels(dy: Tensor, filter: Tensor, size: Shape, attrs: Attrs) -> Tensor:
+    """A transposed convolution as one convolution, whose channels are spread over a block."""
+    (height, width, depth, channels), (down, across) = filter.shape, attrs["strides"]
+    window, padding, starts = (height // down, width // across), [], []
+    for axis, stride in enumerate(attrs["strides"]):
+        first, start = divmod(attrs["padding"][axis][0], stride)
+        stop = first + (start + size[axis] + stride - 1) // stride
+        dy, missing = _cropped(dy, axis + 1, first - window[axis] + 1, stop)
+        padding.append(missing)
+        starts.append(start)
+    if not dy.size:
+        return zeros((dy.shape[0], *size, channels), dtype=dy.dtype)
+    cells = reshape(filter, (window[0], down, window[1], across, depth, channels))[::-1, :, ::-1]
+    weights = reshape(permute_dims(cells, (0, 2, 4, 1, 3, 5)), (*window, depth, -1))
+    geometry = {"strides": (1, 1), "padding": tuple(padding)}
+    y: Any = dispatch("Conv2D", {"x": dy, "filter": weights}, {**attrs, **geometry})
+    batch, rows, columns, _ = y.shape
+    if down > 1:
+        y = permute_dims(reshape(y, (batch, rows, columns, down, -1)), (0, 1, 3, 2, 4))
+    y = reshape(y, (batch, rows * down, columns * across, channels))
+    y = _between(y, 1, starts[0], starts[0] + size[0])
+    return _between(y, 2, starts[1], starts[1] + size[1])
 
 
 def _correlation(kernel: str, x: Tensor, dy: Tensor, window: Shape, attrs: Attrs) -> Tensor:
@@ -105,6 +148,8 @@ def conv_input_gradient(dy: Tensor, x: Tensor, filter: Tensor, attrs: Attrs) -> 
     groups = attrs["groups"]
     by_group = reshape(filter, (height, width, depth, groups, outputs // groups))
     back = reshape(permute_dims(by_group, (0, 1, 4, 3, 2)), (height, width, -1, x.shape[3]))
+    if dy.size and back.size and _suits_one_convolution(back.shape, attrs):
+        return _phases_as_channels(dy, back, x.shape[1:3], attrs)
     return _transposed_convolution("Conv2D", dy, back, x.shape[1:3], attrs)
 
 

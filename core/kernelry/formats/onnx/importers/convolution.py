@@ -90,7 +90,7 @@ def _spread(x: Tensor, w: Tensor, b: Tensor | None, axes: list[Axis], group: int
         )
         planes = np.where(between, -1, planes)
         return _by_planes(x, w, b, planes, lambda x, w: _spread(x, w, None, axes[1:], group))
-    like = zeros((len(x), first.length, axes[1].length, w.shape[1] * group), dtype=x.dtype)
+    like = zeros((x.shape[0], first.length, axes[1].length, w.shape[1] * group), dtype=x.dtype)
     filter = permute_dims(as_image(w), (2, 3, 1, 0))
     attrs = {name: tuple(value) for name, value in geometry_of(axes).items()}
     if group > 1 and w.shape[1] == 1:
