@@ -32,15 +32,6 @@ def test_large_branches_on_several_threads(rng):
         assert_close(run_compiled(case), case.expected)
 
 
-@pytest.mark.parametrize(
-    "indices",
-    [[1, 0, 1, 2, 1], [0, 1, 2, 0, 1, 2], [2, 0, 0, 0, 1, 2], [0, 1, 2, -1], [0, 1, 1, 2]],
-)
-def test_gathers_that_resemble_pads(indices, rng):
-    case = both_ways(rng, [(2, 3, 9)], lambda xp, x: xp.take(-x, indices, axis=1))
-    assert_close(run_compiled(case), case.expected)
-
-
 def random_assembly(seed, xp, x):
     """Values that are joined, padded and read again in any order, some of them many times."""
     rng, values = np.random.default_rng(seed), [x]

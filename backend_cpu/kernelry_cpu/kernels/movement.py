@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise
-from kernelry_cpu.kernels.placement import border_before, parts_of
+from kernelry_cpu.kernels.placement import parts_of
 from kernelry_cpu.kernels.program import Program
 from kernelry_cpu.kernels.resampling import resample
 from kernelry_cpu.kernels.views import View
@@ -40,23 +40,6 @@ def _concat(program: Program, node: Node) -> View:
     return out
 
 
-def _with_borders(program: Program, node: Node, before: int) -> View:
-    """A gather of three evenly spaced runs, of which the second is all of `x`."""
-    x, out, axis = program[node.inputs["x"]], program.place_for(node.output), node.attrs["axis"]
-    indices, after = node.inputs["indices"].constant, before + x.shape[axis]
-    for start, stop in ((before, after), (0, before), (after, len(indices))):
-        if count := stop - start:
-            first, last = int(indices[start]), int(indices[stop - 1])
-            run = x.along(axis, first, count, (last - first) // max(count - 1, 1))
-            elementwise.copy(program, out.along(axis, start, count), run)
-    return out
-
-
-def _gather(program: Program, node: Node) -> View:
-    before = border_before(node)
-    return resample(program, node) if before is None else _with_borders(program, node, before)
-
-
 MOVEMENTS: dict[str, Callable[[Program, Node], View]] = {
     "Reshape": _reshape,
     "Transpose": _transpose,
@@ -64,6 +47,6 @@ MOVEMENTS: dict[str, Callable[[Program, Node], View]] = {
     "Slice": _slice,
     "PadV2": _pad,
     "Concat": _concat,
-    "GatherV2": _gather,
+    "GatherV2": resample,
     "Resample": resample,
 }

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.kernels.program import Program
 from kernelry_cpu.kernels.views import Buffer, View
@@ -13,6 +11,7 @@ _LEAVE_GAPS = {
     *("Conv2D", "FusedConv2D", "DepthwiseConv2dNative", "FusedDepthwiseConv2D"),
     *("MaxPool", "AvgPool"),
 }
+_ANY_STRIDES = ("Concat", "Slice")
 
 
 def places_of(graph: Graph) -> dict[Value, View]:
@@ -23,7 +22,7 @@ def places_of(graph: Graph) -> dict[Value, View]:
         if node.op == "Reshape" and y in places:
             if (view := places[y].reshaped(node.inputs["x"].shape)) is not None:
                 _offer(graph, places, node, node.inputs["x"], view)
-        elif node.op in ("Concat", "PadV2", "GatherV2") and y.spec.size:
+        elif node.op in ("Concat", "PadV2") and y.spec.size:
             out = places.get(y) or _joined(node, places) or View.whole(Buffer(y.spec.size), y.shape)
             places[y] = out
             for value, part in parts_of(node, out):
@@ -40,7 +39,7 @@ def result_place(program: Program, value: Value, head: Node | None) -> View:
 
 
 def parts_of(node: Node, out: View) -> Iterator[tuple[Value, View]]:
-    """The operands that lie whole within the result of a Concat, PadV2 or GatherV2, and where."""
+    """The operands of a Concat or a PadV2, and where they lie within its result."""
     if node.op == "Concat":
         axis, start = node.attrs["axis"], 0
         for value in node.inputs["tensors"]:
@@ -48,32 +47,15 @@ def parts_of(node: Node, out: View) -> Iterator[tuple[Value, View]]:
             start += value.shape[axis]
         return
     x = node.inputs["x"]
-    if node.op == "PadV2":
-        yield x, out.sliced(tuple(before for before, _ in node.attrs["paddings"]), x.shape)
-    elif (before := border_before(node)) is not None:
-        axis = node.attrs["axis"]
-        yield x, out.along(axis, before, x.shape[axis])
-
-
-def border_before(gather: Node) -> int | None:
-    """For a gather that pads its axis by reflecting, repeating or wrapping: the first width."""
-    indices, length = gather.inputs["indices"], gather.inputs["x"].shape[gather.attrs["axis"]]
-    if not indices.is_constant or len(indices.shape) != 1 or not 0 < length < indices.shape[0]:
-        return None
-    known = indices.constant
-    zeros = np.flatnonzero(known[: len(known) - length + 1] == 0)
-    if not zeros.size or known.min() < 0 or known.max() >= length:
-        return None
-    before = int(zeros[-1])
-    borders = known[:before], known[before + length :]
-    even = not any(np.diff(border.astype(np.int64), 2).any() for border in borders)
-    return before if even and (known[before : before + length] == np.arange(length)).all() else None
+    yield x, out.sliced(tuple(before for before, _ in node.attrs["paddings"]), x.shape)
 
 
 def _offer(graph: Graph, places: dict[Value, View], node: Node, value: Value, place: View) -> None:
     # Any other reader may need a dense copy, and two of those would cost more than is saved.
     readers = graph.consumers(value)
-    others = {reader for reader in readers if reader is None or reader.op != "Concat"} - {node}
+    others = {reader for reader in readers if reader is None or reader.op not in _ANY_STRIDES} - {
+        node
+    }
     if None not in others and len(others) <= 1:
         places.setdefault(value, place)
 

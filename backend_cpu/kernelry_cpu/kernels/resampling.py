@@ -92,7 +92,7 @@ def _total(terms: Sequence[Vec], weights: Sequence[Vec]) -> Vec:
 
 
 def resample(program: Program, node: Node) -> View:
-    """A Resample or a GatherV2. The host checks the indices: once if constant, else on each call."""
+    """A Resample or a GatherV2. The host checks the indices, once if they are constant."""
     x, indices, axis = program[node.inputs["x"]], node.inputs["indices"], node.attrs["axis"]
     given_shape, length, bits = x.shape, x.shape[axis], program.target.word_bits
     weighted = "weights" in node.inputs

@@ -1,14 +1,17 @@
-"""Resampling along one axis, which every format's image resizing comes down to."""
+"""Resampling along one axis, which every format's image resizing comes down to.
+
+Tables are asked for as functions of the old and the new length, since those may still be free.
+"""
 
 import operator
-from functools import reduce
+from collections.abc import Callable
+from functools import lru_cache, partial, reduce
 
-import numpy as np
-
-from kernelry.engine.dtypes import Array
+from kernelry.engine.dtypes import Array, int64
+from kernelry.engine.spec import Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
-from kernelry.ops.creation import asarray
+from kernelry.graph.length_tensors import table
 from kernelry.ops.indexing import take
 from kernelry.ops.resampling import resample
 
@@ -16,26 +19,29 @@ from kernelry.ops.resampling import resample
 _MOST_TAPS = 4
 
 
-def resample_axis(x: Tensor, axis: int, indices: Array, weights: Array | None = None) -> Tensor:
+def pick_along(x: Tensor, axis: int, count: int, sources: Callable[[int, int], Array]) -> Tensor:
+    """Output j along `axis` is entry `sources(length, count)[j]` of `x`."""
+    return take(x, table(sources, (x.shape[axis], count), Spec((count,), int64)), axis=axis)
+
+
+def blend_along(
+    x: Tensor, axis: int, count: int, taps: int, tables: Callable[[int, int], tuple[Array, Array]]
+) -> Tensor:
     """Output j along `axis` is the sum over taps t of `weights[t, j] * x[indices[t, j]]`.
 
-    Without `weights` there is one tap, and `x` may have any dtype. With them it must be a float.
+    `tables(length, count)` gives the indices and the weights. `x` must be a float.
     """
-    axis %= x.ndim
-    taps = np.asarray(indices, np.int64)
-    if weights is None:
-        (only,) = taps
-        return x if np.array_equal(only, np.arange(x.shape[axis])) else take(x, only, axis=axis)
-    factors = np.asarray(weights, x.dtype)
-    used = factors.any(axis=1)
-    if used.sum() == 1 and (factors[used] == 1).all():
-        return resample_axis(x, axis, taps[used])
-    if used.any():
-        taps, factors = taps[used], factors[used]
-    count_steps(len(taps) // _MOST_TAPS)
-    terms = (
-        resample(x, asarray(taps[t : t + _MOST_TAPS]), asarray(factors[t : t + _MOST_TAPS]), axis)
-        for t in range(0, len(taps), _MOST_TAPS)
-    )
-    total: Tensor = reduce(operator.add, terms)
+    count_steps(taps // _MOST_TAPS)
+    tables, lengths = lru_cache(maxsize=1)(tables), (x.shape[axis], count)
+
+    def part(which: int, first: int, length: int, count: int) -> Array:
+        return tables(length, count)[which][first : first + _MOST_TAPS]
+
+    def term(first: int) -> Tensor:
+        shape = (min(taps - first, _MOST_TAPS), count)
+        indices = table(partial(part, 0, first), lengths, Spec(shape, int64))
+        weights = table(partial(part, 1, first), lengths, Spec(shape, x.dtype))
+        return resample(x, indices, weights, axis)
+
+    total: Tensor = reduce(operator.add, map(term, range(0, taps, _MOST_TAPS)))
     return total

@@ -1,6 +1,6 @@
 """Tensors of shapes with free lengths, and the arithmetic on them that exporters spell out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from kernelry.engine.backends import get_backend
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dtypes import Array, DType
-from kernelry.engine.lengths import Length, has_lengths, lengths_in
+from kernelry.engine.lengths import Length, has_lengths, lengths_in, with_numbers
 from kernelry.engine.routing import Request
 from kernelry.engine.spec import Inputs, Shape, Spec, each_input, map_inputs
 from kernelry.engine.storage import Storage
@@ -30,6 +30,31 @@ class Lengths(Storage):
     def fetch(self) -> Array:
         next(lengths_in(tuple(self.items.flat))).tape.give_up()
 
+    def filled(self, numbers: Sequence[int]) -> Array:
+        """The data, given the numbers in the tape's slots."""
+        items = with_numbers(tuple(self.items.flat), numbers)
+        return np.array(items, self.spec.dtype).reshape(self.spec.shape)
+
+
+class Table(Lengths):
+    """An array that a function makes from the lengths in `items`."""
+
+    __slots__ = ("_make",)
+
+    def __init__(self, make: Callable[..., Array], lengths: Shape, spec: Spec) -> None:
+        super().__init__(np.fromiter(lengths, object), spec.dtype)
+        self._make, self.spec = make, spec
+
+    def filled(self, numbers: Sequence[int]) -> Array:
+        return np.asarray(self._make(*with_numbers(tuple(self.items), numbers)), self.spec.dtype)
+
+
+def table(make: Callable[..., Array], lengths: Shape, spec: Spec) -> Tensor:
+    """`make(*lengths)` as a tensor of `spec`. If some are free, it is made once they are known."""
+    if has_lengths(lengths):
+        return Tensor(Table(make, lengths, spec), get_backend())
+    return as_tensor("table", np.asarray(make(*lengths), spec.dtype))
+
 
 def shape_tensor(lengths: Shape, dtype: DType) -> Tensor:
     """A shape as a vector."""
@@ -39,7 +64,7 @@ def shape_tensor(lengths: Shape, dtype: DType) -> Tensor:
 def listed(x: Tensor) -> list[Any]:
     """All elements, as Python numbers."""
     storage = x._storage
-    return (storage.items if isinstance(storage, Lengths) else x.numpy()).ravel().tolist()
+    return (storage.items if type(storage) is Lengths else x.numpy()).ravel().tolist()
 
 
 def _tensor(items: Array, dtype: DType) -> Tensor:
@@ -97,4 +122,4 @@ def computed(request: Request, storages: Inputs) -> Tensor | None:
 
 
 def _items(storage: Storage) -> Array:
-    return storage.items if isinstance(storage, Lengths) else storage.read().astype(object)
+    return storage.items if type(storage) is Lengths else storage.read().astype(object)

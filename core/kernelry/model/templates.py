@@ -9,8 +9,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from kernelry.engine.lengths import NumberNeeded, Tape, has_lengths, with_numbers
 from kernelry.engine.routing import Request
 from kernelry.engine.spec import Inputs, Spec, each_input, map_inputs
@@ -112,7 +110,8 @@ class Template:
         }
         new = {value: Value(specs[key]) for value, key in self._spec_keys.items()}
         for value, storage in self._lengths.items():
-            new[value] = _constant(storage, numbers)
+            data = constants.interned(storage.filled(numbers))
+            new[value] = Value(data.spec, data)
 
         def renamed(value: Value) -> Value:
             return new.get(value, value)
@@ -130,11 +129,6 @@ class Template:
                 )
         given = [new[value] for value in self._graph.inputs if value not in self._lengths]
         return Graph(given, rewriter.nodes, [*map(renamed, self._graph.outputs)])
-
-
-def _constant(storage: Lengths, numbers: Sequence[int]) -> Value:
-    array = np.array(with_numbers(tuple(storage.items.flat), numbers), storage.spec.dtype)
-    return Value(storage.spec, constants.interned(array.reshape(storage.spec.shape)))
 
 
 class Templates:

@@ -152,9 +152,27 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         if any(pair) and not y.shape[axis]:
             raise ShapeError(f"pad: axis {axis} of x {y.shape} is empty. Use mode 'constant'.")
         if any(pair):
-            sources = np.pad(np.arange(y.shape[axis]), pair, mode)  # type: ignore[call-overload]
-            y = take(y, sources, axis=axis)
+            y = _with_borders(y, axis, pair, mode)
     return y
+
+
+def _with_borders(x: Tensor, axis: int, widths: tuple[int, int], mode: Any) -> Tensor:
+    """Joined from slices where that can be, since a backend may then leave `x` where it is."""
+    length, skipped = x.shape[axis], int(mode == "reflect")
+    if mode != "edge" and max(widths) + skipped > length:
+        return take(x, np.pad(np.arange(length), widths, mode), axis=axis)
+
+    def border(width: int, leads: bool) -> Tensor:
+        if mode == "edge":
+            end = along(x, axis, slice(1) if leads else slice(-1, None))
+            return broadcast_to(end, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+        if mode == "wrap":
+            return along(x, axis, slice(-width, None) if leads else slice(width))
+        first = width + skipped - 1 - length if leads else -1 - skipped
+        return along(x, axis, slice(first, first - width, -1))
+
+    parts = [border(widths[0], leads=True), x] if widths[0] else [x]
+    return concat([*parts, border(widths[1], leads=False)] if widths[1] else parts, axis=axis)
 
 
 def tril(x: Any, /, *, k: int = 0) -> Tensor:

@@ -3,7 +3,7 @@
 A value is carried as another value and the permutation that is still to be applied to it.
 """
 
-from kernelry.engine.spec import Attrs, Shape, map_inputs
+from kernelry.engine.spec import Attrs, Inputs, Shape, each_input, map_inputs
 from kernelry.graph.analysis.axes import VIEWS, Axes, axis_map
 from kernelry.graph.analysis.regrouping import regrouping
 from kernelry.graph.ir import Graph, Node, Value
@@ -19,7 +19,8 @@ from kernelry.ops.reduction import REDUCTIONS
 _LISTS_BY_AXIS = {
     "PadV2": ("paddings",),
     "Slice": ("begin", "size", "strides"),
-    **dict.fromkeys(("Concat", "Softmax", *REDUCTIONS), ()),
+    "BroadcastTo": ("shape",),
+    **dict.fromkeys(("Concat", "Softmax", "Resample", *REDUCTIONS), ()),
 }
 # The inputs that say what to pick along an axis, and have no layout of their own.
 _TABLES = ("indices", "weights")
@@ -41,14 +42,15 @@ def _count(graph: Graph) -> int:
 
 
 def _works_in_any_layout(node: Node) -> bool:
-    return node.op in ELEMENTWISE or node.op in _LISTS_BY_AXIS or _picks_along_an_axis(node)
+    if node.op == "GatherV2":
+        return len(node.inputs["indices"].shape) == 1
+    if node.op == "BroadcastTo":
+        return len(node.inputs["x"].shape) == len(node.output.shape)
+    return node.op in ELEMENTWISE or node.op in _LISTS_BY_AXIS
 
 
-def _picks_along_an_axis(node: Node) -> bool:
-    if node.op == "Resample":
-        return all(node.inputs[name].is_constant for name in _TABLES)
-    indices = node.inputs["indices"] if node.op == "GatherV2" else None
-    return indices is not None and indices.is_constant and len(indices.shape) == 1
+def _data(node: Node) -> Inputs:
+    return {name: x for name, x in node.inputs.items() if name not in _TABLES}
 
 
 def _values_before_transposes(graph: Graph) -> set[Value]:
@@ -74,6 +76,8 @@ class _Sinker:
         for node in graph.nodes:
             if node.op not in VIEWS and not _works_in_any_layout(node):
                 self._needed.update(node.operands())
+            elif "indices" in node.inputs:
+                self._needed.update(x for name, x in node.inputs.items() if name in _TABLES)
 
     def visit(self, node: Node, new: Rewriter) -> Value | None:
         if node.op == "Transpose":
@@ -88,8 +92,8 @@ class _Sinker:
             inputs = map_inputs(lambda x: self._view(x, _identity(len(x.shape)), new), node.inputs)
             return new.add(node.op, inputs, node.attrs)[0]
         inverse = _inverse(chosen)
-        data = {name: x for name, x in node.inputs.items() if name not in _TABLES}
-        inputs = {**node.inputs, **map_inputs(lambda x: self._view(x, inverse, new), data)}
+        inputs = map_inputs(new.renamed, node.inputs)
+        inputs |= map_inputs(lambda x: self._view(x, inverse, new), _data(node))
         (result,) = new.add(node.op, inputs, _permuted_attrs(node, chosen))
         if node.op in REDUCTIONS and not node.attrs["keep_dims"]:
             kept = [axis for i, axis in enumerate(chosen) if i not in node.attrs["axes"]]
@@ -120,13 +124,17 @@ class _Sinker:
     def _layout_for(self, node: Node, new: Rewriter) -> Axes | None:
         """The permutation to put off until after `node`, if that is likely to pay."""
         hopeful = node.output in self._hopeful or (self._hopeful and node.op in REDUCTIONS)
-        for x in node.operands():
+        data = list(each_input(_data(node)))
+        # Such a result is larger than its operand, as a rule, and so costs more to transpose.
+        if node.op in ("Resample", "BroadcastTo") and (node.output in self._needed or not hopeful):
+            return None
+        for x in data:
             if x in self._carried and (node.op not in ELEMENTWISE or x.shape == node.output.shape):
                 perm = self._carried[x][1]
                 inverse, uses = _inverse(perm), self._graph.consumers(x)
                 if hopeful or (
                     all(use is node for use in uses)
-                    and all(self._is_free(other, inverse, new) for other in node.operands())
+                    and all(self._is_free(other, inverse, new) for other in data)
                 ):
                     return perm
         return None

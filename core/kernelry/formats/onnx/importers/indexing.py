@@ -3,13 +3,11 @@
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
-
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints, per_axis
 from kernelry.formats.onnx.registry import imports
-from kernelry.ops import manipulation
+from kernelry.ops import arrangement, manipulation
 from kernelry.ops.arguments import normalize_axes, normalize_axis
 from kernelry.ops.indexing import take
 
@@ -112,7 +110,4 @@ def pad(
         fill = 0 if constant_value is None else constant_value
         x = manipulation.pad(x, widths, constant_values=fill)
     x = _sliced(x, crops) if crops else x
-    for axis, width in enumerate(widths):
-        if mode != "constant" and any(width):
-            x = take(x, np.pad(np.arange(x.shape[axis]), width, mode), axis=axis)
-    return x
+    return x if mode == "constant" else arrangement.pad(x, widths, mode)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints, wide
 from kernelry.formats.onnx.registry import imports
-from kernelry.formats.resampling import resample_axis
+from kernelry.formats.resampling import blend_along, pick_along
 from kernelry.ops.arguments import normalize_axes
 from kernelry.ops.creation import asarray, astype
 from kernelry.ops.elementwise import clip, where
@@ -70,33 +72,61 @@ def _sources(mode: str, length: int, count: int, scale: float, roi: Array) -> Ar
     return (at + 0.5) / factor - 0.5
 
 
-def _taps(
-    at: Array, length: int, cubic: float | None, stretch: float, exclude_outside: int
-) -> tuple[Array, Array]:
-    reach = math.ceil((1 if cubic is None else 2) * stretch)
-    indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.abs(indices - at.astype(np.float64)) / stretch
-    weights = np.maximum(1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
-    inside = np.clip(indices, 0, length - 1)
-    weights = weights * (inside == indices) if exclude_outside else weights
-    total = weights.sum(axis=0)
-    return inside, weights / np.where(total == 0, 1, total)
+@dataclass(frozen=True)
+class _Axis:
+    """How one axis is resized. The methods take its old and its new length."""
+
+    coordinates: str
+    # None if it follows from the lengths.
+    scale: float | None
+    region: Array
+
+    def factor(self, length: int, count: int) -> float:
+        return self.scale if self.scale is not None else count / length if length else 1.0
+
+    def sources(self, length: int, count: int) -> Array:
+        return _sources(self.coordinates, length, count, self.factor(length, count), self.region)
+
+    def nearest(self, rounding: str | None, length: int, count: int) -> Array:
+        rounding = rounding or ("ceil" if self.factor(length, count) < 1 else "floor")
+        return np.clip(_NEAREST[rounding](self.sources(length, count).astype(float)), 0, length - 1)
+
+    def taps(
+        self, cubic: float | None, stretch: float, exclude_outside: int, length: int, count: int
+    ) -> tuple[Array, Array]:
+        at, reach = self.sources(length, count), _reach(cubic, stretch)
+        indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+        distance = np.abs(indices - at.astype(np.float64)) / stretch
+        weights = np.maximum(1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
+        inside = np.clip(indices, 0, length - 1)
+        weights = weights * (inside == indices) if exclude_outside else weights
+        total = weights.sum(axis=0)
+        return inside, weights / np.where(total == 0, 1, total)
+
+
+def _reach(cubic: float | None, stretch: float) -> int:
+    return math.ceil((1 if cubic is None else 2) * stretch)
+
+
+def _scaled(length: int, scale: np.float32) -> int:
+    """In integers where that is the same, which a free length allows."""
+    times, over = float(scale).as_integer_ratio()
+    return length * times // over if length * times < 1 << 24 else int(scale * length)
 
 
 def _targets(
     lengths: Ints, scales: Tensor | None, sizes: Tensor | None, policy: str
-) -> list[tuple[int, float]]:
-    """Each axis's new length and its scale."""
+) -> list[tuple[int, float | None]]:
+    """Each axis's new length, and its scale unless that is the ratio of the lengths."""
     given = [x for x in (scales, sizes) if x is not None and x.size]
-    if len(given) != 1 or given[0].shape != (len(lengths),) or given[0].numpy().min() < 0:
+    if len(given) != 1 or given[0].shape != (len(lengths),) or min(ints(given[0])) < 0:
         raise ModelError(f"it needs either scales or sizes: {len(lengths)} positive numbers.")
     if given[0] is scales:
-        return [(int(s * n), float(s)) for s, n in zip(scales.numpy(), lengths, strict=True)]
-    pairs = zip(ints(given[0]), lengths, strict=True)
-    targets = [(size, size / n if n else 1.0) for size, n in pairs]
+        return [(_scaled(n, s), float(s)) for s, n in zip(scales.numpy(), lengths, strict=True)]
     if policy == "stretch":
-        return targets
-    scale = (min if policy == "not_larger" else max)(scale for _, scale in targets)
+        return [(size, None) for size in ints(given[0])]
+    ratios = [size / n if n else 1.0 for size, n in zip(ints(given[0]), lengths, strict=True)]
+    scale = (min if policy == "not_larger" else max)(ratios)
     return [(int(scale * n + 0.5), scale) for n in lengths]
 
 
@@ -138,20 +168,21 @@ def resize(
     y, outside = x if mode == "nearest" else wide(x), np.zeros((1,) * x.ndim, bool)
     # The last axis first: gathering along it is the slowest, so it should see the least data.
     for axis, (count, scale), region in [*zip(chosen, targets, regions, strict=True)][::-1]:
-        length = x.shape[axis]
-        if count == length and scale == 1 and tuple(region) == (0, 1):
+        length, how = x.shape[axis], _Axis(coordinate_transformation_mode, scale, region)
+        if count == length and scale in (1, None) and tuple(region) == (0, 1):
             continue
-        at = _sources(coordinate_transformation_mode, length, count, scale, region)
         if crops:
+            at = how.sources(length, count)
             beyond = (at < 0) | (at > length - 1)
             outside = outside | beyond.reshape(-1, *[1] * (x.ndim - axis - 1))
         if mode == "nearest":
-            nearest = _NEAREST[nearest_mode or ("ceil" if scale < 1 else "floor")](at.astype(float))
-            y = resample_axis(y, axis, np.clip(nearest, 0, length - 1)[None])
+            y = pick_along(y, axis, count, partial(how.nearest, nearest_mode))
         else:
             cubic = cubic_coeff_a if mode == "cubic" else None
-            stretch = 1 / scale if antialias and 0 < scale < 1 else 1
-            y = resample_axis(y, axis, *_taps(at, length, cubic, stretch, exclude_outside))
+            shrink = how.factor(length, count) if antialias else 1
+            stretch = 1 / shrink if 0 < shrink < 1 else 1
+            tables = partial(how.taps, cubic, stretch, exclude_outside)
+            y = blend_along(y, axis, count, 2 * _reach(cubic, stretch), tables)
     if y.dtype != x.dtype and x.dtype.kind in "iu":
         y = clip(round(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return astype(where(outside, extrapolation_value, y) if outside.any() else y, x.dtype)

@@ -1,6 +1,7 @@
 """Resizing and cropping images."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -9,7 +10,7 @@ from kernelry.engine import dtypes
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.resampling import resample_axis
+from kernelry.formats.resampling import blend_along, pick_along
 from kernelry.formats.tfjs.importers.operands import ints
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops.creation import arange, asarray
@@ -19,42 +20,46 @@ from kernelry.ops.manipulation import reshape
 from kernelry.ops.promotion import cast
 from kernelry.ops.rounding import trunc
 
-Sampler = Callable[[Tensor, int, Array, bool, bool], Tensor]
+
+def _places(aligned: bool, centred: bool, length: int, count: int) -> Array:
+    ends = aligned and count > 1
+    return (np.arange(count) + 0.5 * centred) * ((length - ends) / (count - ends))
 
 
-def _bilinear(x: Tensor, axis: int, places: Array, aligned: bool, centred: bool) -> Tensor:
-    last = x.shape[axis] - 1
-    places = np.clip(places - 0.5 * centred, 0, last)
+def _bilinear(aligned: bool, centred: bool, length: int, count: int) -> tuple[Array, Array]:
+    places = np.clip(_places(aligned, centred, length, count) - 0.5 * centred, 0, length - 1)
     below = np.floor(places).astype(np.int64)
-    taps, share = np.stack([below, np.minimum(below + 1, last)]), places - below
-    return resample_axis(x, axis, taps, np.stack([1 - share, share]))
+    share = places - below
+    return np.stack([below, np.minimum(below + 1, length - 1)]), np.stack([1 - share, share])
 
 
-def _nearest(x: Tensor, axis: int, places: Array, aligned: bool, centred: bool) -> Tensor:
-    nearest = np.minimum(np.floor(places + 0.5 * aligned), x.shape[axis] - 1)
-    return resample_axis(x, axis, nearest.astype(np.int64)[None])
+def _nearest(aligned: bool, centred: bool, length: int, count: int) -> Array:
+    return np.minimum(
+        np.floor(_places(aligned, centred, length, count) + 0.5 * aligned), length - 1
+    )
 
 
-def _import_resize(op: str, sample: Sampler) -> None:
+def _import_resize(op: str, smooth: bool) -> None:
     @imports(op)
     def resize(
         x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
     ) -> Tensor:
-        lengths = ints(size)
+        lengths, how = ints(size), (align_corners, half_pixel_centers)
         if x.ndim not in (3, 4) or len(lengths) != 2 or min(*lengths, *x.shape[-3:-1]) < 1:
             raise ModelError(f"images {x.shape} cannot be resized to {lengths}.")
-        y = cast(x, dtypes.float32) if sample is _bilinear else x
-        for axis, length in ((x.ndim - 2, lengths[1]), (x.ndim - 3, lengths[0])):
-            ends = align_corners and length > 1
-            ratio = (x.shape[axis] - ends) / (length - ends)
-            if length != x.shape[axis] or (align_corners and half_pixel_centers):
-                places = (np.arange(length) + 0.5 * half_pixel_centers) * ratio
-                y = sample(y, axis, places, align_corners, half_pixel_centers)
+        y = cast(x, dtypes.float32) if smooth else x
+        for axis, count in ((x.ndim - 2, lengths[1]), (x.ndim - 3, lengths[0])):
+            if count == x.shape[axis] and not all(how):
+                continue
+            if smooth:
+                y = blend_along(y, axis, count, 2, partial(_bilinear, *how))
+            else:
+                y = pick_along(y, axis, count, partial(_nearest, *how))
         return y
 
 
-_import_resize("ResizeBilinear", _bilinear)
-_import_resize("ResizeNearestNeighbor", _nearest)
+_import_resize("ResizeBilinear", smooth=True)
+_import_resize("ResizeNearestNeighbor", smooth=False)
 
 
 @imports("CropAndResize", only={"method": ("BILINEAR", "NEAREST")})
