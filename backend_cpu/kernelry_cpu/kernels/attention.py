@@ -14,8 +14,9 @@ from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.views import View, merged_axes
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
+from kernelry_cpu.simd.shuffles import transposed
 from kernelry_cpu.simd.targets import LINE_FLOATS, Tile
-from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec, transposed
+from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 
 # The queries whose scores are held at once.
 _BLOCK_ROWS = 24
@@ -85,7 +86,8 @@ class _Head:
             with f.loop(0, a.depth, f.lanes) as depth:
                 mask = (a.depth - depth.index).first_lanes() if self.kernel.ragged_depth else None
                 square = into + depth.index * self.width
-                for i, y in enumerate(transposed([(row + depth.index).load(mask) for row in rows])):
+                vectors = [(row + depth.index).load(mask) for row in rows]
+                for i, y in enumerate(transposed(vectors, f.lanes)):
                     (square + i * self.width).store(y)
 
     def pack_values(self) -> None:

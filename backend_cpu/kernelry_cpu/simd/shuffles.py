@@ -39,7 +39,7 @@ def _square_transposed(rows: list[Vec]) -> list[Vec]:
         low = [lanes + i - half if i & half else i for i in range(lanes)]
         for r in (r for r in range(lanes) if not r & half):
             a, b = rows[r], rows[r + half]
-            rows[r], rows[r + half] = _shuffled(a, b, low), _shuffled(a, b, [i + half for i in low])
+            rows[r], rows[r + half] = a.shuffled(b, low), a.shuffled(b, [i + half for i in low])
         half //= 2
     return rows
 
@@ -52,10 +52,5 @@ def _picked(vectors: Sequence[Vec], positions: Sequence[int]) -> Vec:
         for lane, position in enumerate(positions):
             if position // lanes == number:
                 order[lane] = lanes + position % lanes
-        result, order = _shuffled(result, vector, order), list(range(lanes))
+        result, order = result.shuffled(vector, order), list(range(lanes))
     return result
-
-
-def _shuffled(a: Vec, b: Vec, order: Sequence[int]) -> Vec:
-    lanes = ", ".join(f"i32 {lane}" for lane in order)
-    return a.f.emit(Vec, a.type, f"shufflevector {a}, {b}, <{len(order)} x i32> <{lanes}>")

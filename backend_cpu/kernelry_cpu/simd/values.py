@@ -1,7 +1,7 @@
 """The values of generated code. Python's operators on them emit instructions."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
@@ -304,18 +304,3 @@ class Vec(Value):
             order = (lane ^ distance for lane in range(self.f.lanes))
             result, distance = combine(result, result.shuffled(result, order)), distance // 2
         return result
-
-
-def transposed(rows: Sequence[Vec]) -> list[Vec]:
-    """The columns of a square with a vector for each row."""
-    square, lanes, distance = list(rows), len(rows), len(rows) // 2
-    while distance:
-        # Each round swaps the blocks of this size that lie off the diagonal.
-        first = [lanes + i - distance if i & distance else i for i in range(lanes)]
-        second = [lanes + i if i & distance else i + distance for i in range(lanes)]
-        for i in range(lanes):
-            if not i & distance:
-                a, b = square[i], square[i + distance]
-                square[i], square[i + distance] = a.shuffled(b, first), a.shuffled(b, second)
-        distance //= 2
-    return square
