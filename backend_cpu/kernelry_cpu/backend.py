@@ -1,6 +1,7 @@
 """The `cpu` backend: generated SIMD kernels for plans and large calls, NumPy for the rest."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import kernelry as kr
@@ -9,7 +10,7 @@ from kernelry.graph import Graph, Node, Value
 from kernelry_cpu import native_code
 from kernelry_cpu.executable import Executable
 from kernelry_cpu.impl import HostBackend
-from kernelry_cpu.kernels.binding import BoundProgram, EagerPrograms
+from kernelry_cpu.kernels.binding import BoundProgram, EagerPrograms, packing_meanwhile
 from kernelry_cpu.kernels.lowering import HEADS, can_lower, lower
 from kernelry_cpu.simd.targets import NATIVE_TARGETS
 
@@ -45,7 +46,10 @@ class CpuBackend(HostBackend):
         assert target is not None
         program = lower(graph, target, kr.flags.num_threads, weights)
         shapes = [value.shape for value in graph.outputs]
-        return BoundProgram(Executable(program, shapes), graph, self)
+        compiles = program.threads > 1 and not all(map(native_code.is_loaded, program.kernels()))
+        with packing_meanwhile(program, self.upload) if compiles else nullcontext():
+            executable = Executable(program, shapes)
+        return BoundProgram(executable, graph, self)
 
 
 def _is_worth_generated_code(call: kr.Call) -> bool:

@@ -1,6 +1,7 @@
 """Compiling generated code for this machine, and loading it into this process."""
 
 from functools import cache, lru_cache
+from weakref import WeakValueDictionary
 
 from kernelry_cpu.code_cache import cached_object
 from kernelry_cpu.simd.compiler import Machine, compile_object, llvm, llvm_lock
@@ -63,6 +64,15 @@ class Code:
             self.address: int = self._engine.get_function_address(ENTRY)
 
 
+# Plans keep code alive that the cache has dropped.
+_loaded = WeakValueDictionary[Kernel | ThreadedRunner, Code]()
+
+
 @lru_cache(maxsize=512)
 def load(generated: Kernel | ThreadedRunner) -> Code:
-    return Code(generated)
+    code = _loaded[generated] = _loaded.get(generated) or Code(generated)
+    return code
+
+
+def is_loaded(kernel: Kernel) -> bool:
+    return kernel in _loaded

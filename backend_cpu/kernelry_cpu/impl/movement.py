@@ -10,6 +10,8 @@ import kernelry as kr
 from kernelry_cpu.impl.backend import Array, implements, widened
 
 Ints = tuple[int, ...]
+# A transpose of this many elements, which gathers from this many bytes apart, goes in strips.
+_LARGE, _FAR_APART, _STRIP = 1 << 17, 1024, 16
 
 
 @implements("Reshape")
@@ -19,7 +21,14 @@ def reshape(x: Array, shape: Ints) -> Array:
 
 @implements("Transpose")
 def transpose(x: Array, perm: Ints) -> Array:
-    return x.transpose(perm)
+    moved = x.transpose(perm)
+    if x.size < _LARGE or moved.strides[-1] < _FAR_APART:
+        return moved
+    # NumPy reads a whole line of the result before it returns to any cache line of the source.
+    y = np.empty(moved.shape, x.dtype)
+    for start in range(0, y.shape[-1], _STRIP):
+        y[..., start : start + _STRIP] = moved[..., start : start + _STRIP]
+    return y
 
 
 @implements("BroadcastTo")

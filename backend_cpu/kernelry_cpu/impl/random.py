@@ -20,7 +20,7 @@ _ATANH_SERIES = [2 / (2 * k + 1) for k in range(11)]
 _SIN_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(12)]
 
 
-def _stream(key: Array, use: int) -> np.random.Philox:
+def _stream(key: Array, use: int) -> "np.random.Philox":
     whole = int.from_bytes(key.astype("<u4").tobytes(), "little")
     return np.random.Philox(key=whole, counter=use << 192)
 

@@ -1,18 +1,25 @@
 """Connecting a program to its data, for a plan or for eager calls, on any runtime."""
 
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from typing import Any, Protocol
 
 import numpy as np
 
 import kernelry as kr
 from kernelry.graph import Graph, Node, Value
-from kernelry_cpu.kernels.views import Buffer
+from kernelry_cpu.kernels.program import Program
+from kernelry_cpu.kernels.views import Buffer, View
 
 Handles = tuple[Any, ...]
+Upload = Callable[[Any], Any]
 # The inputs that an eager call lays out once, and keeps with their tensor.
 _WEIGHT_NAMES = ("b", "filter", "indices")
 _MAX_EAGER_PROGRAMS = 512
+# In floats of weights.
+_WORTH_A_THREAD = 1 << 21
 
 
 class Runtime(Protocol):
@@ -32,6 +39,8 @@ class Runtime(Protocol):
 class BoundProgram:
     """A loaded program with its constants in place: a function of its inputs' handles."""
 
+    gives_new_arrays = True
+
     def __init__(self, runtime: Runtime, graph: Graph, backend: kr.Backend) -> None:
         self._runtime, self._backend = runtime, backend
         self._upload = upload = backend.upload
@@ -41,17 +50,18 @@ class BoundProgram:
         self._inputs: list[tuple[int, int]] = []
         self._constants = []
         self._addresses = [0] * len(runtime.given)
-        for slot, buffer in enumerate(runtime.given):
+        for slot, buffer in _largest_first(runtime.given):
             if buffer.value in positions:
                 self._inputs.append((slot, positions[buffer.value]))
                 continue
             literal = buffer.literal
-            handle = self._handle(buffer, buffer.value) if literal is None else upload(literal)
+            handle = _handle(buffer, buffer.value, upload) if literal is None else upload(literal)
             self._constants.append(handle)
             self._addresses[slot] = runtime.address_of(handle)
 
     def __call__(self, *inputs: Any) -> Handles:
-        return self._results(self._runtime.run(*self._bind(self._converted(inputs))))
+        results = self._runtime.run(*self._bind(self._converted(inputs)))
+        return self._results(results) if self._truths else results
 
     def timed(self, *inputs: Any) -> tuple[Handles, list[tuple[str, float]]]:
         results, seconds = self._runtime.timed(*self._bind(self._converted(inputs)))
@@ -78,7 +88,7 @@ class BoundProgram:
 
     def on_operands(self, operands: Sequence[Any]) -> Handles:
         given = self._runtime.given
-        handles = [self._handle(given[slot], operands[at]) for slot, at in self._inputs]
+        handles = [_handle(given[slot], operands[at], self._upload) for slot, at in self._inputs]
         return self._runtime.run(*self._bind(handles))
 
     def _bind(self, handles: list[Any]) -> tuple[list[int], object]:
@@ -87,17 +97,48 @@ class BoundProgram:
             addresses[slot] = self._runtime.address_of(handle)
         return addresses, (self, handles)
 
-    def _handle(self, buffer: Buffer, source: Any) -> Any:
-        """`source` is the constant Value, or the kernel's operand, that `buffer` stands for."""
-        if buffer.layout is None:
-            return source.data
-        key, convert = buffer.layout
 
-        def make() -> Any:
-            array: Any = source.constant if isinstance(source, Value) else source.numpy()
-            return self._upload(convert(array))
+def _largest_first(buffers: list[Buffer]) -> list[tuple[int, Buffer]]:
+    """Each with its place. Packing takes temporaries, which later weights can then reuse."""
+    return sorted(enumerate(buffers), key=lambda pair: -pair[1].size)
 
-        return source.cached(key, make)
+
+def _handle(buffer: Buffer, source: Any, upload: Upload) -> Any:
+    """`source` is the constant Value, or the kernel's operand, that `buffer` stands for."""
+    if buffer.layout is None:
+        return source.data
+    key, convert = buffer.layout
+
+    def make() -> Any:
+        return upload(convert(source.constant if isinstance(source, Value) else source.numpy()))
+
+    return source.cached(key, make)
+
+
+@contextmanager
+def packing_meanwhile(program: Program, upload: Upload) -> Iterator[None]:
+    """Pack the program's weights on another thread. Both NumPy and LLVM release the GIL."""
+    used = {x.buffer: None for step in program.steps for x in step.arguments if isinstance(x, View)}
+    weights = [buffer for buffer in used if buffer.layout and buffer.value.is_constant]
+    done = threading.Event()
+
+    def pack() -> None:
+        # Whatever is left, or fails, is for BoundProgram to do or to report.
+        with suppress(Exception):
+            for _, buffer in _largest_first(weights):
+                if not done.is_set():
+                    _handle(buffer, buffer.value, upload)
+
+    thread = threading.Thread(target=copy_context().run, args=[pack], name="kernelry-packing")
+    with suppress(RuntimeError):
+        if sum(buffer.size for buffer in weights) >= _WORTH_A_THREAD:
+            thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if thread.is_alive():
+            thread.join()
 
 
 class EagerPrograms:

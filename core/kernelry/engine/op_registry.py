@@ -13,7 +13,7 @@ from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeErro
 from kernelry.engine.lengths import Length, integer
 from kernelry.engine.spec import Attrs, Inputs, Spec
 
-Samples = Callable[[np.random.Generator], Iterable[tuple[Inputs, Attrs]]]
+Samples = Callable[["np.random.Generator"], Iterable[tuple[Inputs, Attrs]]]
 SCALINGS = ("linear", "positive")
 _MAX_RANK = 64  # NumPy's
 

@@ -16,6 +16,11 @@ from kernelry.engine.tensor import Tensor
 
 def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...]) -> list[Storage]:
     """Storage for `result`: a sequence with one handle for each spec."""
+    if device.host_memory and type(result) is tuple and len(result) == len(specs) == 1:
+        (y,), (spec,) = result, specs
+        if type(y) is np.ndarray and (y.shape, y.dtype) == spec and y.flags.c_contiguous:
+            y.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long
+            return [Storage(spec, y.view())]
     who = f"{name} on {device.name!r}"
     if not isinstance(result, tuple | list) or len(result) != len(specs):
         raise BackendError(f"{who} must return a tuple of {len(specs)} handles.")

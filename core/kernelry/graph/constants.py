@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from contextvars import Context
 from functools import lru_cache
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import numpy as np
 
@@ -43,11 +43,11 @@ class Folded(Storage):
     def __init__(self, spec: Spec, op: str, inputs: Inputs, attrs: Attrs, index: int) -> None:
         super().__init__(spec, None)
         self.op, self.inputs, self.attrs, self.index = op, inputs, attrs, index
-        # How many recipes start from this one. One that several share is kept once computed.
-        self.readers = 0
+        # The live recipes that start from this one. One that several share is kept once computed.
+        self.readers: set[ref[Folded]] = set()
         for source in set(each_input(inputs)):
             if isinstance(source, Folded) and index == 0:
-                source.readers += 1
+                source.readers.add(ref(self, source.readers.discard))
 
     def peek(self) -> Array:
         # Whoever peeks makes a copy of their own, so a large result would only double it.
@@ -154,7 +154,7 @@ def _evaluate(root: Folded) -> Array:
         for step in order:
             tensors = map_inputs(lambda s: Tensor(known.get(s, s), _BACKEND), step.inputs)
             known[step] = as_tuple(dispatch(step.op, tensors, step.attrs))[step.index]._storage
-            if step.spec.size <= SMALL or step.readers > 1:
+            if step.spec.size <= SMALL or len(step.readers) > 1:
                 step.host = known[step].read()
             uses.subtract(each_input(step.inputs))
             for source in each_input(step.inputs):

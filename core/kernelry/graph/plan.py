@@ -1,6 +1,7 @@
 """A graph made ready to run on the current backend."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -26,7 +27,7 @@ from kernelry.engine.scope import current_scope
 from kernelry.engine.spec import map_inputs
 from kernelry.engine.tensor import Tensor
 from kernelry.engine.views import stage_views
-from kernelry.graph.ir import Compiled, Graph, Node, Schedule
+from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.remove_dead import remove_dead
 from kernelry.graph.tracing import Trace
@@ -38,10 +39,29 @@ class Plan:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._schedule = Schedule(graph, list(_steps(graph, current_device())))
+        steps = list(_steps(graph, current_device()))
+        self.run: Callable[[Sequence[Tensor]], list[Tensor]] = Schedule(graph, steps).run
+        if len(steps) == 1 and isinstance(only := steps[0], Compiled):
+            ends = (only.graph.inputs, only.outputs)
+            if isinstance(only.function, _CompiledRun) and ends == (graph.inputs, graph.outputs):
+                self.run = only.function
+        # For each output, whether nothing else can refer to its memory.
+        self.unshared = _unshared(graph, steps)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return self._schedule.run(inputs)
+        return self.run(inputs)
+
+
+def _unshared(graph: Graph, steps: Sequence[Node | Compiled]) -> list[bool]:
+    """A step that gives no new arrays may give a view of anything that it reads."""
+    new: set[Value] = set()
+    for step in steps:
+        if isinstance(step, Compiled) and getattr(step.function, "gives_new_arrays", False):
+            new.update(step.outputs)
+        else:
+            new.difference_update(step.operands())
+    counts = Counter(graph.outputs)
+    return [value in new and counts[value] == 1 for value in graph.outputs]
 
 
 def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
@@ -105,7 +125,13 @@ def _subgraph(graph: Graph, nodes: list[Node]) -> Graph:
     used = dict.fromkeys(value for node in nodes for value in node.operands())
     inputs = [v for v in used if not v.is_constant and graph.producer(v) not in inside]
     made = (value for node in nodes for value in node.outputs)
-    return Graph(inputs, nodes, [v for v in made if not inside.issuperset(graph.consumers(v))])
+    outputs = [v for v in made if not inside.issuperset(graph.consumers(v))]
+    # In the graph's own order where possible, so that a plan of one step need not sort them.
+    if len(inputs) == len(graph.inputs) and set(inputs) == set(graph.inputs):
+        inputs = list(graph.inputs)
+    if len(outputs) == len(graph.outputs) and set(outputs) == set(graph.outputs):
+        outputs = list(graph.outputs)
+    return Graph(inputs, nodes, outputs)
 
 
 class _CompiledRun:
@@ -121,25 +147,36 @@ class _CompiledRun:
                 if value._storage is not None:
                     value._storage.stage(device)
         self._function: Any = device.call(device.backend.compile, graph)
+        self.gives_new_arrays = device.host_memory and bool(
+            getattr(self._function, "gives_new_arrays", False)
+        )
 
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         device = self._device
-        stopwatch = None
         if current_scope().recorders:
-            stage_views(inputs, device)
-            stopwatch = Stopwatch(device)
+            return self._observed(inputs)
+        handles = [tensor._storage.handle_on(device) for tensor in inputs]
+        return device.call(lambda: self._adopted(self._function(*handles)))
+
+    def _adopted(self, results: Any) -> list[Tensor]:
+        storages = adopt_results("A compiled graph", self._device, results, self._specs)
+        return [Tensor(storage, self._device.name) for storage in storages]
+
+    def _observed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        device = self._device
+        stage_views(inputs, device)
+        stopwatch = Stopwatch(device)
         # A compiled function may offer `timed`, which also returns (kernel, seconds) a step.
-        timed = getattr(self._function, "timed", None) if stopwatch else None
+        timed = getattr(self._function, "timed", None)
         handles = [tensor._storage.handle_on(device) for tensor in inputs]
 
-        def run() -> tuple[list[Any], Any]:
+        def run() -> tuple[list[Tensor], Any]:
             results, steps = timed(*handles) if timed else (self._function(*handles), None)
-            return adopt_results("A compiled graph", device, results, self._specs), steps
+            return self._adopted(results), steps
 
-        storages, steps = device.call(run)
-        if stopwatch:
-            seconds, moved, start = stopwatch.stop()
-            for name, taken in steps or [(self._name, seconds)]:
-                report(Record(name, device.name, "native", "compiled", taken, moved, start))
-                moved, start = 0, start + taken
-        return [Tensor(storage, device.name) for storage in storages]
+        tensors, steps = device.call(run)
+        seconds, moved, start = stopwatch.stop()
+        for name, taken in steps or [(self._name, seconds)]:
+            report(Record(name, device.name, "native", "compiled", taken, moved, start))
+            moved, start = 0, start + taken
+        return tensors

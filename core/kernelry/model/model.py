@@ -57,8 +57,7 @@ class Model:
         bound = self._signature.bind(inputs, copy=bool(current_scope().interceptors))
         results = self._evaluate(*bound, wanted)
         try:
-            # Copied, since a result may be a view of an input, of a weight or of another result.
-            return {k: np.array(y._storage.peek()) for k, y in zip(wanted, results, strict=True)}
+            return dict(zip(wanted, map(_handed_over, *results), strict=True))
         except MODEL_FAULTS as error:  # a constant result is only computed now
             raise as_model_error(error) from error
 
@@ -74,7 +73,7 @@ class Model:
         for name in feeds.keys() & kwargs.keys():
             raise ModelError(f"The input {name!r} is given twice. {self._signature}")
         bound = self._signature.bind(feeds | kwargs, copy=True)
-        results = self._evaluate(*bound, self._output_names)
+        results, _ = self._evaluate(*bound, self._output_names)
         return results[0] if len(results) == 1 else tuple(results)
 
     def trace(self, inputs: Mapping[str, Any]) -> Graph:
@@ -112,7 +111,8 @@ class Model:
 
     def _evaluate(
         self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...]
-    ) -> list[Tensor]:
+    ) -> tuple[list[Tensor], Sequence[bool]]:
+        """The results, and which of them share their memory with nothing."""
         if self._backend is not None and self._backend != get_backend():
             with changed(backend=self._backend):
                 return self._evaluate(names, tensors, wanted)
@@ -122,7 +122,7 @@ class Model:
             stage = self._first_stage(names, tensors, wanted, compiled)
             while stage.pause is not None:
                 stage, tensors = self._next_stage(stage.pause, stage.run(tensors), compiled)
-            return stage.run(tensors)
+            return stage.run(tensors), stage.unshared
         except ModelError:
             raise
         except MODEL_FAULTS as error:
@@ -140,7 +140,6 @@ class Model:
         self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...], compiled: bool
     ) -> Stage:
         specs = tuple([tensor._storage.spec for tensor in tensors])
-
         build = partial(self._new_stage, names, tensors, wanted, compiled)
         return self._first_stages.get((names, specs, wanted, compiled), build)
 
@@ -209,6 +208,18 @@ class Model:
         return (
             f"<Model of {', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}>"
         )
+
+
+def _handed_over(result: Tensor, unshared: bool) -> Array:
+    """An array for the caller to keep and to write to."""
+    storage = result._storage
+    if not (unshared or storage.only_on_device):
+        return np.array(storage.peek())  # it may be a view of an input, a weight or another result
+    array = storage.read() if unshared else storage.fetch()
+    if isinstance(array.base, np.ndarray):
+        array.base.setflags(write=True)
+    array.setflags(write=True)
+    return array
 
 
 def _names(outputs: Any) -> tuple[str, ...]:

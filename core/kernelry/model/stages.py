@@ -66,6 +66,8 @@ class Stage:
     graph: Graph
     run: Runner
     pause: Pause | None
+    # For each result, whether nothing else can refer to its memory.
+    unshared: Sequence[bool]
 
 
 class _StepTrace(Trace):
@@ -81,7 +83,10 @@ class _StepTrace(Trace):
 
 def stage_of(graph: Graph, compiled: bool, pause: Pause | None = None) -> Stage:
     """Uncompiled, it runs op by op."""
-    return Stage(graph, Plan(graph) if compiled else Schedule(graph, graph.nodes).run, pause)
+    if not compiled:
+        return Stage(graph, Schedule(graph, graph.nodes).run, pause, [False] * len(graph.outputs))
+    plan = Plan(graph)
+    return Stage(graph, plan.run, pause, plan.unshared)
 
 
 def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -> Stage:

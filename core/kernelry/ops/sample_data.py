@@ -1,13 +1,14 @@
 """Arrays for the ops' conformance samples."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.spec import Shape
 
-Rng = np.random.Generator
+# Quoted, since `import kernelry` should not pay for numpy.random.
+Rng: TypeAlias = "np.random.Generator"
 EXTREMES = (np.nan, np.inf, -np.inf, 0.0, -0.0, 1e9, -1e9, 6.0, 100.0, -100.0, 1e-6, -1e-6)
 
 
