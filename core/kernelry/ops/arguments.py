@@ -28,6 +28,8 @@ def integers(op: str, name: str, given: Any) -> tuple[int, ...]:
 
 
 def real_number(op: str, name: str, given: Any) -> float:
+    if type(given) is float:
+        return given
     is_0d = isinstance(given, Tensor | np.ndarray) and given.ndim == 0
     if isinstance(given, numbers.Real) or (is_0d and given.dtype.kind in "biuf"):
         with suppress(OverflowError):

@@ -1,10 +1,9 @@
 """The bias and activation that follow the product in a fused kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, product
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -45,8 +44,7 @@ DEFAULT_ATTRS: Attrs = {"activation": "linear", "leakyrelu_alpha": 0.2}
 OperandGradient: TypeAlias = Callable[[Tensor, Tensor, Tensor, Attrs], Tensor]
 
 
-@dataclass(frozen=True)
-class Epilogue:
+class Epilogue(NamedTuple):
     bias: Tensor | None = None
     activation: str = "linear"
     prelu_weights: Tensor | None = None
@@ -86,6 +84,9 @@ class Epilogue:
         The kernel takes parameters that vary only along the channel axis `axis`, along which
         1-D parameters lie.
         """
+        plain = axis is not None and (self.bias is None or self.bias.shape == (shape[axis],))
+        if plain and self.prelu_weights is None:
+            return self, _NOTHING
         aligned, vectors = {}, {}
         for name, x in self.inputs.items():
             own = x.shape
@@ -102,7 +103,7 @@ class Epilogue:
                 flat = operand_as(x, (x.size,))
                 vectors[name] = flat if x.size == shape[axis] else broadcast_to(flat, shape[axis])
         if len(vectors) == len(aligned):
-            return self._with(vectors), Epilogue()
+            return self._with(vectors), _NOTHING
         inside = {"bias": vectors["bias"]} if "bias" in vectors else {}
         rest = {name: operand_as(*pair) for name, pair in aligned.items() if name not in inside}
         return Epilogue(**inside), self._with(rest)  # type: ignore[arg-type]
@@ -110,6 +111,9 @@ class Epilogue:
     def _with(self, parameters: dict[str, Tensor]) -> "Epilogue":
         bias, weights = map(parameters.get, PARAMETERS)
         return Epilogue(bias, self.activation, weights, self.leakyrelu_alpha)
+
+
+_NOTHING = Epilogue()
 
 
 def declare_product(

@@ -53,6 +53,10 @@ def fused_matmul(
 
 def _as_batches(op: str, a: Tensor, b: Tensor, attrs: Attrs) -> tuple[dict[str, Tensor], Shape]:
     """The operands at rank 3, and the shape that their product has for the caller."""
+    if a.ndim == b.ndim == 2:
+        left, right = a.shape, b.shape
+        size = _product_size(op, left, right, left, right, attrs)
+        return {"a": operand_as(a, (1, *left)), "b": operand_as(b, (1, *right))}, size
     if a.ndim == 0 or b.ndim == 0:
         raise ShapeError(
             f"{op}: a {a.shape} and b {b.shape} must each have an axis. "

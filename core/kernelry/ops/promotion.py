@@ -60,6 +60,9 @@ def common_dtype(op: str, strong: set[DType], numbers: list[Any], inexact: bool 
 def promote_named(op: str, required: Inputs, **optional: Any) -> dict[str, Tensor]:
     """`promote` for the inputs of a kernel that computes a new array. None means absent."""
     present = {**required, **{name: x for name, x in optional.items() if x is not None}}
+    kinds = {type(x) is Tensor and x._storage.spec.dtype.char for x in present.values()}
+    if len(kinds) == 1 and False not in kinds:
+        return present
     return dict(zip(present, promote(op, *(lend(op, x) for x in present.values())), strict=True))
 
 
