@@ -146,7 +146,7 @@ class _Head:
             self._multiply(count, lambda row: self.q[first + row], panel, a.depth, unroll, store)
 
     def weigh(self, first: Int, count: Int) -> None:
-        f, a = self.f, self.a
+        f = self.f
         # In two loops, so that one row's powers need not wait for its largest score.
         with f.loop(0, count) as row:
             top = self._finish_scores(self.scores[row.index], first + row.index)
