@@ -1,4 +1,4 @@
-"""Layers that enlarge or pad an image, at sizes that change from call to call."""
+"""Layers that enlarge, pad or normalize an image, at sizes that change from call to call."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,8 @@ WEIGHTS = {
     "scales": np.float32([1, 1, 2, 1.5]),
     "front": [1, 19],
     "extra": [7, 4],
+    "one_group": [0, 1, -1],
+    "gain": floats(1),
     "two": [2],
     "four": [4],
     "pads": [0, 0, 2, 0, 0, 0, 1, 3],
@@ -31,6 +33,11 @@ LAYERS = {
         b = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(a, , , sizes)""",
     "reflect": 'b = Pad<mode="reflect">(a, pads)',
     "edge": 'b = Pad<mode="edge">(a, pads)',
+    "group norm": """
+        groups = Reshape(a, one_group)
+        normal = InstanceNormalization(groups, gain, gain)
+        shape = Shape(a)
+        b = Reshape(normal, shape)""",
     "blocks": "b = ConvTranspose<strides=[2, 2]>(a, w2)",
     "overlapping": "b = ConvTranspose<strides=[2, 2], pads=[1, 1, 1, 1]>(a, w4)",
     "uneven": "b = ConvTranspose<strides=[2, 2], pads=[1, 1, 0, 0]>(a, w3)",

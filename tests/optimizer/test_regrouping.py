@@ -17,6 +17,17 @@ def regrouped(x, split, perm, shape):
     return kr.reshape(kr.permute_dims(kr.reshape(x, split), perm), shape)
 
 
+def by_group(y, function, shape=(2, 3, -1)):
+    return kr.reshape(function(kr.reshape(y, shape)), y.shape)
+
+
+def spread(groups):
+    axes = tuple(range(2, groups.ndim))
+    return groups / (
+        kr.max(groups, axis=axes, keepdims=True) - kr.min(groups, axis=axes, keepdims=True)
+    )
+
+
 # What lies between two convolutions, of y [2, 12, 3, 5], and the transposes that it needs.
 BETWEEN = {
     "as a signal": (lambda y: kr.reshape(kr.tanh(kr.reshape(y, (2, 12, 15))), (2, 12, 1, 15)), 0),
@@ -24,9 +35,17 @@ BETWEEN = {
         lambda y: kr.reshape(kr.nn.softmax(kr.reshape(y, (2, 3, 4, 15)), axis=2), y.shape),
         0,
     ),
+    "group norm": (lambda y: by_group(y, lambda g: kr.nn.layer_norm(g) * normal(3, 1) + 1), 0),
+    "groups of rank five": (lambda y: by_group(y, spread, (2, 3, 4, 3, 5)), 0),
+    "a scale within each group": (lambda y: by_group(y, lambda g: spread(g) * normal(60)), 2),
+    "groups across channels": (lambda y: by_group(y, spread, (2, 5, -1)), 2),
     "channel shuffle": (lambda y: regrouped(y, (2, 2, 6, 3, 5), (0, 2, 1, 3, 4), y.shape), 1),
     "pixel shuffle": (
         lambda y: regrouped(y, (2, 3, 2, 2, 3, 5), (0, 1, 4, 2, 5, 3), (2, 3, 6, 10)),
+        1,
+    ),
+    "group norm of a channel shuffle": (
+        lambda y: by_group(regrouped(y, (2, 2, 6, 3, 5), (0, 2, 1, 3, 4), y.shape), spread),
         1,
     ),
     "channels mixed with pixels": (lambda y: kr.reshape(kr.tanh(y), (2, 9, 4, 5)), 2),

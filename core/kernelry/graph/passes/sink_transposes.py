@@ -9,6 +9,7 @@ from kernelry.graph.analysis.regrouping import regrouping
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.fold_flattening import fold_flattening
+from kernelry.graph.passes.unflatten_groups import unflatten_groups
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.ops.arguments import with_rank
 from kernelry.ops.elementwise import ELEMENTWISE
@@ -30,6 +31,7 @@ def sink_transposes(graph: Graph) -> Graph:
     graph = fold_constants(graph)
     if not (before := _count(graph)):
         return graph
+    graph = unflatten_groups(graph)
     sunk = fold_flattening(rewrite(graph, _Sinker(graph, _values_before_transposes(graph)).visit))
     if _count(sunk) <= before:
         return sunk
