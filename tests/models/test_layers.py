@@ -121,6 +121,7 @@ CASES = [
     ),
     ("GatherND", [IMAGES, PLACES[..., :2]], {"batch_dims": 1}),
     *(("TopK", [np.round(IMAGES), [4]], {"axis": 2, "largest": n, "outputs": 2}) for n in (0, 1)),
+    ("TopK", [np.round(floats(2, 1003, 3) * 3), [7]], {"axis": 1, "outputs": 2}),
     ("TopK", [IMAGES], {"k": 2, "opset": 9, "outputs": 2}),
     *(("Hardmax", [IMAGES], {"axis": 2, "opset": opset}) for opset in (11, 13)),
     ("Unique", [PLACES[0, :, :2, :1] // 2], {"axis": 0, "sorted": 0, "outputs": 4}),

@@ -9,6 +9,7 @@ import numpy as np
 from kernelry.engine.dtypes import Array, int64
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats import ranking
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import ints
 from kernelry.formats.onnx.registry import imports
@@ -49,7 +50,10 @@ def top_k(
     (count,), axis = ints(k), normalize_axis("TopK", axis, x.ndim)
     if not 0 <= count <= x.shape[axis]:
         raise ModelError(f"k is {count}, but axis {axis} of x {x.shape} has {x.shape[axis]}.")
-    indices = along(sorting.argsort(x, axis=axis, descending=bool(largest)), axis, slice(count))
+    if largest:
+        found = ranking.largest(moveaxis(x, axis, -1), count)
+        return [moveaxis(y, -1, axis) for y in found]
+    indices = along(sorting.argsort(x, axis=axis), axis, slice(count))
     return [sorting.take_along_axis(x, indices, axis=axis), indices]
 
 

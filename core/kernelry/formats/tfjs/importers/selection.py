@@ -7,17 +7,15 @@ import numpy as np
 from kernelry.engine import dtypes
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.ranking import largest
 from kernelry.formats.tfjs.importers.operands import matched, number
 from kernelry.formats.tfjs.registry import imports
-from kernelry.ops import reduction
-from kernelry.ops.arrangement import pad, stack
-from kernelry.ops.creation import arange, asarray
+from kernelry.ops.arrangement import stack
+from kernelry.ops.creation import asarray
 from kernelry.ops.indexing import take
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.sets import isin, unique_all
-from kernelry.ops.sorting import argsort, nonzero, searchsorted, sort, take_along_axis
-
-_MIN_BLOCK = 4
+from kernelry.ops.sorting import argsort, nonzero, searchsorted
 
 
 @imports("TopKV2", max_outputs=2)
@@ -25,26 +23,7 @@ def top_k(x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     count, length = int(number(k)), x.shape[-1]
     if not 0 <= count <= length:
         raise ModelError(f"k is {count}, but the last axis of {x.shape} has {length} entries.")
-    rows, shape = reshape(x, (math.prod(x.shape[:-1]), length)), (*x.shape[:-1], count)
-    block = math.isqrt(length // max(count, 1))
-    if block < _MIN_BLOCK or x.dtype.kind != "f" or not x.size * count:
-        values, indices = _leaders(rows, count)
-        return reshape(values, shape), reshape(indices, shape)
-    # The winners all lie in the blocks with the largest maxima, so only those are sorted.
-    if length % block:
-        rows = pad(rows, [(0, 0), (0, -length % block)], constant_values=-math.inf)
-    blocks, per_row = reshape(rows, (-1, block)), rows.shape[1] // block
-    maxima = reshape(reduction.max(blocks, axis=1), (-1, per_row))
-    best = sort(argsort(maxima, descending=True)[:, :count])
-    candidates = take(blocks, best + arange(len(rows))[:, None] * per_row, axis=0)
-    values, places = _leaders(reshape(candidates, (len(rows), -1)), count)
-    indices = take_along_axis(best, places // block) * block + places % block
-    return reshape(values, shape), reshape(indices, shape)
-
-
-def _leaders(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    order = argsort(rows, descending=True)[:, :count]
-    return take_along_axis(rows, order), order
+    return largest(x, count)
 
 
 def _import_bound(op: str, side: str) -> None:
