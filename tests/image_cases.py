@@ -112,11 +112,34 @@ def resizing(rng, channels):
     return both_ways(rng, [shape, (2, 2, 21, 5)], function)
 
 
+def group_norm(rng):
+    """Channels first and flattened by group, as exporters write it."""
+    scale = normal(rng, 3, 1)
+
+    def function(xp, x):
+        groups = xp.reshape(xp.permute_dims(x, (0, 3, 1, 2)), (2, 3, -1))
+        centred = groups - xp.mean(groups, axis=2, keepdims=True)
+        y = centred / xp.sqrt(xp.mean(centred * centred, axis=2, keepdims=True) + 1e-5) * scale
+        return xp.permute_dims(xp.reshape(y, (2, 21, 5, 3)), (0, 2, 3, 1))
+
+    return both_ways(rng, [(2, 5, 3, 21)], function)
+
+
 IMAGE_CASES = {
     **{name: partial(both_ways, shapes=walk[0], function=walk[1]) for name, walk in WALKS.items()},
     "branches": branches,
     "dense block": dense_block,
     "borders": borders,
+    "group norm": group_norm,
     "resizing": partial(resizing, channels=19),
     "resizing three channels": partial(resizing, channels=3),
+}
+# These are eager kernels, since a plan holds no integers.
+POSITION_CASES = {
+    "argmax of planes": partial(
+        both_ways, shapes=[(2, 5, 71)], function=lambda xp, x: xp.argmax(x, axis=1)
+    ),
+    "argmin of pixels": partial(
+        both_ways, shapes=[(37, 5)], function=lambda xp, x: xp.argmin(x, axis=1)
+    ),
 }

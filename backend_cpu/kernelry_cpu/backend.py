@@ -10,6 +10,7 @@ from kernelry.graph import Graph, Node, Value
 from kernelry_cpu import native_code
 from kernelry_cpu.executable import Executable
 from kernelry_cpu.impl import HostBackend
+from kernelry_cpu.kernels import positions
 from kernelry_cpu.kernels.binding import BoundProgram, EagerPrograms, packing_meanwhile
 from kernelry_cpu.kernels.lowering import HEADS, can_lower, lower
 from kernelry_cpu.simd.targets import NATIVE_TARGETS
@@ -62,5 +63,16 @@ def _run(call: kr.Call) -> Any:
     return call.backend.eager.run(call, (kr.flags.cpu_target, kr.flags.num_threads))
 
 
+def _has_many_lines(call: kr.Call) -> bool:
+    suits = positions.suits(call.inputs["x"].shape, call.attrs["axes"])
+    return suits and native_code.host_target() is not None
+
+
+def _run_positions(call: kr.Call) -> Any:
+    return _run(call).astype(call.outputs[0].dtype)
+
+
+for _name in positions.POSITIONS:
+    kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_has_many_lines)(_run_positions)
 for _name in HEADS:
     kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_is_worth_generated_code)(_run)

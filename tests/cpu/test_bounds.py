@@ -10,12 +10,14 @@ import sys
 import numpy as np
 import pytest
 
-from image_cases import IMAGE_CASES
+from image_cases import IMAGE_CASES, POSITION_CASES
 from kernelry_cpu import executable
 from kernelry_cpu.kernels.views import View
 from kernelry_cpu.simd.targets import NATIVE_TARGETS
 from layer_cases import CASES, given_array, lowered
 from oracles import assert_close
+
+ALL_CASES = CASES | IMAGE_CASES | POSITION_CASES
 
 
 def guarded(shape, at_end, dtype=np.float32):
@@ -51,11 +53,11 @@ def test_kernels_touch_only_their_buffers(target):
     command = [sys.executable, __file__, target]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.splitlines() == list(CASES | IMAGE_CASES)
+    assert done.stdout.splitlines() == list(ALL_CASES)
 
 
 if __name__ == "__main__":
-    for name, make in (CASES | IMAGE_CASES).items():
+    for name, make in ALL_CASES.items():
         print(name, flush=True)
         for at_end in (False, True):
             run_guarded(make(np.random.default_rng(0)), NATIVE_TARGETS[sys.argv[1]], at_end)

@@ -22,6 +22,7 @@ from kernelry_cpu.kernels.formulas import LOGIC, OPERATIONS, Finish, Tail
 from kernelry_cpu.kernels.grouping import Group, groups_of, operand_kind
 from kernelry_cpu.kernels.movement import MOVEMENTS
 from kernelry_cpu.kernels.placement import places_of, result_place
+from kernelry_cpu.kernels.positions import POSITIONS, positions
 from kernelry_cpu.kernels.program import Program
 from kernelry_cpu.kernels.reduced_groups import with_terms_joined
 from kernelry_cpu.kernels.row_groups import with_rows_joined
@@ -57,9 +58,10 @@ _ALONE: dict[str, Callable[[Program, Node], View]] = {
     **MOVEMENTS,
     **dict.fromkeys(REDUCTIONS, reduction.reduce),
     "Softmax": softmax,
+    **dict.fromkeys(POSITIONS, positions),
 }
 # The kernels that can be lowered if all their values are float32.
-KERNELS = frozenset({*HEADS, *_ALONE, *OPERATIONS, "FusedBatchNorm"})
+KERNELS = frozenset({*HEADS, *_ALONE, *OPERATIONS, "FusedBatchNorm"} - {*POSITIONS})
 _ELEMENTWISE = {*OPERATIONS, *LOGIC, "FusedBatchNorm", "Cast"}
 _HELD = (kr.float32, kr.bool)
 # Indices that come at run time are checked on every call, which pays only for long rows.
