@@ -8,6 +8,7 @@ from onnx.backend import base
 
 from kernelry.engine.backends import device_of, list_backends
 from kernelry.engine.errors import ArgumentError, KernelryError, ModelError
+from kernelry.formats.importer import Function
 from kernelry.formats.onnx import reader, registry
 from kernelry.formats.onnx.bodies import domain_of
 from kernelry.model.loading import load
@@ -27,7 +28,7 @@ __all__ = [
 
 def register_importer(
     op: str, *, domain: str = "", since: int = 1
-) -> Callable[[registry.Function], registry.Function]:
+) -> Callable[[Function], Function]:
     """A decorator for the function that stands for `op` in models loaded from now on.
 
     It takes a node's inputs by position, None if absent, and its attributes as keyword-only

@@ -2,7 +2,6 @@
 
 import base64
 import copy
-import inspect
 from contextlib import suppress
 
 from fuzz.damage import FLOATS, INTS, TEXTS, damaged_bytes, other_array, other_list
@@ -104,8 +103,7 @@ def _attribute_value(rng, nodes, feeds, weights):
 def _new_attribute(rng, nodes, feeds, weights):
     """One that the op has, of any type."""
     target, number = nodes[-1], rng.choice(INTS)
-    parameters = inspect.signature(IMPORTERS[target["op"]].function).parameters.values()
-    name = rng.choice([p.name for p in parameters if p.kind is p.KEYWORD_ONLY])
+    name = rng.choice(list(IMPORTERS[target["op"]].keywords))
     value = rng.choice(
         (number, [number] * rng.randint(1, 5), rng.choice(FLOATS), rng.choice(_WORDS))
     )

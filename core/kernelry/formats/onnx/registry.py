@@ -1,67 +1,9 @@
 """The table of importers: the functions over ops that stand for ONNX operators."""
 
-import inspect
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Mapping
+from typing import Any
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-# An importer that has this parameter is told how many outputs its node has.
-_OUTPUT_COUNT = "output_count"
-
-
-@dataclass(frozen=True)
-class Importer:
-    """Takes a node's inputs by position (None if absent) and its attributes by keyword.
-
-    The signature is the declaration: a node with any other attribute is refused.
-    With `like`, its `**attrs` stands for that function's attributes.
-    """
-
-    function: Callable[..., Any]
-    only: Mapping[str, Container[Any]]
-    max_outputs: int | None
-    like: Callable[..., Any] | None = None
-
-    @cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
-        own = list(inspect.signature(self.function).parameters.values())
-        if self.like is None:
-            return own
-        shared = inspect.signature(self.like).parameters.values()
-        return own[:-1] + [p for p in shared if p.kind is p.KEYWORD_ONLY]
-
-    def objections(
-        self, inputs: Sequence[str], outputs: Sequence[str], attrs: Mapping[str, Any]
-    ) -> Iterator[str]:
-        """What is unsupported about such a node, in words that follow the operator's name."""
-        keywords = {p.name: p for p in self._parameters if p.kind is p.KEYWORD_ONLY}
-        keywords.pop(_OUTPUT_COUNT, None)
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
-        for name, value in attrs.items():
-            if name not in keywords and not takes_any:
-                yield f"with the attribute {name}"
-            elif name in self.only and value not in self.only[name]:
-                yield f"with {name}={value!r}"
-        for name, parameter in keywords.items():
-            if parameter.default is parameter.empty and name not in attrs:
-                yield f"without the attribute {name}"
-        positional = [p for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        variadic = any(p.kind is p.VAR_POSITIONAL for p in self._parameters)
-        required = sum(p.default is p.empty for p in positional)
-        if len(inputs) < required or not all(inputs[:required]):
-            yield "with an input missing"
-        if len(inputs) > len(positional) and not variadic:
-            yield f"with {len(inputs)} inputs"
-        if self.max_outputs is not None and any(outputs[self.max_outputs :]):
-            yield f"with {len(outputs)} outputs"
-
-    def bind(self, outputs: Sequence[str]) -> Callable[..., Any]:
-        if any(p.name == _OUTPUT_COUNT for p in self._parameters):
-            return partial(self.function, output_count=len(outputs))
-        return self.function
-
+from kernelry.formats.importer import Function, Importer
 
 # (domain, operator) -> the first opset that an importer serves -> the importer
 IMPORTERS: dict[tuple[str, str], dict[int, Importer]] = {}

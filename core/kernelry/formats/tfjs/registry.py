@@ -1,11 +1,9 @@
 """The table of importers: the functions over ops that stand for the ops of TF.js."""
 
-import inspect
 from collections.abc import Callable, Container, Mapping
-from functools import cache
 from typing import Any
 
-from kernelry.formats.onnx.registry import Function, Importer
+from kernelry.formats.importer import Function, Importer
 from kernelry.formats.tfjs.nodes import FileNode
 
 IMPORTERS: dict[str, Importer] = {}
@@ -27,14 +25,8 @@ def imports(
 
 def attributes_of(node: FileNode) -> dict[str, Any]:
     """Those that the node's importer takes. TensorFlow's others only repeat types and counts."""
-    taken = _keywords(IMPORTERS[node.op].function)
+    taken = IMPORTERS[node.op].keywords
     return {k: v if k == _CASED else _in_capitals(v) for k, v in node.attrs.items() if k in taken}
-
-
-@cache
-def _keywords(function: Callable[..., Any]) -> set[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
 def _in_capitals(value: Any) -> Any:

@@ -64,6 +64,7 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """Slower than kr.nn's, but a result near 0 keeps its digits."""
     top, rest = shifted_log_sum_exp(wide(x), axis)
     return astype(wide(x) - top - rest, x.dtype)
 
