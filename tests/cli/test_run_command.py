@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from image_models import model_path
+from kernelry.cli.images import read_image
+from kernelry.formats.program import TensorInfo
 from onnx_models import parsed
 from requirements import shared_file
 
@@ -98,6 +100,12 @@ def test_a_picture_takes_the_inputs_layout(kernelry, rng, declaration, arrange):
 def test_any_picture_is_converted_resized_and_scaled(kernelry, image, normalization, expected):
     got = seen(kernelry, f"float[1,5,6,{len(expected)}]", image, "--normalize", normalization)
     assert_allclose(got, np.broadcast_to(expected, (1, 5, 6, len(expected))), atol=1e-5)
+
+
+def test_a_16_bit_pgm_is_scaled(tmp_path):
+    (tmp_path / "grey.pgm").write_bytes(b"P5 1 1 65535 " + bytes([51, 51]))
+    info = TensorInfo("x", (1, 1, 1), np.dtype("float32"))
+    assert read_image(str(tmp_path / "grey.pgm"), info, "none").item() == 51
 
 
 def test_a_picture_is_turned_upright(kernelry, rng):

@@ -55,7 +55,8 @@ def _decode(path: str, mode: str, height: int | None, width: int | None) -> Arra
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ArgumentError(f"Cannot read the image {path!r}: {reason}.") from None
-    if image.mode.startswith("I;16"):  # Pillow would clip it to 255, not scale it
+    # Pillow would clip 16 bits to 255, not scale them. For some formats it calls them "I".
+    if image.mode.startswith("I;16") or (image.mode == "I" and opened.format in ("PNG", "PPM")):
         image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
     if image.has_transparency_data and mode != "RGBA":
         white = Image.new("RGBA", image.size, "white")
