@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import kernelry as kr
@@ -44,6 +43,8 @@ def one_node(op, *operands, opset=17, fed=1, outputs=1, domain="", **attrs):
 
 
 def onnx_runtime(data, feeds):
+    import onnxruntime  # not above, since the newest Python may not have it yet
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -1,8 +1,10 @@
 """A wheel, and an install from a git URL, run the demo away from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -39,6 +41,15 @@ def install_and_run_demo(environment, source, folder):
         assert any(line.startswith(backend) and "native" in line for line in demo.splitlines()), (
             demo
         )
+
+
+def test_tox_tries_every_lower_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = " ".join([*project["dependencies"], *extras["onnx"], *extras["all"]])
+    tried = re.findall(r"oldest: (\S+)", (ROOT / "tox.ini").read_text())
+    bounds = [f"{name}=={version}" for name, version in re.findall(r"(\w+)>=(\S+)", declared)]
+    assert {project["requires-python"].replace(">=", "python"), *bounds} <= set(tried)
 
 
 def test_wheel(environment, tmp_path):

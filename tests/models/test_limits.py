@@ -80,8 +80,8 @@ def test_nested_loops_share_one_limit(monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNROLLED_STEPS", 110)
     model = kr.load(
         parsed("""(int64 n, float x) => (float y) {
-            y = Loop(n, "", x) <body = outer (int64 i, bool go, float v) => (bool go, float w) {
-                w = Loop(n, "", v) <body = inner (int64 j, bool on, float u) => (bool on, float t) {
+            y = Loop(n, , x) <body = outer (int64 i, bool go, float v) => (bool go, float w) {
+                w = Loop(n, , v) <body = inner (int64 j, bool on, float u) => (bool on, float t) {
                     t = Add(u, x)
                 }>
             }>
