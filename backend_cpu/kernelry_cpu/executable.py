@@ -101,7 +101,7 @@ class Executable:
             pool.callers.add(caller)
             # Other callers already keep cores busy, and need no barriers to do so.
             helpers = max(0, min(self._threads - 1, self._cores - len(pool.callers)))
-            call[len(header) : len(CallHeader._fields)] = (1 + helpers, *pool.signals())
+            call[len(header) : len(CallHeader._fields)] = [1 + helpers, *pool.signals()]
             pool.offer(task, helpers)
             self._lead(call, after_step)
         except BaseException:

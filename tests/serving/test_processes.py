@@ -1,0 +1,77 @@
+"""multiprocessing, after kernelry has run in the parent."""
+
+import multiprocessing
+import os
+
+import numpy as np
+import pytest
+
+import served
+from fresh_process import output_of
+from oracles import assert_close
+from requirements import require_backend
+
+FORKS = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+POOL = """
+    import multiprocessing, operator, warnings, numpy as np, kernelry as kr
+
+    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+    model, feeds = kr.load({folder!r} + "/model.onnx"), dict(np.load({folder!r} + "/feeds.npz"))
+    model.run(feeds)
+    with multiprocessing.get_context({method!r}).Pool(1) as pool:
+        try:
+            y = pool.apply_async(operator.methodcaller("run", feeds), [model]).get(60)["y"]
+        except kr.BackendError as error:
+            print(error)
+        else:
+            print(*y.ravel())
+    np.save({folder!r} + "/parent.npy", model.run(feeds)["y"])
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("name", served.BACKENDS)
+def test_a_pool_runs_the_parent_s_model(name, method, tmp_path):
+    require_backend(name)
+    if method not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"needs {method}")
+    x = served.image(0, 64, 64)
+    (tmp_path / "model.onnx").write_bytes(served.model_bytes())
+    np.savez(tmp_path / "feeds.npz", x=x)
+    code = POOL.format(folder=str(tmp_path), method=method)
+    output = output_of(code, KERNELRY_BACKEND=name, KERNELRY_NUM_THREADS="2")
+    if (name, method) == ("gpu", "fork"):
+        assert "do not survive a fork. Use multiprocessing's 'spawn'" in output
+    else:
+        assert_close(np.array([output.split()], np.float32), served.expected(x))
+    assert_close(np.load(tmp_path / "parent.npy"), served.expected(x))
+
+
+@FORKS
+@pytest.mark.parametrize("name", ["cpu", "wasm"])
+def test_a_child_forked_while_another_thread_runs_a_plan_can_run_it(name):
+    """A pool replaces its workers in this way."""
+    code = """
+        import os, signal, time, warnings, numpy as np, kernelry as kr
+        from concurrent.futures import ThreadPoolExecutor
+
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        x, f = kr.asarray(np.ones((400, 400), np.float32)), kr.jit(lambda x: x @ x)
+
+        def is_right():
+            return (f(x).numpy() == 400).all()
+
+        def fork():
+            time.sleep(0.02)
+            if os.fork() == 0:
+                signal.alarm(30)
+                os._exit(0 if is_right() and kr.max(x @ x[:, :7]) == 400 else 1)
+            return os.wait()[1]
+
+        assert is_right()
+        statuses = ThreadPoolExecutor(1).submit(lambda: {fork() for _ in range(4)})
+        while not statuses.done():
+            assert is_right()
+        print(statuses.result())
+    """
+    assert output_of(code, KERNELRY_BACKEND=name, KERNELRY_NUM_THREADS="2") == "{0}"
