@@ -25,7 +25,7 @@ def transpose(x: Array, perm: Ints) -> Array:
     if x.size < _LARGE or moved.strides[-1] < _FAR_APART:
         return moved
     # NumPy reads a whole line of the result before it returns to any cache line of the source.
-    y = np.empty(moved.shape, x.dtype)
+    y: Array = np.empty(moved.shape, x.dtype)
     for start in range(0, y.shape[-1], _STRIP):
         y[..., start : start + _STRIP] = moved[..., start : start + _STRIP]
     return y

@@ -110,7 +110,8 @@ def _handle(buffer: Buffer, source: Any, upload: Upload) -> Any:
     key, convert = buffer.layout
 
     def make() -> Any:
-        return upload(convert(source.constant if isinstance(source, Value) else source.numpy()))
+        array: Any = source.constant if isinstance(source, Value) else source.numpy()
+        return upload(convert(array))
 
     return source.cached(key, make)
 

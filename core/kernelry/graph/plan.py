@@ -1,7 +1,7 @@
 """A graph made ready to run on the current backend."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -65,9 +65,11 @@ def _unshared(graph: Graph, steps: Sequence[Node | Compiled]) -> list[bool]:
 
 
 def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
+    last_reader: dict[Value, Node | None] = {x: n for n in graph.nodes for x in n.operands()}
+    last_reader.update(dict.fromkeys(graph.outputs))
     for compilable, group in groupby(graph.nodes, lambda node: can_compile(node, device)):
         if compilable:
-            part = _subgraph(graph, list(group))
+            part = _subgraph(graph, list(group), last_reader)
             yield Compiled(part, _CompiledRun(part, device))
         else:
             yield from (_decomposed(node, device) or node for node in group)
@@ -120,12 +122,13 @@ def _run_pieces(request: Request, route: Route, pieces: Plan, inputs: list[Tenso
         return pieces(inputs)
 
 
-def _subgraph(graph: Graph, nodes: list[Node]) -> Graph:
+def _subgraph(graph: Graph, nodes: list[Node], last_reader: Mapping[Value, Node | None]) -> Graph:
+    """`nodes` are consecutive, so a value that leaves them is last read outside them."""
     inside = set(nodes)
-    used = dict.fromkeys(value for node in nodes for value in node.operands())
-    inputs = [v for v in used if not v.is_constant and graph.producer(v) not in inside]
-    made = (value for node in nodes for value in node.outputs)
-    outputs = [v for v in made if not inside.issuperset(graph.consumers(v))]
+    used = dict.fromkeys([value for node in nodes for value in node.operands()])
+    made = dict.fromkeys([value for node in nodes for value in node.outputs])
+    inputs = [v for v in used if not v.is_constant and v not in made]
+    outputs = [v for v in made if v in last_reader and last_reader[v] not in inside]
     # In the graph's own order where possible, so that a plan of one step need not sort them.
     if len(inputs) == len(graph.inputs) and set(inputs) == set(graph.inputs):
         inputs = list(graph.inputs)

@@ -119,7 +119,7 @@ def _selected(condition: Tensor, x: Tensor, otherwise: float) -> Tensor:
 
 def _variance(op: str, x: Tensor, axis: Any, correction: float, keepdims: bool) -> Tensor:
     axes = range(x.ndim) if axis is None else normalize_axes(op, axis, x.ndim)
-    freedom = math.prod(x.shape[i] for i in axes) - real_number(op, "correction", correction)
+    count, lost = math.prod(x.shape[i] for i in axes), real_number(op, "correction", correction)
     x = widened(x)
     center = mean(x, axis=axes, keepdims=True)
     if x.dtype.kind == "c" or current_scope().interceptors:
@@ -128,7 +128,9 @@ def _variance(op: str, x: Tensor, axis: Any, correction: float, keepdims: bool) 
         )
     else:  # with no plan to fuse the two steps, this saves an array
         squares = dispatch("SquaredDifference", {"a": x, "b": center}, {})
-    return sum(squares, axis=axes, keepdims=keepdims) / (freedom if freedom > 0 else math.nan)
+    if not lost:
+        return mean(squares, axis=axes, keepdims=keepdims)
+    return sum(squares, axis=axes, keepdims=keepdims) / (count - lost if count > lost else math.nan)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ def instance_normalization(
 
 
 def _groups(x: Tensor, count: int) -> Tensor:
-    return reshape(x, (len(x), count, x.shape[1] // count * math.prod(x.shape[2:])))
+    return reshape(x, (x.shape[0], count, x.shape[1] // count * math.prod(x.shape[2:])))
 
 
 @imports("GroupNormalization", since=18)

@@ -45,7 +45,8 @@ def _import_resize(op: str, smooth: bool) -> None:
         x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
     ) -> Tensor:
         lengths, how = ints(size), (align_corners, half_pixel_centers)
-        if x.ndim not in (3, 4) or len(lengths) != 2 or min(*lengths, *x.shape[-3:-1]) < 1:
+        empty = any(n < 1 for n in (*lengths, *x.shape[-3:-1]))
+        if x.ndim not in (3, 4) or len(lengths) != 2 or empty:
             raise ModelError(f"images {x.shape} cannot be resized to {lengths}.")
         y = cast(x, dtypes.float32) if smooth else x
         for axis, count in ((x.ndim - 2, lengths[1]), (x.ndim - 3, lengths[0])):
