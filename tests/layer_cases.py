@@ -68,6 +68,13 @@ def normalizations(rng):
     return Case(function, (x,), y / y.max(0))
 
 
+def masks_and_integers(rng):
+    n = (normal(rng, 43) * 20).astype(np.int8)
+    mask = normal(rng, 3, 43) > 0
+    expected = np.where(mask, n / 4, 1)
+    return Case(lambda m, n: kr.where(m, kr.astype(n, kr.float32) / 4, 1.0), (mask, n), expected)
+
+
 def residual_conv(rng, image, window, outputs, groups=1, **geometry):
     x, bias = normal(rng, *image), normal(rng, outputs)
     depth = image[3] // groups
@@ -156,6 +163,7 @@ CASES = {
     "attention": attention,
     "masked attention": masked_attention,
     "normalizations": normalizations,
+    "masks and integers": masks_and_integers,
     "first layer": lambda rng: residual_conv(
         rng, (2, 13, 11, 3), (5, 5), 9, strides=(2, 2), padding="same"
     ),

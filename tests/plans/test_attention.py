@@ -64,17 +64,18 @@ def test_a_query_that_sees_no_key_gives_nan_unless_that_is_guarded(backend, rng)
         return xp.where(visible, s, -np.inf)
 
     for weights in (lambda xp, w: w, without_nan(0.0)):
-        assert len(run_steps(attention(hide, weights), *qkv(rng), visible)) == 1
+        assert run_steps(attention(hide, weights), *qkv(rng), visible) == ["Cast", "BatchMatMul"]
 
 
-@pytest.mark.parametrize(("shape", "steps"), [((2, 1, 19, 1), 1), ((), 1), ((27,), 2)])
-def test_whole_rows_of_weights_may_be_blanked(backend, rng, shape, steps):
+@pytest.mark.parametrize(("shape", "fused"), [((2, 1, 19, 1), True), ((), True), ((27,), False)])
+def test_whole_rows_of_weights_may_be_blanked(backend, rng, shape, fused):
     def function(xp, q, k, v, blank):
         return attention(weights=lambda xp, w: xp.where(blank, 0.0, w))(xp, q, k, v)
 
     q, k, v = qkv(rng)
     q[:, ::3] = np.nan
-    assert min(len(run_steps(function, q, k, v, np.array(rng.random(shape) < 0.5))), 2) == steps
+    steps = run_steps(function, q, k, v, np.array(rng.random(shape) < 0.5))
+    assert ("Softmax" not in steps) == fused
 
 
 def test_a_decoding_step_streams_its_keys_instead(backend, rng):

@@ -30,12 +30,24 @@ def test_truth_values_come_in_and_go_out(backend, rng):
     run_steps(lambda xp, x: x > 0, np.ones((), np.float32))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint32, np.int64, np.uint64])
 def test_integers_are_cast(backend, dtype):
     def function(xp, n):
         return xp.astype(n, xp.float32) / 2, xp.astype(n, xp.bool)
 
-    run_steps(function, np.array([np.iinfo(dtype).min, 0, 1, np.iinfo(dtype).max], dtype))
+    edges = np.array([np.iinfo(dtype).min, 0, 1, 2, 101, np.iinfo(dtype).max], dtype)
+    n = np.resize(edges, 20_003)
+    with kr.flags.override(num_threads=2):
+        run_steps(function, n)
+        floats = kr.jit(lambda n: kr.astype(n, kr.float32))(n)
+    np.testing.assert_array_equal(floats.numpy(), np.float32(n))
+
+
+def test_a_large_mask_is_moved_as_bytes(backend, rng):
+    mask = rng.random((200, 200)) < 0.5
+    with kr.flags.override(fallback="allow"), kr.profile() as profile:
+        np.testing.assert_array_equal(kr.jit(lambda m: m.T)(mask).numpy(), mask.T)
+    assert [record.backend for record in profile.records] == ["reference"]
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])

@@ -68,7 +68,7 @@ class BoundProgram:
         return self._results(results), seconds
 
     def _converted(self, inputs: Handles) -> list[Any]:
-        """Indices, integers and truth values are checked and converted on the host."""
+        """Indices are checked and converted on the host."""
         handles = []
         for slot, at in self._inputs:
             buffer, handle = self._runtime.given[slot], inputs[at]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 
 import kernelry as kr
 from kernelry.graph import Graph, Node, Value
-from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels import (
     attention,
     elementwise,
@@ -29,6 +28,7 @@ from kernelry_cpu.kernels.row_groups import with_rows_joined
 from kernelry_cpu.kernels.softmax import softmax
 from kernelry_cpu.kernels.spelling import Spelling
 from kernelry_cpu.kernels.views import Shape, View
+from kernelry_cpu.kernels.widening import as_floats
 from kernelry_cpu.simd.targets import Target
 
 kr.flags.define(
@@ -66,9 +66,15 @@ _ELEMENTWISE = {*OPERATIONS, *LOGIC, "FusedBatchNorm", "Cast"}
 _HELD = (kr.float32, kr.bool)
 # Indices that come at run time are checked on every call, which pays only for long rows.
 _SHORTEST_LOOKUP = 16
+# Moving more truth values as floats costs more than splitting the plan.
+_LARGEST_MOVED_MASK = 1 << 14
 
 
 def can_lower(node: Node) -> bool:
+    if node.output.dtype == kr.bool and node.op in MOVEMENTS:
+        sizes = (value.spec.size for value in (*node.operands(), node.output))
+        if max(sizes) > _LARGEST_MOVED_MASK:
+            return False
     if node.op == "GatherV2":
         row = math.prod(node.inputs["x"].shape[node.attrs["axis"] + 1 :])
         is_lookup = row >= _SHORTEST_LOOKUP and 0 not in node.output.shape
@@ -103,6 +109,8 @@ def lower(
             program[last.output] = _lower_rows(program, group, group.rows)
         elif len(group.nodes) == 1 and last.op in _ALONE:
             program[last.output] = _ALONE[last.op](program, last)
+        elif len(group.nodes) == 1 and last.op == "Cast" and last.output.dtype == kr.float32:
+            program[last.output] = program[last.inputs["x"]]
         elif last.op in REDUCTIONS:
             program[last.output] = _lower_reduced(program, group)
         else:
@@ -120,20 +128,17 @@ def lower(
 
 def _convert_sources(program: Program, graph: Graph) -> None:
     """Truth values and integers from outside arrive as floats."""
-    sources = {
+    sources = dict.fromkeys(
         value
         for node in graph.nodes
         if node.op in LOGIC or node.op == "Cast" or node.output.dtype == kr.bool
         for value in node.operands()
         if value.dtype != kr.float32 and graph.producer(value) is None
         if node.op != "GatherV2" or value is node.inputs["x"]
-    }
+    )
+    program.label = "Cast"
     for value in sources:
-        program[value] = program.laid_out(value, value.shape, "floats", _as_floats)
-
-
-def _as_floats(array: Array) -> Array:
-    return array.astype("float32")
+        program[value] = as_floats(program, value)
 
 
 def _lower_attention(program: Program, match: Match) -> View:

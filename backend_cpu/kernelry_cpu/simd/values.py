@@ -181,6 +181,14 @@ class Pointer(Value):
             order = f"<{f.lanes} x i32> splat (i32 {lane})"
             yield f.emit(Vec, vector, f"shufflevector {whole}, {vector} poison, {order}")
 
+    def integers(self, index: Int, count: int, bits: int, signed: bool) -> "Vec":
+        """Integers from this index on, as floats: a vector's worth, or one in every lane."""
+        f, unit = self.f, f"i{bits}"
+        source, result = (f"<{count} x {each}>" if count > 1 else each for each in (unit, "float"))
+        loaded = f.emit(Value, source, f"load {source}, {self._offset(unit, index)}, align 1")
+        y = f.emit(Vec, result, f"{'sitofp' if signed else 'uitofp'} {loaded} to {result}")
+        return y if count > 1 else y._splat(Vec)
+
     def store_first(self, value: "Vec") -> None:
         first = self.f.emit(Value, "float", f"extractelement {value}, i32 0")
         self.f.do(f"store {first}, {self}, align 4")
