@@ -1,6 +1,7 @@
 """Placing a program's buffers, and writing its steps as words for the runner."""
 
 from collections.abc import Callable
+from typing import Any
 
 from kernelry_cpu.kernels.program import Program, ceil_div
 from kernelry_cpu.kernels.views import Buffer, View
@@ -16,27 +17,21 @@ class Layout:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        last_use = {
-            argument.buffer: i
-            for i, step in enumerate(program.steps)
-            for argument in step.arguments
-            if isinstance(argument, View)
-        }
+        used = [[x.buffer for x in step.arguments if type(x) is View] for step in program.steps]
+        last_use = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
         self.given = [buffer for buffer in last_use if buffer.is_given]
         self._slots = {buffer: 1 + i for i, buffer in enumerate([*program.outputs, *self.given])}
         self._offsets: dict[Buffer, int] = {}
         self.arena_size = 0
         live: list[tuple[int, int, Buffer]] = []
-        for i, step in enumerate(program.steps):
+        for i, buffers in enumerate(used):
             live = [placed for placed in live if last_use[placed[2]] >= i]
-            for argument in step.arguments:
-                if isinstance(argument, View):
-                    self._place(argument.buffer, live)
+            for buffer in buffers:
+                if buffer not in self._slots and buffer not in self._offsets:
+                    self._place(buffer, live)
 
     def _place(self, buffer: Buffer, live: list[tuple[int, int, Buffer]]) -> None:
         """In the lowest gap that fits, which is the one most likely to be in the cache."""
-        if buffer in self._slots or buffer in self._offsets:
-            return
         size = ceil_div(buffer.size, LINE_FLOATS) * LINE_FLOATS
         start = at = 0
         while at < len(live) and live[at][0] < start + size:
@@ -48,7 +43,7 @@ class Layout:
     def words(self, address_of: Callable[[Kernel], int]) -> list[int]:
         steps = self._program.steps
         records: list[int] = []
-        arguments: list[int] = []
+        arguments: list[Any] = []
         for step in steps:
             records += [
                 address_of(step.kernel),
@@ -57,10 +52,10 @@ class Layout:
                 job_cost(step.cost, step.jobs),
             ]
             for argument in step.arguments:
-                if isinstance(argument, View):
+                if type(argument) is View:
                     offset = self._offsets.get(argument.buffer, 0) + argument.offset
                     arguments += [self._slots.get(argument.buffer, 0), offset * _FLOAT_BYTES]
-                elif isinstance(argument, Kernel):
+                elif type(argument) is Kernel:
                     arguments.append(address_of(argument))
                 else:
                     arguments.append(argument)

@@ -72,7 +72,8 @@ class View(NamedTuple):
         """Whether each element is at the same address in both."""
         if (self.buffer, self.offset, self.shape) != (other.buffer, other.offset, other.shape):
             return False
-        return all(own == its for _, (own, its) in merged_axes(self.shape, [self, other]))
+        axes = zip(self.shape, self.strides, other.strides, strict=True)
+        return self.strides == other.strides or all(n == 1 or a == b for n, a, b in axes)
 
     def transposed(self, perm: Sequence[int]) -> "View":
         shape, strides = (tuple(old[axis] for axis in perm) for old in (self.shape, self.strides))
@@ -84,10 +85,9 @@ class View(NamedTuple):
         strides = tuple(stride * step for stride, step in zip(self.strides, steps, strict=True))
         return View(self.buffer, size, strides, offset)
 
-    def along(self, axis: int, start: int, length: int, step: int = 1) -> "View":
+    def along(self, axis: int, start: int, length: int) -> "View":
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        strides = (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :])
-        return View(self.buffer, shape, strides, self.offset + start * self.strides[axis])
+        return View(self.buffer, shape, self.strides, self.offset + start * self.strides[axis])
 
     def leading(self, dropped: int) -> "View":
         """Where each row or matrix starts: the view without its last `dropped` axes."""
