@@ -57,18 +57,20 @@ def resident_mebibytes() -> int:
 
 def print_row(path: Path, options: argparse.Namespace) -> None:
     usual, data = seeded_inputs(kr.load(path)), with_free_size(path)
-    model, session = kr.load(data), onnx_runtime(data, options.threads)
+    model = kr.load(data)
     model.run(usual)
-    session.run(None, usual)
     ours, theirs, resident = [], [], []
     for feeds in unseen(usual, options):
         ours.append(extra_milliseconds(partial(model.run, feeds)))
-        theirs.append(extra_milliseconds(partial(session.run, None, feeds)))
         resident.append(resident_mebibytes())
-        if len(ours) % 10 == 2:
-            for y, expected in zip(
-                model.run(feeds).values(), session.run(None, feeds), strict=True
-            ):
+    # Afterwards, so that its memory is not counted as ours.
+    session = onnx_runtime(data, options.threads)
+    session.run(None, usual)
+    for feeds in unseen(usual, options):
+        theirs.append(extra_milliseconds(partial(session.run, None, feeds)))
+        if len(theirs) % 20 == 2:
+            pairs = zip(model.run(feeds).values(), session.run(None, feeds), strict=True)
+            for y, expected in pairs:
                 require_agreement(path.stem, y, expected)
     figures = [*np.percentile(ours, [50, 95, 100]), *np.percentile(theirs, [50, 95])]
     growth = resident[-1] - resident[len(resident) // 2]

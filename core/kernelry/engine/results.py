@@ -18,7 +18,8 @@ def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...
     """Storage for `result`: a sequence with one handle for each spec."""
     if device.host_memory and type(result) is tuple and len(result) == len(specs) == 1:
         (y,), (spec,) = result, specs
-        if type(y) is np.ndarray and (y.shape, y.dtype) == spec and y.flags.c_contiguous:
+        fits = type(y) is np.ndarray and y.shape == spec.shape and y.dtype is spec.dtype
+        if fits and y.flags.c_contiguous:
             y.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long
             return [Storage(spec, y.view())]
     who = f"{name} on {device.name!r}"

@@ -69,9 +69,8 @@ def _open_graph(work: Work) -> tuple[Graph, dict[Value, Lengths]]:
         for step in work.steps:
             step.apply(values)
     results = [trace.value_of(values[name]) for name in work.outputs]
-    return Graph(
-        [*inputs, *trace.lengths], live_nodes(trace.nodes, results), results
-    ), trace.lengths
+    graph = Graph([*inputs, *trace.lengths], live_nodes(trace.nodes, results), results)
+    return graph, trace.lengths
 
 
 class Template:
@@ -89,6 +88,7 @@ class Template:
         self._specs = {repr(value.spec): value.spec for value in (*graph.inputs, *made)}
         self._spec_keys = {value: repr(value.spec) for value in (*graph.inputs, *made)}
         self._open = {n for n in self._graph.nodes if has_lengths(tuple(n.attrs.values()))}
+        # The values that become constants once the numbers are known.
         known = set(self._lengths)
         for node in self._graph.nodes:
             if all(value.is_constant or value in known for value in node.operands()):
