@@ -20,7 +20,7 @@ def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...
         (y,), (spec,) = result, specs
         fits = type(y) is np.ndarray and y.shape == spec.shape and y.dtype is spec.dtype
         if fits and y.flags.c_contiguous:
-            y.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long
+            y.setflags(False)  # by keyword it takes twice as long
             return [Storage(spec, y.view())]
     who = f"{name} on {device.name!r}"
     if not isinstance(result, tuple | list) or len(result) != len(specs):

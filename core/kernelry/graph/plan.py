@@ -70,7 +70,8 @@ def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
     for compilable, group in groupby(graph.nodes, lambda node: can_compile(node, device)):
         if compilable:
             part = _subgraph(graph, list(group), last_reader)
-            yield Compiled(part, _CompiledRun(part, device))
+            # Kept without the indexes that compiling builds, which the collector would scan.
+            yield Compiled(part.replace(part.nodes), _CompiledRun(part, device))
         else:
             yield from (_decomposed(node, device) or node for node in group)
 
