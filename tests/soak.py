@@ -6,10 +6,14 @@ import mmap
 import sys
 from itertools import count
 from pathlib import Path
+from pkgutil import resolve_name
+from unittest.mock import patch
 
 import numpy as np
 
 FUNCTIONS = ("abs", "negative", "square", "floor")
+# What holds a kernel on cpu, wasm and gpu.
+LOADED_CODE = ("Code", "InstanceExports", "Program")
 # The real limits of the caches would take a minute to reach, so the warm-up meets small ones.
 LIMIT = 16
 _lru_cache = functools.lru_cache
@@ -22,16 +26,14 @@ def small_lru_cache(maxsize=128, typed=False):
 
 def shrink_caches():
     functools.lru_cache = small_lru_cache
-    from pytest import MonkeyPatch
-
     for limit in (
         "kernelry.engine.dispatch._MAX_ROUTES",
         "kernelry_cpu.kernels.binding._MAX_EAGER_PROGRAMS",
         "kernelry_gpu.pool._MAX_SPARE_BUFFERS",
         "kernelry_wasm.sandbox.Sandbox.max_instances",
     ):
-        MonkeyPatch().setattr(limit, LIMIT)
-    MonkeyPatch().setattr("kernelry.graph.plan_cache.PlanCache.__init__.__defaults__", (LIMIT,))
+        patch(limit, LIMIT).start()
+    resolve_name("kernelry.graph.plan_cache.PlanCache").__init__.__defaults__ = (LIMIT,)
 
 
 def main():
@@ -40,7 +42,7 @@ def main():
     import served
     from oracles import assert_close
 
-    forms, shapes, kernels = served.forms(), count(), count()
+    forms, shapes, kernels, small = served.forms(), count(), count(), served.image(0, 2, 2)
 
     def run_a_new_kernel(number):
         def chain(x):
@@ -55,17 +57,19 @@ def main():
             if call % (calls // new_kernels) == 0:
                 run_a_new_kernel(next(kernels))
             if call % (calls // new_shapes) == 0:
-                height, width = divmod(next(shapes) * 37 % 400, 20)
+                height, width = divmod(next(shapes) * 37 % 144, 12)
                 x = served.image(call, 1 + height, 1 + width)
+                expected = served.expected(x)
                 for form in forms:
-                    assert_close(form(x), served.expected(x))
-            forms[call % 3](x)
+                    assert_close(form(x), expected)
+            forms[call % 3](small)
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return np.array([*kr.memory(), sys.getallocatedblocks(), pages * mmap.PAGESIZE])
+        loaded = sum(type(x).__name__ in LOADED_CODE for x in gc.get_objects())
+        return np.array([*kr.memory(), loaded, sys.getallocatedblocks(), pages * mmap.PAGESIZE])
 
-    warm = serve(120, 60, 20)
-    print(*serve(10_000, 100, 40) - warm)
+    warm = serve(40, 40, 20)
+    print(*serve(10_000, 80, 32) - warm)
 
 
 if __name__ == "__main__":

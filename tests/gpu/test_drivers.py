@@ -69,7 +69,8 @@ def test_a_forked_child_gets_an_error_and_exits():
                     use()
                 except kr.BackendError as error:
                     print("spawn" in str(error))
-            sys.exit()
+            with kr.use_backend("cpu"):
+                sys.exit(int(jitted(x, x).numpy().max() != 200))
         print(os.wait()[1], y.numpy().max())
     """
     assert run(code) == "True\nTrue\nTrue\n0 200.0\n"

@@ -42,9 +42,10 @@ def test_eight_threads_share_a_model_and_switch_among_cpu_wasm_and_gpu():
 def test_ten_thousand_calls_with_changing_shapes_and_code_leave_memory_flat(name):
     require_backend(name)
     code = f"import sys; sys.path[:] = {sys.path}; import soak; soak.main()"
-    growth = output_of(code, KERNELRY_BACKEND=name, **served.NO_SMALL_ROUTE)
-    tensors, tensor_bytes, python_blocks, resident_bytes = map(int, growth.split())
+    growth = output_of(code, KERNELRY_BACKEND=name, KERNELRY_CACHE_DIR="", **served.NO_SMALL_ROUTE)
+    tensors, tensor_bytes, kernels, python_blocks, resident_bytes = map(int, growth.split())
     assert (tensors, tensor_bytes) == (0, 0)
+    assert kernels < 20  # of 32 new ones; wasm drops them in batches
     assert python_blocks < 2000
     # Allocators take memory from the system a megabyte at a time.
     assert resident_bytes < 4 << 20

@@ -1,6 +1,5 @@
 """multiprocessing, after kernelry has run in the parent."""
 
-import multiprocessing
 import os
 
 import numpy as np
@@ -11,43 +10,40 @@ from fresh_process import output_of
 from oracles import assert_close
 from requirements import require_backend
 
-FORKS = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 POOL = """
     import multiprocessing, operator, warnings, numpy as np, kernelry as kr
 
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     model, feeds = kr.load({folder!r} + "/model.onnx"), dict(np.load({folder!r} + "/feeds.npz"))
     model.run(feeds)
-    with multiprocessing.get_context({method!r}).Pool(1) as pool:
-        try:
-            y = pool.apply_async(operator.methodcaller("run", feeds), [model]).get(60)["y"]
-        except kr.BackendError as error:
-            print(error)
-        else:
-            print(*y.ravel())
-    np.save({folder!r} + "/parent.npy", model.run(feeds)["y"])
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            try:
+                y = pool.apply_async(operator.methodcaller("run", feeds), [model]).get(60)["y"]
+                print(*y.ravel())
+            except kr.BackendError as error:
+                print(error)
+    print(*model.run(feeds)["y"].ravel())
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("name", served.BACKENDS)
-def test_a_pool_runs_the_parent_s_model(name, method, tmp_path):
+def test_forked_and_spawned_pools_run_the_parent_s_model(name, tmp_path):
     require_backend(name)
-    if method not in multiprocessing.get_all_start_methods():
-        pytest.skip(f"needs {method}")
     x = served.image(0, 64, 64)
     (tmp_path / "model.onnx").write_bytes(served.model_bytes())
     np.savez(tmp_path / "feeds.npz", x=x)
-    code = POOL.format(folder=str(tmp_path), method=method)
-    output = output_of(code, KERNELRY_BACKEND=name, KERNELRY_NUM_THREADS="2")
-    if (name, method) == ("gpu", "fork"):
-        assert "do not survive a fork. Use multiprocessing's 'spawn'" in output
-    else:
-        assert_close(np.array([output.split()], np.float32), served.expected(x))
-    assert_close(np.load(tmp_path / "parent.npy"), served.expected(x))
+    code = POOL.format(folder=str(tmp_path))
+    lines = output_of(code, KERNELRY_BACKEND=name, KERNELRY_NUM_THREADS="2").splitlines()
+    assert len(lines) == 3
+    if name == "gpu":
+        assert "do not survive a fork. Use multiprocessing's 'spawn'" in lines.pop(0)
+    expected = served.expected(x)
+    for line in lines:
+        assert_close(np.array([line.split()], np.float32), expected)
 
 
-@FORKS
 @pytest.mark.parametrize("name", ["cpu", "wasm"])
 def test_a_child_forked_while_another_thread_runs_a_plan_can_run_it(name):
     """A pool replaces its workers in this way."""
