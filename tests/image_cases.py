@@ -59,8 +59,9 @@ def branches(rng, size=(9, 10)):
 
     def function(xp, x):
         first = conv(xp, x, w[0]) + x
-        parts = [first, conv(xp, first, w[1], padding="same") * x, conv(xp, x, w[2])]
+        parts = [first, conv(xp, first, w[1], padding="same") * x, xp.tanh(conv(xp, x, w[2]))]
         parts += [max_pool(xp, x) - x, conv(xp, depthwise(xp, x, w[3]), w[4]), xp.abs(x)]
+        parts += [xp.tanh(conv(xp, x, w[i], padding="same")) for i in (1, 4)]
         return xp.concat(parts, axis=3)
 
     return both_ways(rng, [(2, *size, 48)], function)
