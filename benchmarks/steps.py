@@ -49,7 +49,9 @@ def timed_steps(model: kr.Model, feeds: dict) -> list[tuple[str, Step | None, fl
 
 def weight_bytes(step: Step) -> int:
     views = {view.buffer: view for view in step.arguments if isinstance(view, View)}.values()
-    return sum(4 * view.size for view in views if view.buffer.is_given)
+    given = sum(4 * view.size for view in views if view.buffer.is_given)
+    # A lookup reads only some rows of its table.
+    return given if step.multiply_adds else 0
 
 
 def main() -> None:

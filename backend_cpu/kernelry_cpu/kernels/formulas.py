@@ -82,6 +82,8 @@ LONG = {
     *("OnePlusErf", "OnePlusTanh"),
 }
 
+_SYMMETRIC = ("Add", "Multiply")
+
 # The result of the kernel that a formula is the tail of.
 HEAD = ("head", 0)
 Reference = tuple[str, int]
@@ -120,7 +122,8 @@ class Expression:
         return "operand", self.operands.index(view)
 
     def apply(self, name: str, *references: Reference) -> Reference:
-        self.lines.append((name, references))
+        # One order, so that both spellings share a compiled kernel.
+        self.lines.append((name, tuple(sorted(references)) if name in _SYMMETRIC else references))
         self.result = "line", len(self.lines) - 1
         return self.result
 
