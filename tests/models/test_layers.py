@@ -207,3 +207,11 @@ def test_a_spelt_out_log_sum_exp_keeps_its_digits(opset, axes):
         y, s = model(x)
         np.testing.assert_allclose(y, [np.logaddexp(*np.float64(x))], rtol=1e-5)
         np.testing.assert_allclose(s, [np.exp(x).sum()], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("mode", "ratio"), [("avg", 0), ("max", 13)])
+def test_roi_align_with_many_samples(mode, ratio):
+    regions = np.float32([[0, 0, 39, 27], [2.5, 1, 7, 3]])
+    assert_matches(
+        "RoiAlign", floats(1, 2, 30, 40), regions, [0, 0], mode=mode, sampling_ratio=ratio
+    )

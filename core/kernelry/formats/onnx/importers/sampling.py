@@ -18,7 +18,7 @@ from kernelry.formats.onnx.importers.resizing import cubic_weight
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
 from kernelry.ops.arrangement import moveaxis
-from kernelry.ops.creation import astype, ones_like
+from kernelry.ops.creation import arange, astype, ones_like
 from kernelry.ops.elementwise import abs, clip, floor, maximum, where
 from kernelry.ops.indexing import take
 from kernelry.ops.manipulation import reshape
@@ -34,6 +34,8 @@ _ROI_MODES = {
     "mode": ("avg", "max"),
     "coordinate_transformation_mode": ("half_pixel", "output_half_pixel"),
 }
+# RoiAlign takes an axis's samples in so many turns at most, several at once if need be.
+_MOST_TURNS = 12
 
 
 def _taps(at: Tensor, mode: str) -> Taps:
@@ -100,30 +102,32 @@ def roi_align(
 ) -> Tensor:
     centered = coordinate_transformation_mode == "half_pixel"
     corners = wide(rois)[:, :, None, None] * spatial_scale - 0.5 * centered
-    lines, counts = [], []
+    lines, counts, neighbours = [], [], 1
     for column, bins in ((1, np.arange(output_height)[:, None]), (0, np.arange(output_width))):
         start, length = corners[:, column], x.shape[3 - column]
         size = corners[:, column + 2] - start
         size = (size if centered else maximum(size, 1)) / len(bins)
         count = ones_like(size) * sampling_ratio if sampling_ratio > 0 else maximum(ceil(size), 0)
         most = sampling_ratio or (int(reduction.max(count)) if count.size else 0)
-        count_steps(most)
+        neighbours *= 2 * max(most, 1)
+        count_steps(neighbours)
         counts.append(maximum(count, 1))
         # Every region takes as many samples as the largest, and gives its spare ones no weight.
-        samples = []
-        for i in range(max(most, 1)):
+        samples, together = [], max(-(-most // _MOST_TURNS), 1)
+        for first in range(0, max(most, 1), together):
+            i = arange(first, first + together, dtype=size.dtype).reshape(-1, *[1] * (3 + column))
             at = start + size * bins.astype(size.dtype) + size * (i + 0.5) / counts[-1]
             seen = (count > i) & (at >= -1) & (at <= length)
             taps = _taps(clip(at, 0, length - 1), "linear")
             samples.append((counts[-1] > i, [(place, weight * seen) for place, weight in taps]))
         lines.append(samples)
-    count_steps(math.prod(2 * len(line) for line in lines))
     terms = (
         term if mode == "avg" else where((in_rows & in_columns)[..., None], term, -math.inf)
         for (in_rows, rows), (in_columns, columns) in product(*lines)
         for term in _terms(x, images[:, None, None], [rows, columns])
     )
     y = reduce(operator.add if mode == "avg" else maximum, terms)
+    y = (reduction.sum if mode == "avg" else reduction.max)(y, axis=(0, 1))
     y = y / (counts[0] * counts[1])[..., None] if mode == "avg" else y
     return astype(moveaxis(y, -1, 1), x.dtype)
 
