@@ -67,7 +67,8 @@ def _outcome(path, feeds, optimize):
     try:
         model = kr.load(path, optimize=optimize)
         stage = "run"
-        model.run(feeds_for(model, feeds))
+        for extra in range(3 if any(None in (x.shape or ()) for x in model.inputs) else 1):
+            model.run(feeds_for(model, feeds, extra))
     except kr.ModelError:
         return f"refused at {stage}"
     except Exception:

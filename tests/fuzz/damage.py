@@ -42,14 +42,15 @@ def other_array(rng, array, dtypes):
         return array
 
 
-def feeds_for(model, original):
-    """The original inputs, fitted to what the mutated model declares, as far as that is small."""
+def feeds_for(model, original, extra):
+    """The original inputs, fitted to what the mutant declares. Free lengths grow by `extra`."""
     feeds = {}
     for info in model.inputs:
         given = original.get(info.name, np.ones(2, np.float32))
         shape = given.shape if info.shape is None else info.shape
         shape = [
-            (*given.shape, 2)[min(i, given.ndim)] if n is None else n for i, n in enumerate(shape)
+            (*given.shape, 2)[min(i, given.ndim)] + extra if n is None else n
+            for i, n in enumerate(shape)
         ]
         if len(shape) <= 32 and math.prod(filter(None, shape)) <= 100_000:
             given = np.resize(given, shape)

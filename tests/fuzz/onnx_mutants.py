@@ -188,6 +188,10 @@ def _input(rng, model):
         given.shape.CopyFrom(helper.make_tensor_type_proto(1, lengths).tensor_type.shape)
 
 
+def _free_length(rng, model):
+    rng.choice(rng.choice(model.graph.input).type.tensor_type.shape.dim).dim_param = "n"
+
+
 def _wiring(rng, model):
     """Also makes cycles."""
     node = rng.choice(_all(model, onnx.NodeProto))
@@ -226,6 +230,6 @@ def _nesting(rng, model):
 
 _MUTATIONS = (
     *(_any_field, _attribute_value, _new_attribute, _weight, _input) * 4,
-    *(_wiring, _operator) * 2,
+    *(_free_length, _wiring, _operator) * 2,
     _nesting,
 )
