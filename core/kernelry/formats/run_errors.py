@@ -18,11 +18,11 @@ def as_model_error(error: Exception, place: str = "") -> ModelError:
     return _made(type(error), f"{place}: {error}" if place else str(error))
 
 
-def _made(kind: type[Exception], message: str) -> ModelError:
+def _made(kind: type, message: str) -> ModelError:
     return _also_model_error(kind)(message)
 
 
 @cache
-def _also_model_error(kind: type[Exception]) -> type[ModelError]:
+def _also_model_error(kind: type) -> type[ModelError]:
     members = {"__module__": __name__, "__reduce__": lambda self: (_made, (kind, str(self)))}
     return type(f"Model{kind.__name__}", (ModelError, kind), members)
