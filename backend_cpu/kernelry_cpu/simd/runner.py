@@ -57,7 +57,7 @@ class SerialRunner(NamedTuple):
             more = job + 1 < jobs
             reached[0] = more.select(step, step + 1)
             reached[1] = more.select(job + 1, f.integer(0))
-            return (reached[0] < end) & (left[0] > 0)
+            return (reached[0] < f.integer(end)) & (left[0] > 0)
 
         with f.when(reached[0] < end):
             f.repeat(next_job)
@@ -130,7 +130,7 @@ class ThreadedRunner(NamedTuple):
             with f.when(left[0] > 0):
                 _await_step(f, finished, jobs, give_way)
                 step[0] += 1
-            return (step[0] < end) & (left[0] > 0)
+            return (step[0] < f.integer(end)) & (left[0] > 0)
 
         # Rung from here, a lingering helper finds the GIL free when it goes for its task.
         with f.when(thread.equals(0) & (threads > 1)):
