@@ -140,6 +140,16 @@ def test_a_weight_is_within_numpys_limits(dims, words):
         kr.load(model.SerializeToString())
 
 
+@pytest.mark.parametrize("scale", [10**400, 1e308, float("nan")], ids=["int", "float", "NaN"])
+def test_a_quantization_scale_is_within_float32(tmp_path, scale):
+    def edit(document):
+        (entry,) = document["weightsManifest"][0]["weights"]
+        entry.update(shape=[4], quantization={"dtype": "uint8", "scale": scale, "min": 0})
+
+    with pytest.raises(kr.ModelError, match="that float32 can hold"):
+        kr.load(write(tmp_path, [], {"w": 1.0}, edit))
+
+
 def test_a_name_that_is_not_utf8_is_refused():
     data = parsed("(float x) => (float y) { inner = Neg(x) y = Neg(inner) }")
     with pytest.raises(kr.ModelError, match="not UTF-8"):

@@ -20,6 +20,7 @@ _QUANTIZED = {
     "uint16": ("float32", "int32"),
     "float16": ("float32",),
 }
+_FLOAT32_END = 2**128
 _STRING_LENGTH = np.dtype("<u4")
 
 
@@ -91,8 +92,12 @@ def _quantized(
         )
     if stored == "float16":
         return np.dtype(stored), None
-    if not all(type(given.get(key)) in (int, float) for key in ("scale", "min")):
-        raise ModelError(f"the weight {name!r} is quantized as {stored}, but has no scale and min.")
+    numbers = given.get("scale"), given.get("min")
+    if not all(isinstance(n, int | float) and abs(n) < _FLOAT32_END for n in numbers):
+        raise ModelError(
+            f"the weight {name!r} is quantized as {stored}, but has no scale and min "
+            "that float32 can hold."
+        )
     return np.dtype(stored), (float(given["scale"]), float(given["min"]))
 
 
