@@ -55,9 +55,9 @@ class SerialRunner(NamedTuple):
             kernel.call(arguments, bases, job, f.integer(0))
             left[0] -= cost
             more = job + 1 < jobs
-            reached[0] = more.select(step, step + 1)
+            reached[0] = following = more.select(step, step + 1)
             reached[1] = more.select(job + 1, f.integer(0))
-            return (reached[0] < f.integer(end)) & (left[0] > 0)
+            return (f.integer(following) < f.integer(end)) & (left[0] > 0)
 
         with f.when(reached[0] < end):
             f.repeat(next_job)
