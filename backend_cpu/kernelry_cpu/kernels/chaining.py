@@ -58,6 +58,8 @@ class Chain:
 
 def chain_windows(program: Program) -> None:
     """Replace each window that gains by it, and its neighbours, with a chain."""
+    if not any(isinstance(step.kernel.template, Window) for step in program.steps):
+        return
     remaining = program.steps[::-1]
     steps: list[Step] = []
     uses = Counter(v.buffer for s in remaining for v in s.arguments if isinstance(v, View))

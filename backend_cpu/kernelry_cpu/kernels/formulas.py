@@ -133,6 +133,8 @@ class Expression:
         for i in reversed(range(len(self.lines))):
             if ("line", i) in needed:
                 needed.update(self.lines[i][1])
+        if len(needed - {HEAD}) == len(self.lines) + len(self.operands):
+            return
         lines = [i for i in range(len(self.lines)) if ("line", i) in needed]
         operands = [i for i in range(len(self.operands)) if ("operand", i) in needed]
         moved = {HEAD: HEAD}

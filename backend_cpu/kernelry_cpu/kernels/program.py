@@ -79,10 +79,12 @@ class Program:
 
     def filled(self, value: float, shape: Shape = ()) -> View:
         """A dense constant."""
-        with np.errstate(over="ignore"):
-            array = np.full(shape, value, np.float32)
-        key = (array.size, array.flat[:1].tobytes())
-        return View.whole(self._literals.setdefault(key, Buffer(array.size, literal=array)), shape)
+        # In hexadecimal, -0.0 differs from 0.0, and NaN equals itself.
+        key = (size := math.prod(shape), float(value).hex())
+        if key not in self._literals:
+            with np.errstate(over="ignore"):
+                self._literals[key] = Buffer(size, literal=np.full(shape, value, np.float32))
+        return View.whole(self._literals[key], shape)
 
     def is_weight(self, value: Value) -> bool:
         return value.is_constant or value in self._weights
@@ -105,7 +107,7 @@ class Program:
 
     def step(self, template: Template, jobs: int, cost: int, arguments: dict[str, Any]) -> Step:
         flat: list[int | View | Kernel] = []
-        signature = tuple([(name, _flatten(given, flat)) for name, given in arguments.items()])
+        signature = tuple(zip(arguments, _flatten(arguments.values(), flat), strict=True))
         return Step(self.label, Kernel(template, signature, self.target), jobs, cost, flat)
 
     def changed(self, step: Step, **arguments: Any) -> Step:
@@ -122,16 +124,20 @@ class Program:
         return list(dict.fromkeys([*(step.kernel for step in self.steps), *called]))
 
 
-def _flatten(given: Any, flat: list[int | View | Kernel]) -> Any:
-    """Append the argument's parts to `flat`, and return its form."""
-    kind = type(given)
-    if kind is list or kind is tuple:
-        return tuple([_flatten(part, flat) for part in given])
-    if kind is Step:
-        flat += [given.kernel, *given.arguments]
-        return Called(given.kernel.signature)
-    flat.append(given)
-    return "pointer" if kind is View else "int"
+def _flatten(arguments: Iterable[Any], flat: list[int | View | Kernel]) -> tuple[Any, ...]:
+    """Append the arguments' parts to `flat`, and return their forms."""
+    forms: list[Any] = []
+    for given in arguments:
+        kind = type(given)
+        if kind is list or kind is tuple:
+            forms.append(_flatten(given, flat))
+        elif kind is Step:
+            flat += [given.kernel, *given.arguments]
+            forms.append(Called(given.kernel.signature))
+        else:
+            flat.append(given)
+            forms.append("pointer" if kind is View else "int")
+    return tuple(forms)
 
 
 def _gathered(form: Any, flat: Iterator[Any]) -> Any:

@@ -19,7 +19,8 @@ class Tile(NamedTuple):
         return self.rows * 5 // 6
 
 
-@dataclass(frozen=True)
+# Compared by identity, since every lookup of a kernel hashes its target.
+@dataclass(frozen=True, eq=False)
 class Target:
     name: str
     architecture: str
