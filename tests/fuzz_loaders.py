@@ -17,6 +17,8 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+
 import kernelry as kr
 from fuzz.damage import feeds_for
 
@@ -79,7 +81,9 @@ def _outcome(path, feeds, optimize):
 def _run_capped(source, seeds):
     write = _mutant_writer(source)
     kr.flags.num_threads = 1
-    kr.jit(kr.exp)(kr.ones(5000))  # the compiler's own memory is outside the cap
+    # The memory that the compiler and NumPy's BLAS take for themselves is outside the cap.
+    kr.jit(kr.exp)(kr.ones(5000))
+    np.ones((256, 256)) @ np.ones((256, 256))
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     cap = pages * resource.getpagesize() + SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
