@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-# Below this a buffer has its exact size, so that a bounds checker sees any overrun.
+import kernelry as kr
+
+# Under `strict`, a buffer below this has its exact size, so that a bounds checker sees any overrun.
 _EXACT_BYTES = 1 << 18
 _MAX_SPARE_BYTES = 1 << 30
 _MAX_SPARE_BUFFERS = 1024
@@ -27,8 +29,9 @@ class Pool:
         """A buffer of at least `nbytes`, after its size. Append both to `returned` when done."""
         self.collect()
         size = max(nbytes, 1)  # OpenCL has no empty buffers
-        if size > _EXACT_BYTES:
-            step = 1 << (size.bit_length() - 4)
+        if size > _EXACT_BYTES or not kr.flags.strict:
+            # Few sizes, so that shapes which keep changing find spare buffers.
+            step = 1 << max(size.bit_length() - 4, 0)
             size = min(-(-size // step) * step, self._largest)
         return size, self._pop(size) if size in self._spare else self._create(size)
 

@@ -110,3 +110,14 @@ def test_empty_tensors_need_no_empty_buffer_or_launch(launches):
     assert y.numpy().shape == (0, 3)
     kr.dispose(y)
     assert not launches
+
+
+def test_sizes_that_keep_changing_share_a_few_buffers():
+    created = []
+    pool = Pool(lambda size: created.append(size), largest=1 << 20, memory=1 << 30)
+    with kr.flags.override(strict=False):
+        for nbytes in range(4096, 65536, 12):
+            size, buffer = pool.take(nbytes)
+            assert nbytes <= size <= nbytes * 9 / 8
+            pool.returned.append((size, buffer))
+    assert len(created) <= 33
