@@ -166,10 +166,10 @@ def test_a_damaged_byte_never_escapes_as_another_error(rng):
 def test_all_unsupported_ops_are_listed_at_once():
     data = parsed(
         """(float[2,2] x) => (float y) {
-            a = Bernoulli(x) b = Bernoulli(a) c = com.example.Relu(b) y = Neg<speed=1>(c)
+            a = Binarizer(x) b = Binarizer(a) c = com.example.Relu(b) y = Neg<speed=1>(c)
         }"""
     )
-    listed = "Bernoulli (2 nodes), Neg with the attribute speed (1 node), com.example.Relu (1 node)"
+    listed = "Binarizer (2 nodes), Neg with the attribute speed (1 node), com.example.Relu (1 node)"
     with pytest.raises(kr.ModelError) as caught:
         kr.load(data)
     assert listed in str(caught.value)

@@ -26,6 +26,13 @@ def cases():
         return collect_testcases(None)
 
 
+# Their cases hold the numbers that NumPy happened to draw. test_random_operators.py has them.
+RANDOM = {
+    ("", op)
+    for op in "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
+}
+
+
 def operators_in(graph):
     for node in graph.node:
         yield node.domain, node.op_type
@@ -50,6 +57,8 @@ def covered_operators(cases, backend, optimize, at_least):
     supported, covered, passed, failures = operators().keys(), set(), 0, []
     for case in cases:
         ops = set(operators_in(case.model.graph))
+        if ops & RANDOM:
+            continue
         try:
             with kr.use_backend(backend):
                 check(case, optimize)
@@ -66,7 +75,7 @@ def covered_operators(cases, backend, optimize, at_least):
 
 def test_no_case_is_silently_wrong_and_every_operator_has_one(cases):
     standard = {(domain, op) for domain, op in operators() if onnx.defs.has(op, domain)}
-    assert covered_operators(cases, "cpu", optimize=True, at_least=1900) == standard
+    assert covered_operators(cases, "cpu", optimize=True, at_least=1900) == standard - RANDOM
 
 
 def test_no_single_node_is_silently_wrong_without_the_optimizer(cases):

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 import kernelry as kr
+from kernelry.formats.noise import keys_of_run
 from kernelry.cli.model_inputs import add_model_arguments, read_or_make_inputs
 from kernelry.cli.options import (
     add_backend_argument,
@@ -38,6 +39,8 @@ def run(options: argparse.Namespace) -> int:
         graph = model.trace(feeds)
         count = len(graph.nodes)
         inputs = [x.numpy() for x in model._signature.bind(feeds, copy=False)[1]]
+        if model._is_random:
+            inputs.append(keys_of_run(0).numpy())
         found = Comparison(graph, inputs, backend, reference, precision).first_divergence(
             lambda index, node: step(f"{node.op}, node {index + 1} of {count}")
         )

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 # An importer that has this parameter is told how many outputs its node has.
 _OUTPUT_COUNT = "output_count"
+# One that has this is given a key, which its node's attribute `seed` bears on.
+_RANDOM_KEY = "random_key"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,11 @@ class Importer:
     def keywords(self) -> dict[str, inspect.Parameter]:
         """The attributes that it takes."""
         named = (p for p in self._parameters if p.kind is p.KEYWORD_ONLY)
-        return {p.name: p for p in named if p.name != _OUTPUT_COUNT}
+        return {p.name: p for p in named if p.name not in (_OUTPUT_COUNT, _RANDOM_KEY)}
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(p.name == _RANDOM_KEY for p in self._parameters)
 
     def objections(
         self, inputs: Sequence[str], outputs: Sequence[str], attrs: Mapping[str, Any]

@@ -11,6 +11,7 @@ from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import KernelryError, ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.noise import KEYS
 from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error
 from kernelry.graph.tracing import DataNeeded
 
@@ -101,6 +102,10 @@ class Program:
                 needed.update(filter(None, step.inputs))
                 steps.append(step)
         return steps[::-1]
+
+
+def first_random(steps: Iterable[Step]) -> Step | None:
+    return next((step for step in steps if KEYS in step.inputs), None)
 
 
 def refuse_unsupported(ops: Mapping[str, int], faults: Sequence[str], advice: str = "") -> None:

@@ -13,7 +13,7 @@ from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import TraceError
 from kernelry.engine.routing import Request
-from kernelry.engine.scope import intercept
+from kernelry.engine.scope import current_scope, intercept
 from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.storage import Absent, Storage
 from kernelry.engine.tensor import Tensor, assignments
@@ -119,6 +119,12 @@ class Trace:
             return None
         storages = map_inputs(constant_storage, inputs)
         return constants.fold(request.op.name, storages, request.attrs, request.outputs)
+
+
+def is_tracing() -> bool:
+    """Whether ops called now are recorded, to be run again later."""
+    owners = (getattr(each, "__self__", None) for each in current_scope().interceptors)
+    return any(isinstance(owner, Trace) for owner in owners)
 
 
 class _FunctionTrace(Trace):

@@ -10,6 +10,7 @@ from kernelry.engine.conversion import as_tensor, borrow
 from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import DTypeError, ModelError, ShapeError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.noise import KEYS
 from kernelry.formats.program import Program, TensorInfo
 from kernelry.ops.creation import astype
 
@@ -61,7 +62,7 @@ class Signature:
 
     def check_shapes(self, names: tuple[str, ...], tensors: list[Tensor]) -> None:
         for name, tensor in zip(names, tensors, strict=True):
-            have, need = tensor.shape, self._infos[name].shape
+            have, need = tensor.shape, None if name == KEYS else self._infos[name].shape
             if need is not None and not _fits(have, need):
                 hint = " Add a batch axis." if _fits((1, *have), need) else ""
                 raise InputShapeError(

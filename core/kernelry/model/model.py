@@ -1,6 +1,7 @@
 """A loaded model."""
 
 import difflib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -15,12 +16,13 @@ from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ModelError, TraceError, choices
 from kernelry.engine.scope import changed, current_scope
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.program import Program, TensorInfo
+from kernelry.formats.noise import KEYS, keys_of_run
+from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error
 from kernelry.graph import optimizer
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.plan_cache import PlanCache
-from kernelry.graph.tracing import DataNeeded, Trace
+from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
 from kernelry.model.feeds import Signature
 from kernelry.model.stages import Pause, Stage, Work, build_stage
 from kernelry.model.templates import Templates
@@ -47,6 +49,8 @@ class Model:
         self._templates = PlanCache[Templates]()
         self._first_stages = PlanCache[Stage]()
         self._continuations = PlanCache[Stage](_MAX_CONTINUATIONS)
+        self._is_random = first_random(program.steps) is not None
+        self._runs = itertools.count()
 
     def run(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
@@ -80,8 +84,11 @@ class Model:
         """The graph that runs for these inputs, which it takes in the order of `self.inputs`.
 
         Where the model takes a shape from its inputs' values, the graph holds for those alone.
+        A model that draws random numbers takes one more input, last: two keys, as a tensor's rows.
         """
         names, tensors = self._signature.bind(inputs, copy=False)
+        if self._is_random:
+            names, tensors = (*names, KEYS), [*tensors, keys_of_run(0)]
         with changed(backend=self._backend or get_backend()):
             graphs = list(self._graphs(names, tensors))
         return graphs[0][0] if len(graphs) == 1 else _joined(graphs)
@@ -118,6 +125,8 @@ class Model:
                 return self._evaluate(names, tensors, wanted)
         # Under jit or grad the ops are dispatched one by one, so that those see them.
         compiled = not current_scope().interceptors
+        if self._is_random:
+            names, tensors = (*names, KEYS), [*tensors, self._next_keys(wanted)]
         try:
             stage = self._first_stage(names, tensors, wanted, compiled)
             while stage.pause is not None:
@@ -127,6 +136,14 @@ class Model:
             raise
         except MODEL_FAULTS as error:
             raise as_model_error(error) from error
+
+    def _next_keys(self, wanted: tuple[str, ...]) -> Tensor:
+        if is_tracing() and (drawing := first_random(self._live_program().steps_for(wanted))):
+            raise TraceError(
+                f"jit: {drawing.label} draws random numbers, which every call would repeat. Call "
+                "the model outside jit, or call the graph of model.trace, which takes keys."
+            )
+        return keys_of_run(next(self._runs))
 
     def _graphs(self, names: tuple[str, ...], tensors: list[Tensor]) -> Iterator[tuple[Graph, int]]:
         """Each stage's graph, and how many of its results the next one does not take."""

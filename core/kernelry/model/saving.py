@@ -9,7 +9,7 @@ from typing import Any
 from kernelry.engine import dtypes
 from kernelry.engine.errors import ModelError, choices
 from kernelry.engine.spec import Spec
-from kernelry.formats.program import Program, TensorInfo
+from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import QUANTIZATIONS, write_tfjs
 from kernelry.graph.ir import Value
@@ -28,6 +28,11 @@ def save(program: Program, folder: Path, input_shapes: Any, quantize: str | None
     outputs = _keys(program.outputs, program.output_aliases)
     try:
         work = Work(program.steps_for(outputs), list(outputs), specs, program.weights)
+        if drawing := first_random(work.steps):
+            raise ModelError(
+                f"{drawing.label} draws random numbers, which a saved model would repeat on every "
+                "run. Export the model with its noise as an input."
+            )
         stage = build_stage(work, optimize, compiled=False)
         if stage.pause is not None:
             raise ModelError(

@@ -11,6 +11,7 @@ from kernelry.engine.conversion import as_tensor
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import refuse_nesting
+from kernelry.formats.noise import KEYS, key_of_node
 from kernelry.formats.onnx import schema_functions
 from kernelry.formats.onnx.idioms import with_idioms_replaced
 from kernelry.formats.onnx.inlining import NESTED, refuse_runaway
@@ -43,6 +44,7 @@ class Context:
     unsupported: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
     calls: Iterator[int] = field(default_factory=count)
+    numbers: Iterator[int] = field(default_factory=count)
 
     def checked_steps(self, nodes: Sequence[Any]) -> list[Step]:
         """The steps, or one error for all that is unsupported, however deep it lies."""
@@ -71,9 +73,13 @@ class Context:
         require_text(domain, node.op_type, *inputs, *outputs, *protos)
         if importer := importer_for(domain, node.op_type, opset):
             attrs = {name: self._attribute(proto) for name, proto in protos.items()}
+            seed = attrs.pop("seed", None) if importer.is_random else None
             objections = importer.objections(inputs, outputs, attrs)
             self.unsupported.update(f"{op} {why}" for why in objections)
-            return [with_subgraphs(label, inputs, outputs, importer.bind(outputs), attrs)]
+            number, bound = next(self.numbers), importer.bind(outputs)
+            if importer.is_random:
+                inputs, bound = (KEYS, *inputs), partial(_draw, bound, number, seed)
+            return [with_subgraphs(label, inputs, outputs, bound, attrs, number)]
         if function := self._function_of(node):
             return self._inlined(function, label, inputs, outputs, protos)
         if schema := schema_functions.find(domain, node.op_type, opset):
@@ -155,7 +161,7 @@ class Context:
         if len(inputs) > len(function.input) or len(outputs) > len(function.output):
             raise ModelError(f"{label} has more inputs or outputs than its function.")
         prefix = f"{function.name}#{next(self.calls)}/"
-        passed = {"": "", **dict(zip_longest(function.input, inputs, fillvalue=""))}
+        passed = {"": "", KEYS: KEYS, **dict(zip_longest(function.input, inputs, fillvalue=""))}
 
         def renamed(names: Iterable[str]) -> tuple[str, ...]:
             return tuple(passed.get(name, prefix + name) for name in names)
@@ -166,6 +172,12 @@ class Context:
         ]
         results = zip(renamed(function.output), outputs, strict=False)
         return steps + [Step(label, (own,), (name,), lambda x: x) for own, name in results if name]
+
+
+def _draw(
+    importer: Callable[..., Any], node: int, seed: Any, keys: Tensor, /, *inputs: Any, **attrs: Any
+) -> Any:
+    return importer(*inputs, random_key=key_of_node(keys, node, seed), **attrs)
 
 
 def _expand(

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import kernelry.formats.onnx.importers  # noqa: F401 - fills the table
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.noise import KEYS
 from kernelry.formats.onnx.bodies import Context, domain_of, opsets_of
 from kernelry.formats.onnx.messages import parse_model
 from kernelry.formats.onnx.shelf import Shelf
@@ -46,7 +47,7 @@ def _read(stream: BinaryIO, shelf: Shelf) -> Program:
     outputs = [tensor_info(value, "output") for value in graph.output]
     if not outputs:
         raise ModelError("its graph has no outputs.")
-    given = {*weights, *(info.name for info in declared)}
+    given = {KEYS, *weights, *(info.name for info in declared)}
     has_defaults = model.ir_version >= _FIRST_IR_WITH_DEFAULTS
     return Program(
         inputs=[info for info in declared if info.name not in weights],

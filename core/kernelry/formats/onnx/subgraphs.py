@@ -1,12 +1,14 @@
 """Graphs that are attributes of a node, and that see the values around it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.noise import KEYS, keys_of_call
 from kernelry.formats.program import Step, TensorInfo, in_running_order
 
 
@@ -20,6 +22,8 @@ class Body:
     steps: Sequence[Step]
     captures: Sequence[str]
     outer: Mapping[str, Tensor] = field(default_factory=dict)
+    # Gives each call its own random keys.
+    keys: Iterator[Tensor] | None = None
 
     @classmethod
     def of(
@@ -41,6 +45,8 @@ class Body:
         if not len(required) <= len(inputs) <= len(self.inputs):
             raise ModelError(f"its subgraph takes {len(required)} inputs, not {len(inputs)}.")
         values = {**self.outer, **self.weights, **dict(zip(self.inputs, inputs, strict=False))}
+        if self.keys is not None:
+            values[KEYS] = next(self.keys)
         for step in self.steps:
             step.apply(values)
         return [values[info.name] for info in self.outputs]
@@ -52,15 +58,17 @@ def with_subgraphs(
     outputs: tuple[str, ...],
     importer: Callable[..., Any],
     attrs: Mapping[str, Any],
+    number: int,
 ) -> Step:
-    """A node's step. What its subgraphs capture become further inputs."""
+    """The step of the node with this `number`. What its subgraphs capture become further inputs."""
     bodies = {name: value for name, value in attrs.items() if isinstance(value, Body)}
     captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))
     function = partial(importer, **attrs)
 
     def enclosed(*given: Tensor) -> Any:
         outer = dict(zip(captures, given[len(inputs) :], strict=True))
-        closures = {name: replace(body, outer=outer) for name, body in bodies.items()}
+        keys = (keys_of_call(outer[KEYS], number, i) for i in count()) if KEYS in outer else None
+        closures = {name: replace(body, outer=outer, keys=keys) for name, body in bodies.items()}
         return function(*given[: len(inputs)], **closures)
 
     return Step(label, inputs + captures, outputs, enclosed if captures else function)
