@@ -27,10 +27,7 @@ def cases():
 
 
 # Their cases hold the numbers that NumPy happened to draw. test_random_operators.py has them.
-RANDOM = {
-    ("", op)
-    for op in "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
-}
+RANDOM = {key for key in operators() if key[1].startswith(("Random", "Bernoulli"))}
 
 
 def operators_in(graph):

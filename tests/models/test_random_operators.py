@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+from kernelry.engine.errors import TraceError
 from onnx_models import one_node, onnx_runtime, parsed
 
 COUNT = 20_000
@@ -153,7 +154,7 @@ def test_grad_sees_the_noise_of_its_own_run(load):
 def test_what_would_freeze_the_noise_is_refused(load, tmp_path):
     model = load(NOISY)
     for f in (model, kr.grad(lambda x: kr.sum(model(x))), lambda x: x + model(ZEROS)):
-        with pytest.raises(kr.TraceError, match="RandomNormalLike node 'e' draws random numbers"):
+        with pytest.raises(TraceError, match="RandomNormalLike node 'e' draws random numbers"):
             kr.jit(f)(ZEROS)
     with pytest.raises(kr.ModelError, match="draws random numbers"):
         model.save(tmp_path / "saved", {"x": (8,)})

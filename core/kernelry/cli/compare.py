@@ -4,7 +4,6 @@ import argparse
 from typing import Any
 
 import kernelry as kr
-from kernelry.formats.noise import keys_of_run
 from kernelry.cli.model_inputs import add_model_arguments, read_or_make_inputs
 from kernelry.cli.options import (
     add_backend_argument,
@@ -16,6 +15,7 @@ from kernelry.cli.options import (
 from kernelry.cli.progress import progress
 from kernelry.cli.tables import print_table
 from kernelry.engine.spec import map_inputs
+from kernelry.formats.noise import keys_of_run
 from kernelry.graph import Value
 from kernelry.testing.comparison import Precision
 from kernelry.testing.divergence import MODEL_TOLERANCES, Comparison, Divergence

@@ -14,7 +14,7 @@ _FLOATS = {"dtype": [code for code, (dtype, *_) in DTYPES.items() if dtype in FL
 
 def _float_like(x: Tensor, dtype: int | None) -> DType:
     if dtype is None and x.dtype not in FLOATING:
-        raise ModelError(f"its input is {x.dtype}, so it needs a float type in its dtype attribute.")
+        raise ModelError(f"its input is {x.dtype}, so it needs a float type as its dtype.")
     return x.dtype if dtype is None else DTYPES[dtype][0]
 
 
