@@ -109,6 +109,7 @@ def test_a_sequence_has_100000_steps_at_most(layer):
 @pytest.mark.parametrize(
     ("op", "operands", "attrs"),
     [
+        ("ConvTranspose", [floats(1, 1, 2, 2), floats(1, 1, 1, 1)], {"strides": [2**40, 2]}),
         ("LRN", [floats(1, 1, 1, 1)], {"size": 2**31}),
         ("RoiAlign", [floats(1, 1, 2, 2), [[0.0, 0.0, 1e9, 1e9]], [0]], {}),
         ("RoiAlign", [floats(1, 1, 2, 2), floats(1, 4), [0]], {"sampling_ratio": 160}),
@@ -148,6 +149,12 @@ def test_a_quantization_scale_is_within_float32(tmp_path, scale):
 
     with pytest.raises(kr.ModelError, match="that float32 can hold"):
         kr.load(write(tmp_path, [], {"w": 1.0}, edit))
+
+
+def test_a_tensor_in_place_of_a_choice_is_refused():
+    data, _ = one_node("Cast", floats(1), to=onnx.numpy_helper.from_array(np.array([1])))
+    with pytest.raises(kr.ModelError, match="Cast with to="):
+        kr.load(data)
 
 
 def test_a_name_that_is_not_utf8_is_refused():

@@ -1,7 +1,7 @@
 """The function over ops that stands for a format's operator, and what it declares."""
 
 import inspect
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -52,7 +52,9 @@ class Importer:
         for name, value in attrs.items():
             if name not in self.keywords and not takes_any:
                 yield f"with the attribute {name}"
-            elif name in self.only and value not in self.only[name]:
+            elif name in self.only and not (
+                isinstance(value, Hashable) and value in self.only[name]
+            ):
                 yield f"with {name}={value!r}"
         for name, parameter in self.keywords.items():
             if parameter.default is parameter.empty and name not in attrs:

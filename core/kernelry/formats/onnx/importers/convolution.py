@@ -1,5 +1,6 @@
 """Convolution and its transpose, over any number of spatial axes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import numpy as np
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import Ints, per_axis, per_channel
 from kernelry.formats.onnx.importers.windows import (
     AUTO_PAD,
@@ -40,6 +42,7 @@ def _by_planes(
     """One more spatial axis than `inner` has: output j sums over taps t of plane `planes[t, j]`."""
     depth, outputs = x.shape[2], planes.shape[1]
     padded = pad_along(moveaxis(x, 2, 1), 1, 0, 1)
+    count_steps(len(planes))
     terms = []
     for tap, sources in enumerate(np.where((planes >= 0) & (planes < depth), planes, depth)):
         batch = reshape(take(padded, sources, axis=1), (len(x) * outputs, *padded.shape[2:]))
@@ -132,4 +135,5 @@ def conv_transpose(
         if min(length, axis.stride, axis.dilation) < 1 or before < 0:
             raise ModelError(f"pads {pads} and strides {strides} leave nothing of x {x.shape}.")
         axes[i] = replace(axis, length=length, padding=(before, 0))
+    count_steps(math.prod(min(axis.stride, axis.length) for axis in axes))
     return _spread(x, w, b, axes, group)

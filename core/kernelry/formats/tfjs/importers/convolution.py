@@ -152,6 +152,7 @@ def transposed_convolution(
                 f"an output of {result} under filter {filter.shape} comes from images of "
                 f"{needed}, not {images.shape[1:]}."
             )
+        count_steps(math.prod(map(min, attrs["strides"], size)))
         return conv_input_gradient(images, zeros(result), filter, {**attrs, "groups": 1})
 
     return _on_nhwc(spread, x, data_format)
