@@ -113,8 +113,10 @@ def test_empty_tensors_need_no_empty_buffer_or_launch(launches):
 
 
 def test_sizes_that_keep_changing_share_a_few_buffers():
+    from kernelry_gpu.pool import Pool
+
     created = []
-    pool = Pool(lambda size: created.append(size), largest=1 << 20, memory=1 << 30)
+    pool = Pool(created.append, largest=1 << 20, memory=1 << 30)
     with kr.flags.override(strict=False):
         for nbytes in range(4096, 65536, 12):
             size, buffer = pool.take(nbytes)
