@@ -16,11 +16,11 @@ from kernelry_cpu.simd.compiler import Machine, compile_object
 from kernelry_cpu.simd.function import ENTRY
 from kernelry_cpu.simd.kernel import Kernel
 from kernelry_cpu.simd.runner import BUDGET, SerialRunner
-from kernelry_cpu.simd.targets import WASM
+from kernelry_cpu.simd.targets import FLOAT_BYTES, WASM
 from kernelry_wasm.heap import Block
 from kernelry_wasm.sandbox import Sandbox, as_i32
 
-_WORD_BYTES = _FLOAT_BYTES = 4
+_WORD_BYTES = 4
 
 
 def _function(sandbox: Sandbox, generated: Kernel | SerialRunner) -> Any:
@@ -91,7 +91,7 @@ class Executable:
         if self._generation != self._sandbox.generation:
             self._link()
         sizes = [self._layout.arena_size, *(buffer.size for buffer in self._program.outputs)]
-        blocks = [self._sandbox.allocate(_FLOAT_BYTES * size) for size in sizes]
+        blocks = [self._sandbox.allocate(FLOAT_BYTES * size) for size in sizes]
         self._write(self._call, [0, 0, *(block.address for block in blocks), *addresses])
         return blocks
 

@@ -74,8 +74,8 @@ def random_stack(rng):
 @pytest.mark.parametrize("seed", range(32))
 def test_stacks_match_float64(seed, monkeypatch):
     # Small images then go a line at a time too.
-    monkeypatch.setattr(chaining, "_LARGE_IMAGE", 0)
-    monkeypatch.setattr(chaining, "_SHORTEST_LINE", 0)
+    for limit in ("_LARGE_IMAGE", "_SHORTEST_LINE", "_LINES_A_THREAD"):
+        monkeypatch.setattr(chaining, limit, 0)
     monkeypatch.setattr(chaining, "_MOST_REPEATED", 9)
     case, targets = random_stack(np.random.default_rng(seed)), list(NATIVE_TARGETS)
     with kr.flags.override(cpu_target=targets[seed % len(targets)], num_threads=1 + seed % 3):

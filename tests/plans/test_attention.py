@@ -159,3 +159,18 @@ def test_an_override_of_softmax_takes_effect(backend, rng):
         assert_close(function(q, k, v).numpy(), np.float64(q) @ k @ v)
     finally:
         kr.unregister_kernel("Softmax", backend)
+
+
+def test_a_step_function_sees_exact_quotients(backend):
+    def function(xp, q, k, v):
+        return softmax(xp, xp.floor(q @ k.mT / 41)) @ v
+
+    q, k, v = np.ones((4, 1)), [[41], [0]], [[1], [0]]
+    assert run_steps(function, *map(np.float32, (q, k, v))) == ["BatchMatMul"]
+
+
+@pytest.mark.parametrize(("queries", "fused"), [(8, False), (32, True)])
+def test_keys_that_heads_share_are_packed_once_for_few_queries(backend, rng, queries, fused):
+    q, k, v = normal(rng, 3, queries, 16), normal(rng, 1, 40, 16), normal(rng, 1, 40, 16)
+    steps = run_steps(lambda xp, q, k, v: softmax(xp, q @ k.mT) @ v, q, k, v)
+    assert ("Softmax" not in steps) == fused

@@ -8,9 +8,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise, softmax
+from kernelry_cpu.kernels.attention_pattern import Match
 from kernelry_cpu.kernels.formulas import Formula
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
+from kernelry_cpu.kernels.spelling import Spelling
 from kernelry_cpu.kernels.views import View, merged_axes
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
@@ -208,7 +211,34 @@ def _block_rows(tile: Tile) -> int:
     return ceil_div(_BLOCK_ROWS, tile.rows) * tile.rows
 
 
-def attend(
+def lower(program: Program, match: Match) -> View:
+    spelling = Spelling(program, lambda x, node: x.broadcast(node.output.shape), match.is_smooth)
+    spelling.product_with_bias(match.first)
+    for node in match.scoring:
+        spelling.node(node)
+    expression = spelling.finished((match.first, *match.scoring)[-1].output)
+    qkv = []
+    for value, swap in match.qkv:
+        *batch, second_last, last = range(len(value.shape))
+        view = program[value]
+        qkv.append(view.transposed((*batch, last, second_last)) if swap else view)
+    shape, layout = match.result.shape, match.layout
+    out = program.new(tuple(shape[axis] for axis in layout))
+    out = out.transposed([layout.index(axis) for axis in range(len(shape))])
+    # A literal has no axes yet.
+    operands = [x if x.shape else x.broadcast((1, 1)) for x in expression.operands]
+    program.label = match.first.op
+    blanks = match.blanks
+    marks = blanks if isinstance(blanks, str) else _condition_of(program, blanks)
+    _attend(program, out, qkv, expression.formula, operands, marks)
+    return out
+
+
+def _condition_of(program: Program, select: Node) -> View:
+    return program[select.inputs["condition"]].broadcast(select.output.shape)
+
+
+def _attend(
     program: Program,
     out: View,
     qkv: Sequence[View],

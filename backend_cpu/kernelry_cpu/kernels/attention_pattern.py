@@ -8,11 +8,14 @@ from kernelry_cpu.kernels.views import Shape
 
 # Past these sizes, plain products are better: they block their depth.
 _MOST_DEPTH = 512
-_MOST_KEYS = 16384
+_MOST_KEYS = 8192
 # Fewer, as when a decoder adds a token, do not repay packing the keys and values.
 _FEWEST_QUERIES = 4
+# Where heads share their keys, which a plain product packs only once.
+_FEWEST_SHARING_QUERIES = 32
 _MOST_SCORE_NODES = 12
 _PRODUCTS = ("BatchMatMul", "_FusedMatMul")
+_SMOOTH = {"Add", "Sub", "Multiply", "RealDiv", "Maximum", "Minimum", "Tanh", "Select", "Reshape"}
 
 
 @dataclass(eq=False)
@@ -34,6 +37,11 @@ class Match:
     @property
     def result(self) -> Value:
         return self.nodes[-1].output
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether a last digit of a score changes only the last digits of the result."""
+        return all(node.op in _SMOOTH for node in self.scoring)
 
 
 def attentions(graph: Graph, elementwise: Container[str]) -> list[Match]:
@@ -124,7 +132,8 @@ def _mixes(product: Node, weights: Value) -> bool:
 def _has_usual_sizes(first: Node, second: Node) -> bool:
     depth = first.inputs["a"].shape[1 if first.attrs["transpose_a"] else 2]
     (queries, keys), columns = first.output.shape[1:], second.output.shape[2]
-    decodes = queries < min(keys, _FEWEST_QUERIES)
+    shares_keys = first.inputs["b"].shape[0] < first.output.shape[0]
+    decodes = queries < min(keys, _FEWEST_SHARING_QUERIES if shares_keys else _FEWEST_QUERIES)
     fits = max(depth, columns) <= _MOST_DEPTH and keys <= _MOST_KEYS and not decodes
     return fits and 0 not in (depth, keys, *second.output.shape)
 

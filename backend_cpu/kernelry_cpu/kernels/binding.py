@@ -19,7 +19,7 @@ Upload = Callable[[Any], Any]
 _WEIGHT_NAMES = ("b", "filter", "indices")
 _MAX_EAGER_PROGRAMS = 512
 # In floats of weights.
-_WORTH_A_THREAD = 1 << 21
+_WORTH_PACKING_MEANWHILE = 1 << 21
 
 
 class Runtime(Protocol):
@@ -132,7 +132,7 @@ def packing_meanwhile(program: Program, upload: Upload) -> Iterator[None]:
 
     thread = threading.Thread(target=copy_context().run, args=[pack], name="kernelry-packing")
     with suppress(RuntimeError):
-        if sum(buffer.size for buffer in weights) >= _WORTH_A_THREAD:
+        if sum(buffer.size for buffer in weights) >= _WORTH_PACKING_MEANWHILE:
             thread.start()
     try:
         yield

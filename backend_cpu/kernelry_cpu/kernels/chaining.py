@@ -21,6 +21,8 @@ _LARGE_IMAGE = 96 << 10
 _MOST_WEIGHTS = 64 << 10
 # Shorter lines use each weight too few times.
 _SHORTEST_LINE = 24
+# Fewer lines could not be shared evenly.
+_LINES_A_THREAD = 4
 # Neighbouring jobs both make the lines that their windows share: at most this part of all.
 _MOST_REPEATED = 0.15
 
@@ -66,8 +68,8 @@ def chain_windows(program: Program) -> None:
     uses.update(program.outputs)
     while remaining:
         step = remaining.pop()
-        if isinstance(step.kernel.template, Window):
-            w = Arguments(**step.named())
+        w = Arguments(**step.named()) if isinstance(step.kernel.template, Window) else None
+        if w and w.lines >= _LINES_A_THREAD * program.threads:
             before = steps.pop() if steps and _can_precede(program, steps[-1], w, uses) else None
             after = remaining.pop() if remaining and _can_follow(remaining[-1], w, uses) else None
             if before or after:
@@ -95,7 +97,8 @@ def _can_precede(program: Program, step: Step, w: Arguments, uses: Counter[Buffe
     repeated = (program.threads - 1) * (_reach(w) - w.stride_y) * w.size[1]
     fits = "window_width" not in vars(g) or w.size[1] <= MAX_WINDOW_ROWS
     whole = g.row_count * w.channels == w.x.size
-    return bool(fits and whole and repeated <= _MOST_REPEATED * g.row_count)
+    small_ring = 2 * _reach(w) <= w.size[0]
+    return bool(fits and whole and small_ring and repeated <= _MOST_REPEATED * g.row_count)
 
 
 def _can_follow(step: Step, w: Arguments, uses: Counter[Buffer]) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelry_cpu.kernels.formulas import Formula
+from kernelry_cpu.kernels.formulas import ABREAST, COPY, Formula
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.traversal import Access, TileCursor, traversal_of
 from kernelry_cpu.kernels.views import Shape, View, merged_axes
@@ -12,13 +12,12 @@ from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
 from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 
-_COPY = Formula(result=("operand", 0))
 # Moving a float takes about as long as this many multiply-adds.
 MOVE_COST = 16
 # A job that comes back to its cache lines for each row has at least so many columns and floats.
 _STRIDED_COLUMNS, _STRIDED_FLOATS = 64, 8192
-# In instructions. A longer formula is written out for so many vectors, whose chains then overlap.
-_SHORT_FORMULA, _ABREAST = 16, 4
+# In instructions. A longer formula is written out for several vectors abreast.
+_SHORT_FORMULA = 16
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,9 @@ class Map:
                     out.store(rows[0], column, self._applied(f, tiles))
 
                 done = first_column
-                if self.height == 1 and self.formula.length > _SHORT_FORMULA:
-                    turn = _ABREAST * f.lanes
+                is_long = self.formula.length > _SHORT_FORMULA
+                if self.height == 1 and is_long and self.formula.abreast > 1:
+                    turn = ABREAST * f.lanes
                     done += (end_column - first_column) // turn * turn
                     with f.loop(first_column, done, turn, may_skip=True) as turns:
                         for offset in f.in_step(range(0, turn, f.lanes)):
@@ -86,11 +86,11 @@ class Map:
 
     def _applied(self, f: Function, tiles: list[list[Vec]]) -> list[Vec]:
         count = self.height
-        if count <= _ABREAST or self.formula.length <= _SHORT_FORMULA:
+        if count <= self.formula.abreast or self.formula.length <= _SHORT_FORMULA:
             return [
                 self.formula.apply([tile[i] for tile in tiles]) for i in f.in_step(range(count))
             ]
-        size, turn = count * f.lanes, _ABREAST * f.lanes
+        size, turn = count * f.lanes, self.formula.abreast * f.lanes
         result, *spilled = (f.stack(size) for _ in range(1 + len(tiles)))
         for room, tile in zip(spilled, tiles, strict=True):
             for i, vector in enumerate(tile):
@@ -135,7 +135,7 @@ def compute(program: Program, out: View, formula: Formula, operands: Sequence[Vi
 
 def copy(program: Program, out: View, source: View) -> View:
     if not out.coincides_with(source):
-        compute(program, out, _COPY, [source])
+        compute(program, out, COPY, [source])
     return out
 
 

@@ -83,6 +83,9 @@ LONG = {
 }
 
 _SYMMETRIC = ("Add", "Multiply")
+ABREAST = 4
+# In instructions. Copies of a longer formula take too long to compile.
+_LONGEST_REPEATED = 80
 
 # The result of the kernel that a formula is the tail of.
 HEAD = ("head", 0)
@@ -100,12 +103,20 @@ class Formula(NamedTuple):
         """Roughly, in instructions."""
         return sum(20 if name in LONG else 2 for name, _ in self.lines)
 
+    @property
+    def abreast(self) -> int:
+        """For how many vectors to write it out, so that their chains of instructions overlap."""
+        return ABREAST if self.length <= _LONGEST_REPEATED else 1
+
     def apply(self, operands: Sequence[Vec], head: Vec | None = None) -> Vec:
         known: dict[str, list[Vec]] = {"operand": list(operands), "line": []}
         known["head"] = [] if head is None else [head]
         for name, references in self.lines:
             known["line"].append(LINES[name](*(known[kind][i] for kind, i in references)))
         return known[self.result[0]][self.result[1]]
+
+
+COPY = Formula(result=("operand", 0))
 
 
 @dataclass

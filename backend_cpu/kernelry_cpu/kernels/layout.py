@@ -7,9 +7,7 @@ from kernelry_cpu.kernels.program import Program, ceil_div
 from kernelry_cpu.kernels.views import Buffer, View
 from kernelry_cpu.simd.kernel import Kernel
 from kernelry_cpu.simd.runner import STEP_WORDS, job_cost
-from kernelry_cpu.simd.targets import LINE_FLOATS
-
-_FLOAT_BYTES = 4
+from kernelry_cpu.simd.targets import FLOAT_BYTES, LINE_FLOATS
 
 
 class Layout:
@@ -54,7 +52,7 @@ class Layout:
             for argument in step.arguments:
                 if type(argument) is View:
                     offset = self._offsets.get(argument.buffer, 0) + argument.offset
-                    arguments += [self._slots.get(argument.buffer, 0), offset * _FLOAT_BYTES]
+                    arguments += [self._slots.get(argument.buffer, 0), offset * FLOAT_BYTES]
                 elif type(argument) is Kernel:
                     arguments.append(address_of(argument))
                 else:

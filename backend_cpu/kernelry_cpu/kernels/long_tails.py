@@ -9,8 +9,6 @@ from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
 from kernelry_cpu.simd.values import Condition, Int
 
-_WAYS = 4
-
 
 def early(tail: Tail) -> Tail:
     """What to apply to results as they leave the registers."""
@@ -31,9 +29,9 @@ def finish(
     """Apply what `early` left out to some columns of `a.out`. They begin at `start` in row 0."""
     if tail.is_short:
         return
-    with f.loop(*rows, _WAYS) as block:
+    with f.loop(*rows, tail.formula.abreast) as block:
         # Rows past the end repeat the last one, which is safe since all are read before any write.
-        picked = [(block.index + i).at_most(rows[1] - 1) for i in range(_WAYS)]
+        picked = [(block.index + i).at_most(rows[1] - 1) for i in range(tail.formula.abreast)]
         starts = [start + row * row_size for row in picked]
         outs = [a.out + (at + row * a.out_gap) for at, row in zip(starts, picked, strict=True)]
 

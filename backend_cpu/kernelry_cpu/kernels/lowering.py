@@ -14,7 +14,6 @@ from kernelry_cpu.kernels import (
     windows,
     winograd,
 )
-from kernelry_cpu.kernels.attention_pattern import Match
 from kernelry_cpu.kernels.chaining import chain_windows
 from kernelry_cpu.kernels.folds import REDUCTIONS
 from kernelry_cpu.kernels.formulas import LOGIC, OPERATIONS, Finish, Tail
@@ -77,8 +76,10 @@ def can_lower(node: Node) -> bool:
             return False
     if node.op == "GatherV2":
         row = math.prod(node.inputs["x"].shape[node.attrs["axis"] + 1 :])
-        is_lookup = row >= _SHORTEST_LOOKUP and 0 not in node.output.shape
-        return node.output.dtype in _HELD and (is_lookup or node.inputs["indices"].is_constant)
+        pays = row >= _SHORTEST_LOOKUP or node.inputs["indices"].is_constant
+        # An empty result has no step, in which its indices would be checked.
+        unchecked = 0 in node.output.shape and node.inputs["indices"].spec.size > 0
+        return node.output.dtype in _HELD and pays and not unchecked
     if node.op == "Resample":
         return node.output.dtype == kr.float32
     if node.op == "Cast":
@@ -104,7 +105,7 @@ def lower(
         if math.prod(last.output.shape) == 0:
             program[last.output] = program.new(last.output.shape)
         elif group.attention:
-            program[last.output] = _lower_attention(program, group.attention)
+            program[last.output] = attention.lower(program, group.attention)
         elif group.rows:
             program[last.output] = _lower_rows(program, group, group.rows)
         elif len(group.nodes) == 1 and last.op in _ALONE:
@@ -139,33 +140,6 @@ def _convert_sources(program: Program, graph: Graph) -> None:
     program.label = "Cast"
     for value in sources:
         program[value] = as_floats(program, value)
-
-
-def _lower_attention(program: Program, match: Match) -> View:
-    spelling = Spelling(program, lambda x, node: x.broadcast(node.output.shape), rounds_freely=True)
-    spelling.product_with_bias(match.first)
-    for node in match.scoring:
-        spelling.node(node)
-    expression = spelling.finished((match.first, *match.scoring)[-1].output)
-    qkv = []
-    for value, swap in match.qkv:
-        *batch, second_last, last = range(len(value.shape))
-        view = program[value]
-        qkv.append(view.transposed((*batch, last, second_last)) if swap else view)
-    shape, layout = match.result.shape, match.layout
-    out = program.new(tuple(shape[axis] for axis in layout))
-    out = out.transposed([layout.index(axis) for axis in range(len(shape))])
-    # A literal has no axes yet.
-    operands = [x if x.shape else x.broadcast((1, 1)) for x in expression.operands]
-    program.label = match.first.op
-    blanks = match.blanks
-    marks = blanks if isinstance(blanks, str) else _condition_of(program, blanks)
-    attention.attend(program, out, qkv, expression.formula, operands, marks)
-    return out
-
-
-def _condition_of(program: Program, select: Node) -> View:
-    return program[select.inputs["condition"]].broadcast(select.output.shape)
 
 
 def _lower_rows(program: Program, group: Group, shape: Shape) -> View:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels.formulas import ABREAST
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.traversal import Access, TileCursor
 from kernelry_cpu.kernels.views import Shape, View
@@ -13,8 +14,6 @@ from kernelry_cpu.simd.kernel import Arguments
 from kernelry_cpu.simd.values import Int, Vec
 
 POSITIONS = ("ArgMax", "ArgMin")
-# Vectors of lines in one turn: whole cache lines, and chains that overlap.
-_ABREAST = 4
 # NumPy is as fast along a longer line, unless many lie side by side.
 _SHORT_LINE, _MANY_LINES = 64, 32
 _EXACT_IN_A_FLOAT = 1 << 24
@@ -35,17 +34,17 @@ class Positions:
             for strides in (a.x_strides, a.out_strides)
         )
         first, last = part * a.job_lines, (a.lines - f.lanes).at_least(0)
-        with f.loop(first, (first + a.job_lines).at_most(a.lines), _ABREAST * f.lanes) as turn:
-            starts = [(turn.index + i * f.lanes).at_most(last) for i in range(_ABREAST)]
-            so_far = [source.load(x, start)[0] for start in starts] + [f.vec(0.0)] * _ABREAST
+        with f.loop(first, (first + a.job_lines).at_most(a.lines), ABREAST * f.lanes) as turn:
+            starts = [(turn.index + i * f.lanes).at_most(last) for i in range(ABREAST)]
+            so_far = [source.load(x, start)[0] for start in starts] + [f.vec(0.0)] * ABREAST
             with f.loop(1, a.length, carry=so_far, may_skip=True) as loop:
                 here, entry = loop.index.as_vec(), x + loop.index * a.step
                 for i, start in enumerate(starts):
-                    best, position = loop.values[i::_ABREAST]
-                    loop.values[i::_ABREAST] = self._better(
+                    best, position = loop.values[i::ABREAST]
+                    loop.values[i::ABREAST] = self._better(
                         best, position, source.load(entry, start)[0], here
                     )
-            for start, position in zip(starts, loop.values[_ABREAST:], strict=True):
+            for start, position in zip(starts, loop.values[ABREAST:], strict=True):
                 result.store(out, start, [position])
 
     def _better(self, best: Vec, position: Vec, x: Vec, here: Vec) -> tuple[Vec, Vec]:
@@ -76,7 +75,7 @@ def positions(program: Program, node: Node) -> View:
         *axes[:: 1 if columns >= lanes else -1], strict=True
     )
     parts = ceil_div(program.wanted_jobs(cost), blocks)
-    job_lines = even_share(lines, lines // parts, _ABREAST * lanes)
+    job_lines = even_share(lines, lines // parts, ABREAST * lanes)
     parts = ceil_div(lines, job_lines)
     program.launch(
         Positions(node.op, "rows" if columns >= lanes else "scattered"),

@@ -78,13 +78,12 @@ def conv2d(program: Program, node: Node, finish: Finish) -> None:
     if joinable and depth <= _FEW_CHANNELS and any(map(any, padding)):
         x, padding = elementwise.padded(program, x, ((0, 0), *padding, (0, 0)), 0), ((0, 0),) * 2
     is_padded = any(map(any, padding))
-    joins = joinable and not is_padded and width > 1
-    x = (elementwise.dense if joins else elementwise.in_even_rows)(program, x)
+    joined = joinable and not is_padded and width > 1
+    x = (elementwise.dense if joined else elementwise.in_even_rows)(program, x)
     strides = {"a_batch": depth, "a_row": x.shape[3] + x.row_gap, "out_row": outputs}
     strides |= {"out_batch": columns, "channel_batch": columns}
     rows = Rows(x, groups, count, arguments=strides)
     if is_padded or (height, width) != (1, 1) or out_size != x.shape[1:3]:
-        joined = joinable and not is_padded
         rows.found_by = "padded window" if is_padded else "window"
         rows.joined_taps = width if joined else 1
         rows.footprint = math.prod(map(min, attrs["strides"], (height, width)))

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise, rows
 from kernelry_cpu.kernels.folds import REDUCTIONS, combined, each_vector
-from kernelry_cpu.kernels.formulas import Formula
+from kernelry_cpu.kernels.formulas import COPY, LONG, Formula
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.views import Shape, View
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.kernel import Arguments
 from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
 
-_AS_IT_IS = Formula(result=("operand", 0))
 _ROWS_AT_ONCE = 8
 # Longer columns are reduced in stages, which keeps rounding errors small and makes more jobs.
 _MOST_ROWS = 512
@@ -92,7 +91,8 @@ def reduce_formula(program: Program, node: Node, formula: Formula, operands: lis
     shape = node.inputs["x"].shape
     sizes = _sizes(node)
     # The formula of a few long rows is better shared among all threads.
-    if sizes and (sizes[2] > 1 or sizes[0] >= program.threads):
+    is_shared = sizes and (sizes[2] > 1 or sizes[0] >= program.threads)
+    if sizes and is_shared and _is_cheap_within(program, sizes, formula):
         views = [view.broadcast(shape).reshaped(sizes) for view in operands]
         inner = 2 if sizes[2] > 1 else 1
         readable = [view for view in views if view and view.strides[inner] in (0, 1)]
@@ -101,6 +101,12 @@ def reduce_formula(program: Program, node: Node, formula: Formula, operands: lis
     terms = program.new(shape)
     elementwise.compute(program, terms, formula, operands)
     return _reduce_view(program, node, terms)
+
+
+def _is_cheap_within(program: Program, sizes: Shape, formula: Formula) -> bool:
+    """A reduction writes its formula out many times, and narrow rows leave its lanes idle."""
+    is_narrow = 2 * sizes[2 if sizes[2] > 1 else 1] <= program.target.lanes
+    return formula.abreast > 1 and not (is_narrow and any(op in LONG for op, _ in formula.lines))
 
 
 def _sizes(node: Node) -> Shape | None:
@@ -117,7 +123,7 @@ def _reduce_view(program: Program, node: Node, x: View) -> View:
         kept = [axis for axis in range(len(x.shape)) if axis not in axes]
         sizes = (node.output.spec.size, math.prod(x.shape[axis] for axis in axes), 1)
         x = x.transposed([*kept, *axes])
-    return _launch(program, node, sizes, _AS_IT_IS, [elementwise.reshaped(program, x, sizes)])
+    return _launch(program, node, sizes, COPY, [elementwise.reshaped(program, x, sizes)])
 
 
 def _launch(
@@ -162,4 +168,4 @@ def _reduce_columns(
             column_blocks=column_blocks,
             divisor=sizes[1] if parts == 1 else 1,
         )
-        formula, operands, length = _AS_IT_IS, [totals], parts
+        formula, operands, length = COPY, [totals], parts

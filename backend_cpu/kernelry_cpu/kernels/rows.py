@@ -57,6 +57,7 @@ class _Row:
     ) -> None:
         self._lines, self._operands, self._length = formula.lines, operands, length
         self.fixed = {("operand", i): p.broadcast() for i, p in enumerate(operands) if not along[i]}
+        self._ways = formula.abreast
         self._reciprocals: dict[Reference, Vec] = {}
         for i, (name, reads) in enumerate(formula.lines):
             if name in REDUCTIONS:
@@ -73,7 +74,7 @@ class _Row:
             REDUCTIONS[name],
             self._length,
             lambda at, mask: self.at(terms, at, mask),
-            ways=4,
+            ways=self._ways,
             levels=2 if name in ("Sum", "Mean") else 0,
         )
         return total / self._length.as_vec() if name == "Mean" else total

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.folds import REDUCTIONS, Term, each_vector, fold_row
+from kernelry_cpu.kernels.formulas import ABREAST
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.views import View
 from kernelry_cpu.simd import vector_math
@@ -27,7 +28,7 @@ def store_powers(f: Function, length: Int, x: Pointer, top: Vec, out: Pointer) -
         (out + at).store(y, mask)
         return y
 
-    return fold_row(f, REDUCTIONS["Sum"], length, power, ways=4, levels=1)
+    return fold_row(f, REDUCTIONS["Sum"], length, power, ways=ABREAST, levels=1)
 
 
 @dataclass(frozen=True)

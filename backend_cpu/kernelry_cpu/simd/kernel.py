@@ -12,13 +12,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from kernelry_cpu.simd.function import Function
-from kernelry_cpu.simd.targets import Target
+from kernelry_cpu.simd.targets import FLOAT_BYTES, Target
 from kernelry_cpu.simd.values import Int, Pointer
 
 Arguments = SimpleNamespace
 # Each argument's name and form: "int", "pointer", `Called`, or a tuple of forms.
 Signature = tuple[tuple[str, Any], ...]
-_FLOAT_BYTES = 4
 
 
 class Template(Hashable, Protocol):
@@ -81,5 +80,5 @@ class _Callee:
     def __call__(self, job: Int, thread: Int, **floats_further: Int) -> None:
         for name, shift in floats_further.items():
             offset = self._last_word[name]
-            self._copy[offset] = self._words[offset] + shift * _FLOAT_BYTES
+            self._copy[offset] = self._words[offset] + shift * FLOAT_BYTES
         self._address.as_pointer().call(self._copy, self._bases, job, thread)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+FLOAT_BYTES = 4
 # The floats in a cache line.
 LINE_FLOATS = 16
 
