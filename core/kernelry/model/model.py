@@ -21,6 +21,8 @@ from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error
 from kernelry.graph import optimizer
 from kernelry.graph.ir import Graph, Value
+from kernelry.graph.passes.skip_integers import skip_integers
+from kernelry.graph.passes.widen_halves import widen_halves
 from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
 from kernelry.model.feeds import Signature
@@ -45,7 +47,7 @@ class Model:
         self._signature = Signature(program)
         self._output_names = tuple(info.name for info in program.outputs)
         self._backend, self._optimize = backend, optimize
-        self._improve: Callable[[Graph], Graph] = optimizer.optimize if optimize else lambda g: g
+        self._improve: Callable[[Graph], Graph] = _optimized if optimize else lambda g: g
         self._templates = PlanCache[Templates]()
         self._first_stages = PlanCache[Stage]()
         self._continuations = PlanCache[Stage](_MAX_CONTINUATIONS)
@@ -225,6 +227,10 @@ class Model:
         return (
             f"<Model of {', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}>"
         )
+
+
+def _optimized(graph: Graph) -> Graph:
+    return optimizer.optimize(graph, (widen_halves, skip_integers, *optimizer.PIPELINE))
 
 
 def _handed_over(result: Tensor, unshared: bool) -> Array:

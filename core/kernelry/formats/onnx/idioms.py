@@ -1,37 +1,62 @@
-"""Chains of nodes that lose precision, replaced by the one operator that they spell."""
+"""Chains of nodes that lose precision or time, replaced by the one operator that they spell."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any, TypeAlias
 
 Opsets: TypeAlias = Mapping[str, int]
+Nodes: TypeAlias = list[tuple[Any, Opsets]]
+# The node that makes another's first input, if it is of the given operator.
+Maker: TypeAlias = Callable[[Any, str], Any]
 
 # The first opset in which every reduction takes its axes as an input.
 _AXES_AS_INPUT = 18
+_FLOAT32 = 1
 
 
-def with_idioms_replaced(nodes: list[Any], opsets: Opsets) -> list[tuple[Any, Opsets]]:
-    """Log of ReduceSum of Exp becomes ReduceLogSumExp. The other two nodes stay, for any users.
+def with_idioms_replaced(nodes: list[Any], opsets: Opsets) -> Nodes:
+    """Each node, with the opsets in which to read it. A chain's earlier nodes stay, for others."""
+    makers = {name: node for node in nodes for name in node.output}
 
-    Node by node, a sum near 1 would round to 1, and a small log-probability to 0.
-    Each node comes with the opsets in which to read it.
-    """
-    has_log = any(_is(node, "Log") for node in nodes)
-    makers = {name: node for node in nodes for name in node.output} if has_log else {}
+    def maker(reader: Any, op: str) -> Any:
+        node = makers.get(reader.input[0])
+        return node if node and _is(node, op) else None
 
-    def replaced(log: Any) -> tuple[Any, Opsets]:
-        is_log = has_log and _is(log, "Log") and not log.attribute
-        total: Any = makers.get(log.input[0]) if is_log else None
-        power = makers.get(total.input[0]) if total and _is(total, "ReduceSum") else None
-        if not (power and _is(power, "Exp")):
-            return log, opsets
-        node = deepcopy(total)
-        node.name, node.input[0], node.output[:] = log.name, power.input[0], log.output
-        node.op_type = "ReduceLogSumExp"
-        # ReduceSum has taken them so since opset 13.
-        return node, {"": _AXES_AS_INPUT} if opsets.get("", 0) >= 13 else opsets
+    def replaced(node: Any) -> Nodes:
+        idiom = _IDIOMS.get(node.op_type)
+        found = idiom(node, maker, opsets) if idiom and _is(node, node.op_type) else None
+        return found or [(node, opsets)]
 
-    return [replaced(node) for node in nodes]
+    return [each for node in nodes for each in replaced(node)]
+
+
+def _log_sum_exp(log: Any, maker: Maker, opsets: Opsets) -> Nodes | None:
+    """Node by node, a sum near 1 would round to 1, and a small log-probability to 0."""
+    total = maker(log, "ReduceSum")
+    if log.attribute or not total or not (power := maker(total, "Exp")):
+        return None
+    node = deepcopy(total)
+    node.name, node.input[0], node.output[:] = log.name, power.input[0], log.output
+    node.op_type = "ReduceLogSumExp"
+    # ReduceSum has taken them so since opset 13.
+    return [(node, {"": _AXES_AS_INPUT} if opsets.get("", 0) >= 13 else opsets)]
+
+
+def _integer_product_as_floats(cast: Any, maker: Maker, opsets: Opsets) -> Nodes | None:
+    """Sums that become float32 at once need no int32 in between."""
+    if [(attr.name, attr.i) for attr in cast.attribute] != [("to", _FLOAT32)]:
+        return None
+    if len(cast.output) != 1 or not (product := maker(cast, "MatMulInteger")):
+        return None
+    one = type(cast)(op_type="Constant", output=[f"{cast.output[0]}#scale"])
+    one.attribute.add(name="value_float", f=1, type=cast.attribute[0].FLOAT)
+    node = deepcopy(product)
+    node.domain, node.op_type, node.output[:] = "com.microsoft", "MatMulIntegerToFloat", cast.output
+    node.input[:] = [*product.input[:2], *one.output, *one.output, *product.input[2:]]
+    return [(one, opsets), (node, {node.domain: 1})]
+
+
+_IDIOMS = {"Log": _log_sum_exp, "Cast": _integer_product_as_floats}
 
 
 def _is(node: Any, op: str) -> bool:

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from kernelry.engine.dtypes import float32
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers import activations, normalization, quantization
 from kernelry.formats.onnx.registry import imports
@@ -62,7 +61,7 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    sums = astype(quantization.matmul_integer(a, b, a_zero, b_zero), float32)
+    sums = quantization.matmul_integer_as_floats(a, b, a_zero, b_zero)
     return astype(_biased(sums * (a_scale * b_scale), bias), a_scale.dtype)
 
 

@@ -97,11 +97,22 @@ def _by_row(parameter: Tensor) -> Tensor:
     )
 
 
+def _factors(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> list[Tensor]:
+    return [_centered(a, None if a_zero is None else _by_row(a_zero)), _centered(b, b_zero)]
+
+
+def matmul_integer_as_floats(
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    """Exact while the partial sums stay below 2^24. Beyond that, float32 rounds in any case."""
+    return matmul(*_factors(a, b, a_zero, b_zero))
+
+
 @imports("MatMulInteger")
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    a, b = _centered(a, None if a_zero is None else _by_row(a_zero)), _centered(b, b_zero)
+    a, b = _factors(a, b, a_zero, b_zero)
     depth = a.shape[-1]
     if depth <= _EXACT_TERMS or depth != b.shape[max(b.ndim - 2, 0)]:
         return astype(matmul(a, b), int32)

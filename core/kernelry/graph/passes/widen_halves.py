@@ -1,0 +1,63 @@
+"""Compute in float32 what the backend can compile only so, and round to float16 on the way out."""
+
+from kernelry.engine.backends import current_device
+from kernelry.engine.dtypes import bool_, float16, float32
+from kernelry.engine.spec import Spec, map_inputs
+from kernelry.engine.tensor import Tensor
+from kernelry.graph.ir import Graph, Node, Value
+from kernelry.graph.plan import can_compile
+from kernelry.graph.rewriting import Rewriter, rewrite
+from kernelry.ops.creation import astype
+
+# Like comparisons, these would turn a difference in rounding into a whole step.
+_STEPS = ("Floor", "Ceil", "Round", "Trunc", "Sign", "SelectGreater")
+
+
+def widen_halves(graph: Graph) -> Graph:
+    nodes = {node for node in graph.nodes if _has_halves(node) and _gains(node)}
+    if not nodes:
+        return graph
+    unrounded: dict[Value, Tensor] = {}
+
+    def rule(node: Node, new: Rewriter) -> Tensor | None:
+        def wide(value: Value) -> Tensor:
+            if value.dtype == float16 and value not in unrounded:
+                unrounded[value] = astype(new[value], float32)
+            return unrounded.get(value, new[value])
+
+        if node not in nodes:
+            return None
+        if node.op == "Cast":
+            source = node.inputs["x"]
+            before = graph.producer(source)
+            # A cast there and back is meant to round.
+            if source.dtype == float16 and before and before.op == "Cast":
+                return None
+            y = astype(wide(source), _widened(node.output).dtype)
+        else:
+            inputs = map_inputs(lambda value: new.value_of(wide(value)), node.inputs)
+            y = new.tensor_of(*new.add(node.op, inputs, node.attrs))
+        if node.output.dtype == float16:
+            unrounded[node.output] = y
+        return astype(y, node.output.dtype)
+
+    return rewrite(graph, rule)
+
+
+def _has_halves(node: Node) -> bool:
+    return any(value.dtype == float16 for value in (*node.operands(), *node.outputs))
+
+
+def _widened(value: Value) -> Value:
+    return Value(Spec(value.shape, float32)) if value.dtype == float16 else value
+
+
+def _gains(node: Node) -> bool:
+    device = current_device()
+    if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op in _STEPS:
+        return False
+    if can_compile(node, device):
+        return False
+    attrs = {"dtype": _widened(node.output).dtype} if node.op == "Cast" else node.attrs
+    wide = Node(node.op, map_inputs(_widened, node.inputs), attrs, (_widened(node.output),))
+    return can_compile(wide, device)
