@@ -168,3 +168,81 @@ def test_the_garbage_collector_is_left_as_it_was(enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+# As a speech model stretches each token, and a detector keeps some rows.
+COUNTED = """(float[T, 4] x) => (y) {
+    sums = ReduceSum<keepdims=0>(x, one)
+    mask = Greater(sums, nothing)
+    found = NonZero(mask)
+    rows = Transpose(found)
+    kept = GatherND(x, rows)
+    doubled = Add(kept, kept)
+    changed = ScatterND(x, rows, doubled)
+    best = ArgMax<axis=1>(changed)
+    peaks = GatherElements<axis=1>(changed, best)
+    total = ReduceSum<keepdims=0>(best)
+    frames = Cast<to=1>(total)
+    whole = Cast<to=7>(frames)
+    limit = Cast<to=1>(whole)
+    times = Range(nothing, limit, step)
+    table = Mul(peaks, times)
+    length = Shape<end=1>(x)
+    pads = Concat<axis=0>(none, length, zero, zero, zero)
+    y = Pad(table, pads)
+}"""
+COUNTED_WEIGHTS = {"one": [1], "zero": [0], "nothing": 0.0, "step": 1.0, "none": np.int64([])}
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_counts_that_come_from_values_are_left_free_too(backend, optimize, traced):
+    text = COUNTED.replace("nothing, limit, step", "first, total, next").replace(
+        "Mul(peaks, times)", "Mul(peaks, seconds) seconds = Cast<to=1>(times)"
+    )
+    data = parsed(text, first=0, next=1, **COUNTED_WEIGHTS)
+    model = kr.load(data, optimize=optimize)
+    assert_right(model, data, [(n, 4) for n in range(80, 90)])
+    traced.clear()
+    assert_right(model, data, [(n, 4) for n in (91, 100, 100, 100, 77)])
+    assert not traced
+    assert_right(model, data, [(n, 4) for n in (1, 2, 3, 4) * 4])
+
+
+def test_a_count_that_is_read_as_a_float_is_traced_for_each_value():
+    data = parsed(COUNTED, **COUNTED_WEIGHTS)
+    assert_right(kr.load(data), data, [(n, 4) for n in (30, 30, 30, 31, 32, 2, 33, 1)])
+
+
+def test_a_range_of_floats_may_end_at_a_free_length(traced):
+    data = parsed(
+        """(float[T] x) => (y) {
+            size = Size(x) limit = Cast<to=1>(size) times = Range(first, limit, step)
+            y = Mul(x, times)
+        }""",
+        first=0.0,
+        step=1.0,
+    )
+    model = kr.load(data)
+    assert_right(model, data, [(5,), (6,)])
+    traced.clear()
+    assert_right(model, data, [(7,), (40,)])
+    assert not traced
+
+
+def test_branches_and_loops_follow_the_values_at_every_length():
+    data = parsed(
+        """(float[T] x) => (y) {
+            s = ReduceSum<keepdims=0>(x) up = Greater(s, nothing)
+            z = If(up) <then_branch = a () => (p) { n = Shape(x) p = Tile(x, n) },
+                        else_branch = b () => (q) { m = Greater(x, nothing) q = Compress(x, m) }>
+            y = Loop(most, always, z) <body = c (int64 i, bool g, v) => (bool more, w) {
+                size = Size(v) scale = Cast<to=1>(size) u = Abs(v) w = Add(u, scale)
+                total = ReduceSum<keepdims=0>(w) more = Less(total, enough)
+            }>
+        }""",
+        nothing=0.0,
+        enough=200.0,
+        most=6,
+        always=True,
+    )
+    assert_right(kr.load(data), data, [(n,) for n in [*range(3, 12)] * 3])

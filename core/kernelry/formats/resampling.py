@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import lru_cache, partial, reduce
 
 from kernelry.engine.dtypes import Array, int64
+from kernelry.engine.length_tensors import table
 from kernelry.engine.spec import Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
-from kernelry.graph.length_tensors import table
 from kernelry.ops.indexing import take
 from kernelry.ops.resampling import resample
 

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
 from kernelry.model.feeds import Signature
 from kernelry.model.stages import Pause, Stage, Work, build_stage
-from kernelry.model.templates import Templates
+from kernelry.model.templates import Templates, awaits_counts, later_templates
 
 _MAX_CONTINUATIONS = 256
 _MAX_NAMES_LISTED = 20
@@ -48,7 +49,8 @@ class Model:
         self._output_names = tuple(info.name for info in program.outputs)
         self._backend, self._optimize = backend, optimize
         self._improve: Callable[[Graph], Graph] = _optimized if optimize else lambda g: g
-        self._templates = PlanCache[Templates]()
+        self._templates = PlanCache[tuple[Work, Templates]]()
+        self._later_templates = PlanCache[Templates](_MAX_CONTINUATIONS)
         self._first_stages = PlanCache[Stage]()
         self._continuations = PlanCache[Stage](_MAX_CONTINUATIONS)
         self._is_random = first_random(program.steps) is not None
@@ -169,14 +171,15 @@ class Model:
         self._signature.check_shapes(names, tensors)
         variables = {name: x._storage.spec for name, x in zip(names, tensors, strict=True)}
 
-        def start() -> Templates:
+        def start() -> tuple[Work, Templates]:
             values = [program.output_aliases.get(name, name) for name in wanted]
             _check_outputs(program, values)
             work = Work(program.steps_for(values), values, variables, program.weights)
-            return Templates(work, self._improve, fold=self._optimize)
+            return work, Templates(work, self._improve, fold=self._optimize)
 
         kinds = tuple((x.ndim, x.dtype) for x in tensors)
-        return self._templates.get((names, kinds, wanted), start).stage_for(variables, compiled)
+        work, templates = self._templates.get((names, kinds, wanted), start)
+        return templates.stage_for(replace(work, variables=variables), compiled)
 
     def _next_stage(
         self, pause: Pause, results: list[Tensor], compiled: bool
@@ -197,9 +200,15 @@ class Model:
                 "and the rest of the model would treat it as a constant and drop its gradient. "
                 "Differentiate only by inputs that this node does not depend on."
             ) from error
-        build = partial(build_stage, improve=self._improve, compiled=compiled)
-        stage = self._continuations.get((pause, data), lambda: build(pause.resume(data)))
-        return stage, results[count:]
+        build = partial(self._new_continuation, pause, data, compiled)
+        return self._continuations.get((pause, data), build), results[count:]
+
+    def _new_continuation(self, pause: Pause, data: Sequence[bytes], compiled: bool) -> Stage:
+        if not awaits_counts(pause):
+            return build_stage(pause.resume(data), self._improve, compiled)
+        start = partial(later_templates, pause, data, self._improve, self._optimize)
+        templates = self._later_templates.get(pause.origin or pause, start)
+        return templates.stage_for(pause.resume(data), compiled)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from kernelry.model import pickling
@@ -221,6 +230,7 @@ class Model:
         self._program = None
         self._first_stages.clear()
         self._templates.clear()
+        self._later_templates.clear()
         self._continuations.clear()
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from kernelry.engine.conversion import borrow
+from kernelry.engine.length_tensors import Table
 from kernelry.engine.routing import Request
 from kernelry.engine.spec import Inputs, Spec
 from kernelry.engine.tensor import Tensor
@@ -45,6 +46,8 @@ class Pause:
 
     awaited: Mapping[str | Place, Spec]
     work: Work
+    # The pause with free lengths that this one was filled in from, if any.
+    origin: "Pause | None" = None
 
     def resume(self, data: Sequence[bytes]) -> Work:
         known, answers = dict(self.work.constants), dict(self.work.answers)
@@ -70,7 +73,7 @@ class Stage:
     unshared: Sequence[bool]
 
 
-class _StepTrace(Trace):
+class StepTrace(Trace):
     """Gives the current step its answers in place of the values that they stand for."""
 
     start = 0
@@ -79,6 +82,12 @@ class _StepTrace(Trace):
     def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
         number, results = len(self.nodes) - self.start, super().call(request, inputs)
         return [self.answers.get((number, i), y) for i, y in enumerate(results)]
+
+    def graph(self, inputs: Sequence[Value], results: Sequence[Value]) -> Graph:
+        return Graph(inputs, live_nodes(self.nodes, results), results)
+
+    def check_wait(self, awaited: Sequence[Value], inputs: Sequence[Value]) -> None:
+        """May refuse to pause for these values."""
 
 
 def stage_of(graph: Graph, compiled: bool, pause: Pause | None = None) -> Stage:
@@ -91,7 +100,14 @@ def stage_of(graph: Graph, compiled: bool, pause: Pause | None = None) -> Stage:
 
 def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -> Stage:
     """As much of `work` as can be traced without data."""
-    trace, inputs = _StepTrace(), [Value(spec) for spec in work.variables.values()]
+    graph, pause = traced(work, improve, StepTrace())
+    return stage_of(graph, compiled, pause)
+
+
+def traced(
+    work: Work, improve: Callable[[Graph], Graph], trace: StepTrace
+) -> tuple[Graph, Pause | None]:
+    inputs = [Value(spec) for spec in work.variables.values()]
     values = {
         **work.constants,
         **dict(zip(work.variables, map(trace.tensor_of, inputs), strict=True)),
@@ -105,6 +121,7 @@ def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -
             except DataNeeded as error:
                 if not (awaited := _awaited(error.symbol.value, step, values, trace)):
                     raise
+                trace.check_wait([*awaited.values()], inputs)
                 work = replace(work, steps=work.steps[position:], answers=trace.answers)
                 break
     live = _live_names(work, values, awaited) if awaited else []
@@ -114,14 +131,16 @@ def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -
     for name in live:
         # Shape arithmetic must stay readable in the next stage, optimized or not.
         storage = constant_storage(values[name])
-        if storage is not None and (storage.spec.size <= constants.SMALL or name in pinned):
+        if storage is None or isinstance(storage, Table):
+            continue
+        if storage.spec.size <= constants.SMALL or name in pinned:
             known[name] = Tensor(storage, values[name].device)
     passed = [name for name in live if name not in known]
     results = [
         *awaited.values(),
         *(trace.value_of(values[name]) for name in (passed if awaited else work.outputs)),
     ]
-    graph = improve(Graph(inputs, live_nodes(trace.nodes, results), results))
+    graph = improve(trace.graph(inputs, results))
     pause = None
     if awaited:
         # Folding decides which larger values are worth keeping as constants.
@@ -137,11 +156,11 @@ def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -
             {key: value.spec for key, value in awaited.items()},
             replace(work, variables=specs, constants=known),
         )
-    return stage_of(graph, compiled, pause)
+    return graph, pause
 
 
 def _awaited(
-    needed: Value, step: Step, values: Mapping[str, Tensor], trace: _StepTrace
+    needed: Value, step: Step, values: Mapping[str, Tensor], trace: StepTrace
 ) -> dict[str | Place, Value]:
     """What to wait for, so that `step` can read `needed`: that value, or the inputs behind it."""
     nodes = trace.nodes[trace.start :]

@@ -1,34 +1,47 @@
 """Tracing and optimizing once for many input shapes.
 
 The lengths that have changed from call to call are left free, as `Length`s. The graph that results
-holds for all shapes for which the tape replays, and only needs its numbers filled in.
+holds for all shapes for which the tape replays, and only needs its numbers filled in. Where a
+model pauses for a count, the next stage leaves that free too.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from kernelry.engine.lengths import NumberNeeded, Tape, has_lengths, with_numbers
+import numpy as np
+
+from kernelry.engine.length_tensors import Lengths, computed, lengths_tensor, listed
+from kernelry.engine.lengths import Length, NumberNeeded, Tape, has_lengths, with_numbers
 from kernelry.engine.routing import Request
 from kernelry.engine.spec import Inputs, Spec, each_input, map_inputs
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor
 from kernelry.graph import constants
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.length_tensors import Lengths, computed
 from kernelry.graph.rewriting import Rewriter, live_nodes
 from kernelry.graph.tracing import Trace, constant_storage
-from kernelry.model.stages import Stage, Work, build_stage, stage_of
+from kernelry.model.stages import (
+    Pause,
+    Place,
+    Stage,
+    StepTrace,
+    Work,
+    build_stage,
+    stage_of,
+    traced,
+)
 
 Improve = Callable[[Graph], Graph]
 
 # Making one costs a little more than a graph for one shape, so attempts are limited.
 _MAX_TEMPLATES = 16
 _MAX_FAILURES = 2
+_MAX_COUNTS = 8
 
 
-class _OpenTrace(Trace):
+class _OpenTrace(StepTrace):
     """For inputs with free lengths. A tensor of those is one more input, if a kernel needs it."""
 
     def __init__(self) -> None:
@@ -51,6 +64,14 @@ class _OpenTrace(Trace):
             return [result]
         return super().call(request, inputs)
 
+    def graph(self, inputs: Sequence[Value], results: Sequence[Value]) -> Graph:
+        return super().graph([*inputs, *self.lengths], results)
+
+    def check_wait(self, awaited: Sequence[Value], inputs: Sequence[Value]) -> None:
+        sources = {*awaited, *(x for n in live_nodes(self.nodes, awaited) for x in n.operands())}
+        if sources.isdisjoint(inputs):
+            raise NumberNeeded  # with plain numbers it is a constant, and needs no pause
+
     @staticmethod
     def folded(request: Request, inputs: Inputs) -> Sequence[Storage] | None:
         if any(isinstance(tensor._storage, Lengths) for tensor in each_input(inputs)):
@@ -58,29 +79,18 @@ class _OpenTrace(Trace):
         return Trace.folded(request, inputs)
 
 
-def _open_graph(work: Work) -> tuple[Graph, dict[Value, Lengths]]:
-    """All of `work`, whose shapes have free lengths, and what its last inputs stand for."""
-    trace, inputs = _OpenTrace(), [Value(spec) for spec in work.variables.values()]
-    values = {
-        **work.constants,
-        **dict(zip(work.variables, map(trace.tensor_of, inputs), strict=True)),
-    }
-    with trace.recording():
-        for step in work.steps:
-            step.apply(values)
-    results = [trace.value_of(values[name]) for name in work.outputs]
-    graph = Graph([*inputs, *trace.lengths], live_nodes(trace.nodes, results), results)
-    return graph, trace.lengths
-
-
 class Template:
-    """The graph of `work`, whose variables' shapes hold the free lengths of `tape`."""
+    """The first stage of `work`, whose lengths are `pattern`: numbers, and those free in `tape`."""
 
-    def __init__(self, work: Work, tape: Tape, improve: Improve, fold: bool) -> None:
-        self._tape, self._fold = tape, fold
-        self._pattern = [n for spec in work.variables.values() for n in spec.shape]
-        graph, self._lengths = _open_graph(work)
-        self._graph = improve(graph)
+    def __init__(
+        self, work: Work, pattern: Sequence[Any], tape: Tape, improve: Improve, fold: bool
+    ) -> None:
+        self._pattern, self._tape, self._fold = pattern, tape, fold
+        trace = _OpenTrace()
+        graph, self._pause = traced(work, improve, trace)
+        self._graph, self._lengths = graph, trace.lengths
+        if self._pause and not awaits_counts(self._pause):
+            raise NumberNeeded  # what follows is traced for each value, so with plain numbers
         if tape.spoiled:
             raise NumberNeeded
         made = [value for node in self._graph.nodes for value in node.outputs]
@@ -95,13 +105,15 @@ class Template:
                 known.update(node.outputs)
         self._known = known
 
-    def graph_for(self, lengths: Sequence[int]) -> Graph | None:
-        """`lengths` are those of all inputs, in order."""
+    def stage_for(self, lengths: Sequence[int], compiled: bool) -> Stage | None:
         pairs = list(zip(self._pattern, lengths, strict=True))
         if any(type(own) is int and own != given for own, given in pairs):
             return None
         numbers = self._tape.replay([given for own, given in pairs if type(own) is not int])
-        return None if numbers is None else self._filled(numbers)
+        if numbers is None:
+            return None
+        pause = self._pause and _filled_pause(self._pause, numbers)
+        return stage_of(self._filled(numbers), compiled, pause)
 
     def _filled(self, numbers: Sequence[int]) -> Graph:
         specs = {
@@ -132,44 +144,105 @@ class Template:
 
 
 class Templates:
-    """Those of `work`, for inputs of its ranks and dtypes. One thread uses it at a time."""
+    """Those of one piece of work, for all its lengths. One thread uses it at a time.
 
-    def __init__(self, work: Work, improve: Improve, fold: bool) -> None:
-        self._work, self._improve, self._fold = work, improve, fold
-        self._first = _lengths(work.variables)
-        self._changed: set[int] = set()
+    `pattern` is that work, where any lengths that an earlier stage left free are still so.
+    `counts` are the constants and answers that are taken as lengths too.
+    """
+
+    def __init__(
+        self, pattern: Work, improve: Improve, fold: bool, counts: Sequence[str | Place] = ()
+    ) -> None:
+        self._improve, self._fold = improve, fold
+        inherited = [key for key, x in _given(pattern).items() if type(x._storage) is Lengths]
+        self._counts = [*inherited, *counts]
+        self._first = _lengths(pattern, self._counts)
+        self._inherited = {i for i, n in enumerate(self._first) if type(n) is not int}
+        # Waiting for a count to change would trace all later stages once more for each.
+        awaited = range(len(_lengths(pattern, inherited)), len(self._first))
+        self._changed = set(awaited if self._inherited else ())
         self._templates: list[Template] = []
         self._failures = 0
 
-    def stage_for(self, variables: Mapping[str, Spec], compiled: bool) -> Stage:
-        lengths = _lengths(variables)
+    def stage_for(self, work: Work, compiled: bool) -> Stage:
+        lengths = _lengths(work, self._counts)
         for template in self._templates:
-            if graph := template.graph_for(lengths):
-                return stage_of(graph, compiled)
-        self._changed.update(i for i, n in enumerate(lengths) if n != self._first[i])
+            if stage := template.stage_for(lengths, compiled):
+                return stage
+        fixed = [i for i in range(len(lengths)) if i not in self._inherited]
+        self._changed.update(i for i in fixed if lengths[i] != self._first[i])
         # Ops and passes single out 0 and 1, so nothing is gained by leaving those free.
-        free = [i for i in sorted(self._changed) if lengths[i] > 1]
+        free = sorted(self._inherited.union(i for i in self._changed if lengths[i] > 1))
         has_room = len(self._templates) < _MAX_TEMPLATES and self._failures < _MAX_FAILURES
-        if free and has_room and (new := self._template(variables, free)):
+        if free and has_room and (new := self._template(work, free)):
             self._templates.append(new)
-            return self.stage_for(variables, compiled)
-        stage = build_stage(replace(self._work, variables=variables), self._improve, compiled)
+            return self.stage_for(work, compiled)
+        # With plain numbers a step may make other calls, so it must ask for its answers anew.
+        plain = replace(work, answers={}) if self._inherited else work
+        stage = build_stage(plain, self._improve, compiled)
         # Only now, since shapes that do not fit the model say nothing about others.
         self._failures += bool(free and has_room)
         return stage
 
-    def _template(self, variables: Mapping[str, Spec], free: list[int]) -> Template | None:
-        lengths: list[Any] = _lengths(variables)
+    def _template(self, work: Work, free: list[int]) -> Template | None:
+        lengths = _lengths(work, self._counts)
         tape = Tape([lengths[i] for i in free])
         for i, stand_in in zip(free, tape.free, strict=True):
             lengths[i] = stand_in
-        pattern = iter(lengths)
-        specs = {k: Spec(tuple(islice(pattern, v.ndim)), v.dtype) for k, v in variables.items()}
         try:
-            return Template(replace(self._work, variables=specs), tape, self._improve, self._fold)
+            opened = _with_lengths(work, self._counts, iter(lengths))
+            return Template(opened, lengths, tape, self._improve, self._fold)
         except (NumberNeeded, Exception):
             return None  # if the fault is real, tracing with plain numbers will raise it
 
 
-def _lengths(variables: Mapping[str, Spec]) -> list[int]:
-    return [n for spec in variables.values() for n in spec.shape]
+def later_templates(pause: Pause, data: Sequence[bytes], improve: Improve, fold: bool) -> Templates:
+    """For all that follows `pause`, or any other of its origin. It must await only counts."""
+    origin = pause.origin or pause
+    return Templates(origin.resume(data), improve, fold, [*pause.awaited])
+
+
+def awaits_counts(pause: Pause) -> bool:
+    """Whether it waits for nothing but a few integers or truth values, such as a shape."""
+    specs = (pause.origin or pause).awaited.values()
+    return all(
+        spec.dtype.kind in "ib" and not has_lengths(spec.shape) and 0 < spec.size <= _MAX_COUNTS
+        for spec in specs
+    )
+
+
+def _given(work: Work) -> dict[str | Place, Tensor]:
+    return {**work.constants, **work.answers}  # type: ignore[dict-item]
+
+
+def _lengths(work: Work, counts: Sequence[str | Place]) -> list[Any]:
+    given = _given(work) if counts else {}
+    items = [n if type(n) is Length else int(n) for key in counts for n in listed(given[key])]
+    return [n for spec in work.variables.values() for n in spec.shape] + items
+
+
+def _with_lengths(work: Work, counts: Sequence[str | Place], lengths: Iterator[Any]) -> Work:
+    specs = {k: Spec(tuple(islice(lengths, v.ndim)), v.dtype) for k, v in work.variables.items()}
+    given = _given(work)
+    for key in counts:
+        x = given[key]
+        if has_lengths(items := tuple(islice(lengths, x.size))):
+            given[key] = lengths_tensor(np.fromiter(items, object).reshape(x.shape), x.dtype)
+    return _with_given(work, specs, given)
+
+
+def _with_given(work: Work, specs: Mapping[str, Spec], given: Mapping[str | Place, Tensor]) -> Work:
+    known, answers = ({key: given[key] for key in keys} for keys in (work.constants, work.answers))
+    return replace(work, variables=specs, constants=known, answers=answers)  # type: ignore[arg-type]
+
+
+def _filled_pause(pause: Pause, numbers: Sequence[int]) -> Pause:
+    def filled(specs: Mapping[Any, Spec]) -> dict[Any, Spec]:
+        return {key: Spec(with_numbers(v.shape, numbers), v.dtype) for key, v in specs.items()}
+
+    given = _given(pause.work)
+    for key, x in given.items():
+        if isinstance(x._storage, Lengths):
+            given[key] = Tensor(constants.interned(x._storage.filled(numbers)), x.device)
+    work = _with_given(pause.work, filled(pause.work.variables), given)
+    return Pause(filled(pause.awaited), work, pause)

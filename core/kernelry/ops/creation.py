@@ -10,8 +10,10 @@ import numpy as np
 from kernelry.engine import dtypes
 from kernelry.engine.conversion import as_tensor, borrow
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
+from kernelry.engine.length_tensors import table
+from kernelry.engine.lengths import Length, integer
 from kernelry.engine.op_registry import register_op
-from kernelry.engine.spec import Attrs, Inputs, Spec
+from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import checked_shape, real_number, require_canonical, shape_from_data
 from kernelry.ops.arrangement import diagonals_from, stack
@@ -146,6 +148,8 @@ def arange(
     start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: str | None = None
 ) -> Tensor:
     """The numbers from `start` up to but without `stop`, `step` apart; from 0, given one bound."""
+    if type(start) is Length and (stop, step, dtype, device) == (None, 1, None, None):
+        return numbered((integer(start) if start > 0 else 0,))
     given = (0, start, step) if stop is None else (start, stop, step)
     with shape_from_data("arange"):
         start, stop, step = bounds = [_python_number("arange", number) for number in given]
@@ -170,6 +174,15 @@ def arange(
     else:
         numbers = np.arange(count) * float(step) + float(start)
     return asarray(numbers, dtype, device)
+
+
+def numbered(shape: Shape) -> Tensor:
+    """Each element's place in row-major order. The lengths may be free."""
+    return table(_places, shape, Spec(shape, dtypes.int64))
+
+
+def _places(*shape: int) -> dtypes.Array:
+    return np.arange(math.prod(shape)).reshape(shape)
 
 
 def _python_number(op: str, given: Any) -> int | float:

@@ -11,6 +11,7 @@ from kernelry.engine.dispatch import dispatch
 from kernelry.engine.errors import (
     ShapeError,
 )
+from kernelry.engine.length_tensors import listed, shape_tensor
 from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
@@ -20,6 +21,7 @@ from kernelry.ops.arguments import (
     shape_from_data,
 )
 from kernelry.ops.arrangement import flip
+from kernelry.ops.creation import numbered
 from kernelry.ops.cumulative import declare_along_axis
 from kernelry.ops.indexing import take
 from kernelry.ops.promotion import cast, promote, shared_dtype
@@ -63,14 +65,14 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
             f"{op}: x {y.shape} and indices {indices.shape} must have equally many axes. "
             "For a plain list of indices, use kr.take."
         )
-    lines = np.ix_(*map(range, y.shape))
+    lines = [numbered((n, *[1] * (y.ndim - 1 - i))) for i, n in enumerate(y.shape)]
     return y[(*lines[:axis], indices, *lines[axis + 1 :])]
 
 
 def true_positions(op: str, mask: Tensor) -> Tensor:
     """Where the flattened `mask` is true."""
     with shape_from_data(op):
-        count = int(mask.sum())
+        (count,) = listed(mask.sum())
     return argsort(~mask.flatten())[:count]
 
 
@@ -81,8 +83,9 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
         raise ShapeError("nonzero: a 0-d x has no indices. Give it an axis with x[None].")
     rest, indices = true_positions("nonzero", cast(x, dtypes.bool_)), []
     for length in x.shape[:0:-1]:
-        indices.append(rest % length)
-        rest = rest // length
+        divisor = shape_tensor((length,), rest.dtype)
+        indices.append(rest % divisor)
+        rest = rest // divisor
     return rest, *indices[::-1]
 
 

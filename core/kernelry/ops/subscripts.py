@@ -12,8 +12,9 @@ from kernelry.engine.errors import (
     ShapeError,
     TraceError,
 )
+from kernelry.engine.length_tensors import table
 from kernelry.engine.lengths import integer
-from kernelry.engine.spec import Shape
+from kernelry.engine.spec import Shape, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import (
     broadcast_shapes,
@@ -204,6 +205,10 @@ def _gathered(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
     return take(merged, _merged_indices([parts[i] for i in axes], lengths), axis=first)
 
 
+def _multiples(count: int, step: int) -> Tensor:
+    return table(lambda n, step: np.arange(n) * step, (count, step), Spec((count,), dtypes.int64))
+
+
 def _merged_indices(parts: list[_Part], lengths: Shape) -> Tensor:
     arrays = {
         i: true_positions("Indexing with a mask", part.item) if _is_mask(part.item) else part.item
@@ -218,7 +223,7 @@ def _merged_indices(parts: list[_Part], lengths: Shape) -> Tensor:
         raise IndexingError(*error.args) from None
     # Looking the offsets up checks each index against its own axis, and wraps negative ones.
     offsets = [
-        take(np.arange(lengths[i]) * math.prod(lengths[i + 1 :]), array)
+        take(_multiples(lengths[i], math.prod(lengths[i + 1 :])), array)
         for i, array in arrays.items()
     ]
     return sum(offsets[1:], offsets[0])

@@ -36,7 +36,7 @@ def widen_halves(graph: Graph) -> Graph:
             y = astype(wide(source), _widened(node.output).dtype)
         else:
             inputs = map_inputs(lambda value: new.value_of(wide(value)), node.inputs)
-            y = new.tensor_of(*new.add(node.op, inputs, node.attrs))
+            y = new.tensor_of(new.add(node.op, inputs, node.attrs)[0])
         if node.output.dtype == float16:
             unrounded[node.output] = y
         return astype(y, node.output.dtype)

@@ -4,17 +4,16 @@ import math
 
 import numpy as np
 
-from kernelry.engine.dtypes import float32, int64
+from kernelry.engine.dtypes import Array, float32, int64
 from kernelry.engine.errors import ModelError
+from kernelry.engine.length_tensors import listed, shape_tensor, table
 from kernelry.engine.lengths import has_lengths
+from kernelry.engine.spec import Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.tensors import DTYPES
-from kernelry.graph.length_tensors import listed, shape_tensor
 from kernelry.ops.creation import asarray, astype, eye, full
-from kernelry.ops.cumulative import cumulative_sum
-from kernelry.ops.manipulation import broadcast_to
 
 
 @imports("Identity")
@@ -55,19 +54,22 @@ def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 @imports("Size")
 def size(x: Tensor) -> Tensor:
-    return asarray(x.size, int64)
+    return shape_tensor((x.size,), int64).reshape(())
 
 
 @imports("Range", only={"stash_type": (1, 11)})  # float32 or float64: the sums are in float64
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     (first,), (last,), (step,) = map(listed, (start, limit, delta))
-    count = (
-        math.ceil((last - first) / step) if start.dtype.kind == "f" else -((first - last) // step)
-    )
-    if has_lengths(count):
-        steps = broadcast_to(delta.reshape(()), max(count, 0))
-        return cumulative_sum(steps, dtype=start.dtype) + (start - delta).reshape(())
-    return asarray(first + np.arange(max(count, 0)) * step, start.dtype)
+    whole = start.dtype.kind != "f"
+    if has_lengths(bounds := (first, last, step)) and not whole:
+        whole = not any(isinstance(n, float) and not n.is_integer() for n in bounds)
+        first, last, step = (int(n) if whole and isinstance(n, float) else n for n in bounds)
+    count = max(-((first - last) // step) if whole else math.ceil((last - first) / step), 0)
+    return table(_series, (first, count, step), Spec((count,), start.dtype))
+
+
+def _series(first: float, count: int, step: float) -> Array:
+    return first + np.arange(count) * step
 
 
 # saturate and round_mode concern the 8-bit floats only, which are refused.

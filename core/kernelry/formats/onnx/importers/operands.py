@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from kernelry.engine.dtypes import float16, float32, float64
 from kernelry.engine.errors import ModelError
+from kernelry.engine.length_tensors import listed
 from kernelry.engine.tensor import Tensor
-from kernelry.graph.length_tensors import listed
 from kernelry.ops.creation import astype
 from kernelry.ops.manipulation import reshape
 

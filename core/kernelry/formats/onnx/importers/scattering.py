@@ -12,7 +12,7 @@ from kernelry.formats.onnx.importers.operands import Ints, ints, per_axis, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.arrangement import moveaxis, unstack
-from kernelry.ops.creation import arange, asarray, astype, ones, zeros
+from kernelry.ops.creation import arange, asarray, astype, numbered, ones, zeros
 from kernelry.ops.elementwise import maximum, minimum, multiply, where
 from kernelry.ops.indexing import scatter, take
 from kernelry.ops.manipulation import broadcast_to, concat, expand_dims, reshape
@@ -24,10 +24,6 @@ _COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "min": minimum,
 }
 _REDUCTIONS = {"reduction": ("none", "add", "mean", *_COMBINERS)}
-
-
-def _numbered(shape: Ints) -> Tensor:
-    return reshape(arange(math.prod(shape)), shape)
 
 
 @imports("GatherElements")
@@ -47,7 +43,9 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     places = indices.shape[:-1]
     if not batch_dims + indices.shape[-1]:
         return broadcast_to(x, places + x.shape)
-    batches = np.indices(places, sparse=True)[:batch_dims]
+    batches = [
+        numbered((n, *[1] * (len(places) - 1 - i))) for i, n in enumerate(places[:batch_dims])
+    ]
     return x[(*batches, *unstack(indices, axis=-1))]
 
 
@@ -90,14 +88,14 @@ def _scatter_at(x: Tensor, axes: int, places: Tensor, updates: Tensor, reduction
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    places = gather_elements(_numbered(x.shape), indices, axis=axis)
+    places = gather_elements(numbered(x.shape), indices, axis=axis)
     return _scatter_at(x, x.ndim, places, updates, reduction)
 
 
 @imports("ScatterND", only=_REDUCTIONS)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     axes = indices.shape[-1]
-    return _scatter_at(x, axes, gather_nd(_numbered(x.shape[:axes]), indices), updates, reduction)
+    return _scatter_at(x, axes, gather_nd(numbered(x.shape[:axes]), indices), updates, reduction)
 
 
 @imports("TensorScatter", only={"mode": ("linear", "circular")})
@@ -113,7 +111,7 @@ def tensor_scatter(
     starts = zeros(len(cache), dtype=int64) if starts is None else starts
     steps = starts[:, None] + arange(new.shape[1])
     steps = steps % rows.shape[1] if mode == "circular" else steps
-    places = take_along_axis(_numbered(rows.shape[:2]), steps, axis=1)
+    places = take_along_axis(numbered(rows.shape[:2]), steps, axis=1)
     return moveaxis(_scatter_at(rows, 2, places, new, "none"), 1, axis)
 
 
@@ -157,9 +155,9 @@ def columns_to_image(
     extents = [(n - 1) * d + 1 for n, d in zip(block, dilations, strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(numbers, extents)
     places = windows[tuple(slice(None, None, step) for step in (*strides, *dilations))]
-    table = asarray(places.reshape(-1, math.prod(block)).T)
-    columns = reshape(x, (len(x), -1, *table.shape))
-    y = scatter(zeros((*columns.shape[:2], size + 1), dtype=x.dtype), table, columns, 2, add=True)
+    cells = asarray(places.reshape(-1, math.prod(block)).T)
+    columns = reshape(x, (len(x), -1, *cells.shape))
+    y = scatter(zeros((*columns.shape[:2], size + 1), dtype=x.dtype), cells, columns, 2, add=True)
     return reshape(y[..., :size], (*y.shape[:2], *image))
 
 

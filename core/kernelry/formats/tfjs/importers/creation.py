@@ -5,11 +5,11 @@ from typing import Any
 from kernelry.engine import dtypes
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import ModelError
+from kernelry.engine.length_tensors import shape_tensor
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.importers.operands import ints, matched, number
 from kernelry.formats.tfjs.nodes import DTYPES
 from kernelry.formats.tfjs.registry import imports
-from kernelry.graph.length_tensors import shape_tensor
 from kernelry.ops.arrangement import broadcast_shapes, moveaxis
 from kernelry.ops.creation import arange, asarray, full, linspace
 from kernelry.ops.elementwise import where

@@ -1,9 +1,9 @@
 """Inputs that ops take as Python numbers, and TF.js's rule for mixed dtypes."""
 
 from kernelry.engine.errors import ModelError
+from kernelry.engine.length_tensors import listed
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.nodes import narrowed
-from kernelry.graph.length_tensors import listed
 from kernelry.ops.promotion import cast
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelry.engine.backends import get_backend
 from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.dtypes import Array, DType, float16
 from kernelry.engine.lengths import Length, has_lengths, lengths_in, with_numbers
 from kernelry.engine.routing import Request
 from kernelry.engine.spec import Inputs, Shape, Spec, each_input, map_inputs
@@ -19,7 +19,7 @@ _MAX_ELEMENTS = 64
 
 
 class Lengths(Storage):
-    """Integers, of which some are a `Length`, in an array of objects."""
+    """Whole numbers, of which some are a `Length`, in an array of objects."""
 
     __slots__ = ("items",)
 
@@ -58,7 +58,7 @@ def table(make: Callable[..., Array], lengths: Shape, spec: Spec) -> Tensor:
 
 def shape_tensor(lengths: Shape, dtype: DType) -> Tensor:
     """A shape as a vector."""
-    return _tensor(np.fromiter(lengths, object), dtype)
+    return lengths_tensor(np.fromiter(lengths, object), dtype)
 
 
 def listed(x: Tensor) -> list[Any]:
@@ -67,18 +67,21 @@ def listed(x: Tensor) -> list[Any]:
     return (storage.items if type(storage) is Lengths else x.numpy()).ravel().tolist()
 
 
-def _tensor(items: Array, dtype: DType) -> Tensor:
+def lengths_tensor(items: Array, dtype: DType) -> Tensor:
+    """`items` is an array of objects: ints and free lengths."""
     if not has_lengths(tuple(items.flat)):
-        return as_tensor("Shape", items.tolist(), dtype)
-    limits = np.iinfo(dtype)
-    if not all(limits.min <= item <= limits.max for item in items.flat):
+        return as_tensor(
+            "Shape", items.tolist() if items.size else np.empty(items.shape, dtype), dtype
+        )
+    most = 1 << np.finfo(dtype).nmant + 1 if dtype.kind == "f" else np.iinfo(dtype).max
+    if not all(-most - (dtype.kind == "i") <= item <= most for item in items.flat):
         raise OverflowError(f"a length does not fit {dtype}")
     return Tensor(Lengths(items, dtype), get_backend())
 
 
 def _sliced(x: Array, begin: Shape, size: Shape, strides: Shape) -> Array:
     for axis, (first, count, step) in enumerate(zip(begin, size, strides, strict=True)):
-        x = x.take(range(first, first + count * step, step), axis)
+        x = x.take(np.arange(count) * step + first, axis)
     return x
 
 
@@ -109,16 +112,21 @@ _KERNELS: dict[str, Callable[..., Any]] = {
 def computed(request: Request, storages: Inputs) -> Tensor | None:
     """The result of a call on constants and `Lengths`, if it is of this kind."""
     name, (shape, dtype) = request.op.name, request.outputs[0]
-    if name not in _KERNELS or not (dtype.kind == "i" or (dtype.kind == "b" and name != "Cast")):
+    # Lengths may be cast to floats, as for a Range's limit, but are not computed with as such.
+    if name not in _KERNELS or dtype.kind not in ("if" if name == "Cast" else "ib"):
+        return None
+    if dtype == float16 or any(x.spec.dtype.kind == "f" for x in each_input(storages)):
         return None
     specs = (*(storage.spec for storage in each_input(storages)), *request.outputs)
-    if any(has_lengths(spec.shape) or not 0 < spec.size <= _MAX_ELEMENTS for spec in specs):
+    if any(has_lengths(spec.shape) or spec.size > _MAX_ELEMENTS for spec in specs):
+        return None
+    if any(isinstance(storage, Table) for storage in each_input(storages)):
         return None
     arrays = map_inputs(_items, storages)
     result = _KERNELS[name](*arrays.values(), **request.attrs)
     if type(result) is Length or not isinstance(result, np.ndarray):
         result = np.fromiter([result], object)
-    return _tensor(result.reshape(shape), dtype)
+    return lengths_tensor(result.reshape(shape), dtype)
 
 
 def _items(storage: Storage) -> Array:
