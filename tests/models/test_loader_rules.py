@@ -1,5 +1,6 @@
 """Small models on which loaders and optimizers are known to go wrong."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -127,6 +128,7 @@ def test_disposing_of_an_output_that_is_a_weight_spares_the_model(load):
 
 
 def test_disposing_of_a_model_frees_every_weight(load, rng):
+    gc.collect()  # what earlier tests left
     before = kr.memory()
     model = load(
         """(float[n,16,8,8] x, int64[1] s) => (float[] y) {

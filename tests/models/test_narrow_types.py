@@ -70,6 +70,24 @@ def test_a_dynamically_quantized_layer_is_one_plan(backend):
     np.testing.assert_array_equal(sums["sums"], sums["f"])
 
 
+@pytest.mark.parametrize("zeros", [", zero, w_zero", ", zero", ""])
+def test_a_dynamically_quantized_convolution_is_one_plan(zeros):
+    data = parsed(
+        f"""(float[1,16,9,9] x) => (float[1,8,9,9] y) {{
+            q, scale, zero = DynamicQuantizeLinear(x)
+            sums = ConvInteger<pads=[1, 1, 1, 1]>(q, w{zeros})
+            f = Cast<to=1>(sums) y = Mul(f, scale)
+        }}""",
+        w=np.random.default_rng(0).integers(256, size=(8, 16, 3, 3), dtype=np.uint8),
+        w_zero=np.uint8(120),
+    )
+    feeds = {"x": floats(1, 16, 9, 9)}
+    (y,), outside = run_compiled(data, feeds, "cpu")
+    (expected,) = onnx_runtime(data, feeds)
+    np.testing.assert_allclose(y, expected, atol=1e-5 * abs(expected).max())
+    assert not outside
+
+
 @pytest.mark.parametrize(
     ("steps", "expected"),
     [

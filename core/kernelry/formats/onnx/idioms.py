@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any, TypeAlias
 
 Opsets: TypeAlias = Mapping[str, int]
@@ -46,14 +47,26 @@ def _integer_product_as_floats(cast: Any, maker: Maker, opsets: Opsets) -> Nodes
     """Sums that become float32 at once need no int32 in between."""
     if [(attr.name, attr.i) for attr in cast.attribute] != [("to", _FLOAT32)]:
         return None
-    if len(cast.output) != 1 or not (product := maker(cast, "MatMulInteger")):
+    product = maker(cast, "MatMulInteger") or maker(cast, "ConvInteger")
+    if len(cast.output) != 1 or not product or not 2 <= len(product.input) <= 4:
         return None
-    one = type(cast)(op_type="Constant", output=[f"{cast.output[0]}#scale"])
-    one.attribute.add(name="value_float", f=1, type=cast.attribute[0].FLOAT)
-    node = deepcopy(product)
-    node.domain, node.op_type, node.output[:] = "com.microsoft", "MatMulIntegerToFloat", cast.output
-    node.input[:] = [*product.input[:2], *one.output, *one.output, *product.input[2:]]
-    return [(one, opsets), (node, {node.domain: 1})]
+    x, w, x_zero, w_zero = [*product.input, "", ""][:4]
+    one, x_floats, w_floats = (f"{cast.output[0]}#{name}" for name in ("one", "x", "w"))
+    node, new = deepcopy(product), partial(type(cast), name=product.name)
+    node.output[:], kinds = cast.output, cast.attribute[0]
+    scale = {"name": "value_float", "f": 1, "type": kinds.FLOAT}
+    nodes = [new(op_type="Constant", output=[one], attribute=[scale])]
+    if product.op_type == "MatMulInteger":
+        node.domain, node.op_type = "com.microsoft", "MatMulIntegerToFloat"
+        node.input[:] = x, w, one, one, x_zero, w_zero
+    else:
+        centered = partial(
+            new, op_type="DequantizeLinear", attribute=[{"name": "axis", "type": kinds.INT}]
+        )
+        nodes.append(centered(input=[x, one, x_zero], output=[x_floats]))
+        nodes.append(centered(input=[w, one, w_zero], output=[w_floats]))
+        node.op_type, node.input[:] = "Conv", (x_floats, w_floats)
+    return [(each, {"com.microsoft": 1, **opsets}) for each in (*nodes, node)]
 
 
 _IDIOMS = {"Log": _log_sum_exp, "Cast": _integer_product_as_floats}

@@ -29,7 +29,7 @@ _EXACT_TERMS = 256
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point for the whole of `x`, for each index or for each block, against `x`."""
     if parameter.size == 1:
-        return reshape(parameter, ())
+        return reshape(parameter, ()) if parameter.ndim else parameter
     axis = normalize_axis("quantization", axis, x.ndim)
     if block_size:
         return take(parameter, np.arange(x.shape[axis]) // block_size, axis=axis)
