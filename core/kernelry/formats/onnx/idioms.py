@@ -52,7 +52,8 @@ def _integer_product_as_floats(cast: Any, maker: Maker, opsets: Opsets) -> Nodes
         return None
     x, w, x_zero, w_zero = [*product.input, "", ""][:4]
     one, x_floats, w_floats = (f"{cast.output[0]}#{name}" for name in ("one", "x", "w"))
-    node, new = deepcopy(product), partial(type(cast), name=product.name)
+    message: Callable[..., Any] = type(cast)
+    node, new = deepcopy(product), partial(message, name=product.name)
     node.output[:], kinds = cast.output, cast.attribute[0]
     scale = {"name": "value_float", "f": 1, "type": kinds.FLOAT}
     nodes = [new(op_type="Constant", output=[one], attribute=[scale])]
