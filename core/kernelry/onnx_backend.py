@@ -1,5 +1,6 @@
 """The standard `onnx.backend` interface, and importers for operators that kernelry lacks."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from onnx.backend import base
 
 from kernelry.engine.backends import device_of, list_backends
 from kernelry.engine.errors import ArgumentError, KernelryError, ModelError
+from kernelry.engine.length_tensors import require_numbers
 from kernelry.formats.importer import Function
 from kernelry.formats.onnx import reader, registry
 from kernelry.formats.onnx.bodies import domain_of
@@ -39,7 +41,21 @@ def register_importer(
             f"register_importer: got op={op!r}, domain={domain!r} and since={since!r}. "
             'Write @register_importer("Name", domain="com.example").'
         )
-    return registry.imports(op, since=since, domain=domain_of(domain), max_outputs=None)
+    register = registry.imports(op, since=since, domain=domain_of(domain), max_outputs=None)
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def with_plain_shapes(*inputs: Any, **attrs: Any) -> Any:
+            # A user's code may do anything with a length, so it never sees a stand-in.
+            for x in inputs:
+                if x is not None:
+                    require_numbers(x._storage)
+            return function(*inputs, **attrs)
+
+        register(with_plain_shapes)
+        return function
+
+    return decorate
 
 
 class BackendRep(base.BackendRep):

@@ -11,6 +11,7 @@ import pytest
 import kernelry as kr
 import layer_cases
 import oracles
+from fresh_process import output_of
 from kernelry_cpu import native_code
 from layer_cases import CASES, normal, run_compiled
 from oracles import assert_close
@@ -136,3 +137,22 @@ def test_a_nan_stays_in_its_window_when_eager_or_without_winograd(rng):
     assert np.isnan(kr.jit(f)(x).numpy()[np.isnan(expected)]).all()
     with kr.flags.override(winograd=False):
         assert_close(kr.jit(f)(x).numpy(), expected)
+
+
+def test_a_kernel_can_compile_while_it_makes_a_cached_copy():
+    code = """
+        import signal, numpy as np, kernelry as kr
+
+        getattr(signal, "alarm", int)(60)
+        basis = kr.ones((2048, 1100))
+        project = kr.jit(lambda w: w @ basis)
+        kr.register_op("Project", ("w",), infer=lambda inputs, _: ((8, 1100), kr.float32))
+
+        @kr.register_kernel("Project", "cpu")
+        def kernel(call):
+            w = call.inputs["w"]
+            return w.cached("projected", lambda: project(w.numpy()).numpy())
+
+        print(kr.run_kernel("Project", {"w": kr.ones((8, 2048))}).numpy().max())
+    """
+    assert output_of(code, KERNELRY_NUM_THREADS="2") == "2048.0"

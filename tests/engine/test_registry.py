@@ -102,3 +102,21 @@ def test_a_host_result_always_fits_its_shape_rule(make_backend):
             assert (y.dtype, y.flags.c_contiguous, y.flags.writeable) == (np.float32, True, False)
             with pytest.raises(kr.ShapeError, match=r"\(2, 3\).*\(7,\)"):
                 kr.negative(np.ones(7))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, kr.jit])
+def test_attributes_that_are_equal_but_of_other_types_are_other_calls(declare_op, wrap):
+    def dtype_for(by):
+        return np.float32 if isinstance(by, float) else np.int32
+
+    @kr.ArrayKernel
+    def times(x, *, by):
+        return (x * by).astype(dtype_for(by))
+
+    declare_op("Times", attrs={"by": 1}, infer=lambda i, a: (i["x"].shape, dtype_for(a["by"])))
+    kr.register_kernel("Times", "reference")(times)
+    for by in (2.0, 2):
+        y = wrap(lambda x, by=by: kr.run_kernel("Times", {"x": x}, {"by": by}) + 1)(
+            np.int32([3, 5])
+        )
+        assert (y.dtype, y.numpy().tolist()) == (dtype_for(by), [7, 11])

@@ -1,5 +1,6 @@
 """The limits on size and nesting that docs/models.md states, and faults that show at a run."""
 
+import itertools
 import json
 import pickle
 
@@ -194,3 +195,29 @@ def test_a_fault_at_a_run_is_a_model_error_and_keeps_its_own_type(op, operands, 
     error = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(error, kind)
     assert (type(error), str(error)) == (type(caught.value), str(caught.value))
+
+
+def test_a_graph_that_a_function_is_given_counts_once_for_each_use():
+    def negations(start, name):
+        names = [start, *(f"{name}{i}" for i in range(60))]
+        return [helper.make_node("Neg", [a], [b]) for a, b in itertools.pairwise(names)]
+
+    def info(name, dtype=1):
+        return helper.make_tensor_value_info(name, dtype, [])
+
+    names, opsets = ("then_branch", "else_branch"), [helper.make_opsetid("", 17)]
+    choice, one = (
+        helper.make_node("If", ["c"], ["k"]),
+        helper.make_node("Constant", [], ["u"], value_float=1.0),
+    )
+    choice.attribute.extend(onnx.AttributeProto(name=n, ref_attr_name=n, type=5) for n in names)
+    body = [*negations("x", "f"), choice, helper.make_node("Add", ["f59", "k"], ["y"])]
+    function = helper.make_function("local", "F", ["x", "c"], ["y"], body, opsets, names)
+    branch = helper.make_graph([one, *negations("u", "b")], "branch", [], [info("b59")])
+    caller = helper.make_node(
+        "F", ["x", "c"], ["y"], domain="local", **dict.fromkeys(names, branch)
+    )
+    graph = helper.make_graph([caller], "main", [info("x"), info("c", 9)], [info("y")])
+    opsets.append(helper.make_opsetid("local", 1))
+    model = helper.make_model(graph, functions=[function], opset_imports=opsets)
+    assert kr.load(model.SerializeToString())(np.float32(2), np.array(True)) == 3

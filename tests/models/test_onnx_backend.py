@@ -71,3 +71,25 @@ def test_a_users_importer_replaces_ours_in_every_opset(register_importer):
     assert float(kr.load(parsed("(float x) => (float y) { y = Softmax(x) }"))(1)) == 2
     with pytest.raises(kr.KernelryError, match="Write @register_importer"):
         register_importer(lambda x: x)
+
+
+def test_a_user_s_importer_sees_plain_shapes_however_often_they_change(register_importer):
+    @register_importer("Both", domain="local")
+    def both(x, *, by):
+        return x * {"(5,)": by}.get(str(x.shape), 1.0), x
+
+    model = kr.load(parsed("(float[n] x) => (float[] y) { y, z = local.Both<by=3.0>(x) }"))
+    assert [float(model(np.ones(n, np.float32))[0]) for n in (3, 4, 5, 6)] == [1, 1, 3, 1]
+
+
+def test_a_user_s_own_error_leaves_a_model_as_it_is(register_importer):
+    class TooLong(kr.ShapeError):
+        def __init__(self, have, most):
+            super().__init__(f"{have} > {most}")
+
+    @register_importer("Both", domain="local")
+    def both(x, *, by):
+        raise TooLong(len(x), 1)
+
+    with pytest.raises(TooLong, match="2 > 1"):
+        kr.load(CUSTOM)([1, 2])

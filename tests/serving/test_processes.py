@@ -12,15 +12,20 @@ from requirements import require_backend
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 POOL = """
-    import multiprocessing, operator, warnings, numpy as np, kernelry as kr
+    import functools, multiprocessing, warnings, numpy as np, kernelry as kr
 
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     model, feeds = kr.load({folder!r} + "/model.onnx"), dict(np.load({folder!r} + "/feeds.npz"))
     model.run(feeds)
-    for method in ("fork", "spawn"):
+
+    def inherited():
+        return model.run(feeds)
+
+    pickled = functools.partial(model.run, feeds)
+    for method, task in (("fork", inherited), ("spawn", pickled)):
         with multiprocessing.get_context(method).Pool(1) as pool:
             try:
-                y = pool.apply_async(operator.methodcaller("run", feeds), [model]).get(60)["y"]
+                y = pool.apply_async(task).get(60)["y"]
                 print(*y.ravel())
             except kr.BackendError as error:
                 print(error)
@@ -71,3 +76,29 @@ def test_a_child_forked_while_another_thread_runs_a_plan_can_run_it(name):
         print(statuses.result())
     """
     assert output_of(code, KERNELRY_BACKEND=name, KERNELRY_NUM_THREADS="2") == "{0}"
+
+
+def test_a_child_forked_while_another_thread_indexes_a_graph_can_build_a_plan():
+    code = """
+        import os, signal, threading, warnings, kernelry as kr
+
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        inside, forked = threading.Event(), threading.Event()
+
+        class Waiting:
+            def __iter__(self):
+                inside.set()
+                forked.wait()
+                return iter(())
+
+        graph = kr.graph.trace(kr.exp, kr.ones(2))
+        graph.nodes = Waiting()
+        threading.Thread(target=graph.consumers, args=graph.inputs).start()
+        inside.wait()
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(int(kr.jit(lambda x: kr.sum(x + 1))(kr.ones(2))))
+        forked.set()
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert output_of(code) == "4"

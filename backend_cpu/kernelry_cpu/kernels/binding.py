@@ -137,9 +137,8 @@ def packing_meanwhile(program: Program, upload: Upload) -> Iterator[None]:
     try:
         yield
     finally:
+        # Never joined: it may be waiting for a lock that the caller holds.
         done.set()
-        if thread.is_alive():
-            thread.join()
 
 
 class EagerPrograms:

@@ -55,7 +55,8 @@ def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
         else:
             key += (input_name, given._storage.spec)
     if attrs:
-        key += tuple(attrs.items())
+        # 1, 1.0 and True are equal, but a user's op may give each another dtype.
+        key += (*attrs.items(), *map(type, attrs.values()))
     routes = revision.routes
     runner: Runner | None = routes.get(key)
     if runner is None:

@@ -131,3 +131,11 @@ def computed(request: Request, storages: Inputs) -> Tensor | None:
 
 def _items(storage: Storage) -> Array:
     return storage.items if type(storage) is Lengths else storage.read().astype(object)
+
+
+def require_numbers(storage: Storage) -> None:
+    """Give up the tape of any free length in the shape or the data."""
+    if isinstance(storage, Lengths):
+        storage.fetch()
+    for length in lengths_in(storage.spec.shape):
+        length.tape.give_up()

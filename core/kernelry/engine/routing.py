@@ -39,13 +39,13 @@ class Request:
 
     @staticmethod
     def remembered(name: str, inputs: Inputs, attrs: Attrs) -> "Request":
-        """For calls from ops, whose attributes are canonical. Layers repeat; checks are slow."""
+        """For traced calls: layers repeat, and checks are slow."""
         key = (op_named(name), tuple(inputs.items()), tuple(attrs.items()))
         try:
             hash(key)
         except TypeError:  # it has free lengths
             return Request(name, inputs, attrs)
-        return Request(name, inputs, attrs, _outputs(*key))
+        return Request(name, inputs, attrs, _outputs(*key, repr(attrs)))
 
     @staticmethod
     def of_tensors(name: str, inputs: Inputs, attrs: Attrs) -> "Request":
@@ -56,7 +56,8 @@ class Request:
 
 
 @lru_cache(maxsize=2048)
-def _outputs(op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> tuple[Spec, ...]:
+def _outputs(op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], _: str) -> tuple[Spec, ...]:
+    """The attributes' text is part of the key, since 1, 1.0 and True are equal."""
     return op.output_specs(dict(inputs), dict(attrs))
 
 

@@ -3,8 +3,10 @@
 import inspect
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
+
+from kernelry.engine.lazy import lazy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # An importer that has this parameter is told how many outputs its node has.
@@ -26,7 +28,7 @@ class Importer:
     max_outputs: int | None
     like: Callable[..., Any] | None = None
 
-    @cached_property
+    @lazy
     def _parameters(self) -> list[inspect.Parameter]:
         own = list(inspect.signature(self.function).parameters.values())
         if self.like is None:
@@ -34,13 +36,13 @@ class Importer:
         shared = inspect.signature(self.like).parameters.values()
         return own[:-1] + [p for p in shared if p.kind is p.KEYWORD_ONLY]
 
-    @cached_property
+    @lazy
     def keywords(self) -> dict[str, inspect.Parameter]:
         """The attributes that it takes."""
         named = (p for p in self._parameters if p.kind is p.KEYWORD_ONLY)
         return {p.name: p for p in named if p.name not in (_OUTPUT_COUNT, _RANDOM_KEY)}
 
-    @cached_property
+    @lazy
     def is_random(self) -> bool:
         return any(p.name == _RANDOM_KEY for p in self._parameters)
 

@@ -12,7 +12,7 @@ from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import KernelryError, ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.noise import KEYS
-from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error
+from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error, is_foreign
 from kernelry.graph.tracing import DataNeeded
 
 _MAX_FAULTS_LISTED = 5
@@ -57,6 +57,9 @@ class Step:
         except DataNeeded:
             raise
         except (KernelryError, MemoryError) as error:
+            if is_foreign(error):
+                error.add_note(f"In {self.label}.")
+                raise
             if isinstance(error, MODEL_FAULTS) and not isinstance(error, ModelError):
                 raise as_model_error(error, self.label) from error
             raise type(error)(f"{self.label}: {error}") from error

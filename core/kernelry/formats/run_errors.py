@@ -9,6 +9,11 @@ from kernelry.ops.factorization import LinAlgError
 MODEL_FAULTS = (ArgumentError, DTypeError, LinAlgError, MemoryError, ShapeError)
 
 
+def is_foreign(error: Exception) -> bool:
+    """Whether it is of a user's class, which may not be made from a message alone."""
+    return not isinstance(error, MemoryError) and not type(error).__module__.startswith("kernelry.")
+
+
 def as_model_error(error: Exception, place: str = "") -> ModelError:
     """`error`, one of `MODEL_FAULTS`, with the `place` in the model before its message."""
     if isinstance(error, MemoryError):

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from kernelry.engine.backends import current_device, get_backend
 from kernelry.engine.dispatch import as_tuple, dispatch
 from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
+from kernelry.engine.lazy import lazy
 from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor
@@ -115,11 +115,11 @@ class Graph:
         uses = self.consumers(value)
         return uses[0] if len(uses) == 1 else None
 
-    @cached_property
+    @lazy
     def _producers(self) -> Mapping[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}
 
-    @cached_property
+    @lazy
     def _consumers(self) -> Mapping[Value, list[Node | None]]:
         uses: dict[Value, list[Node | None]] = {}
         for node in self.nodes:

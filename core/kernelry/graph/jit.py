@@ -8,8 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.errors import ArgumentError
+from kernelry.engine.lazy import lazy
 from kernelry.engine.scope import current_scope
 from kernelry.graph.arguments import is_array, split_arguments
+from kernelry.graph.collector import collector_paused
 from kernelry.graph.optimizer import optimize
 from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.python_floats import Runner, plan_with_floats
@@ -59,7 +61,8 @@ class Jitted:
 
         def build() -> tuple[Runner, Tree]:
             graph = trace_specs(lambda args, kwargs: self._f(*args, **kwargs), specs, weak, tree)
-            return plan_with_floats(optimize(graph), weak), graph._trees[1]
+            with collector_paused():
+                return plan_with_floats(optimize(graph), weak), graph._trees[1]
 
         plan, result_tree = self._plans.get((tree, specs, weak), build)
         return unflatten(result_tree, plan(tensors))
@@ -78,7 +81,7 @@ class Jitted:
             return jit, (self._undecorated,)
         return name
 
-    @functools.cached_property
+    @lazy
     def _undecorated(self) -> Callable[..., Any]:
         """A script's function, whose own name this object has taken, under one that finds it.
 

@@ -9,7 +9,6 @@ from weakref import WeakSet
 
 from kernelry.engine.backends import get_backend
 from kernelry.engine.scope import current_scope, revision
-from kernelry.graph.collector import collector_paused
 
 Item = TypeVar("Item")
 
@@ -34,8 +33,7 @@ class PlanCache(Generic[Item]):
         with self._building:
             if full_key in self._items:
                 return self._items[full_key]
-            with collector_paused():
-                item = self._items[full_key] = build()
+            item = self._items[full_key] = build()
             # Only now, so that the new item could take over the old ones' packed weights.
             for age, old in enumerate(reversed(list(self._items))):
                 if age >= self._capacity or old[0] is not token:

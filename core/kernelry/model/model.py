@@ -19,8 +19,9 @@ from kernelry.engine.scope import changed, current_scope
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.noise import KEYS, keys_of_run
 from kernelry.formats.program import Program, TensorInfo, first_random
-from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error
+from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error, is_foreign
 from kernelry.graph import optimizer
+from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.passes.skip_integers import skip_integers
 from kernelry.graph.passes.widen_halves import widen_halves
@@ -67,6 +68,8 @@ class Model:
         try:
             return dict(zip(wanted, map(_handed_over, *results), strict=True))
         except MODEL_FAULTS as error:  # a constant result is only computed now
+            if is_foreign(error):
+                raise
             raise as_model_error(error) from error
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -136,9 +139,9 @@ class Model:
             while stage.pause is not None:
                 stage, tensors = self._next_stage(stage.pause, stage.run(tensors), compiled)
             return stage.run(tensors), stage.unshared
-        except ModelError:
-            raise
         except MODEL_FAULTS as error:
+            if isinstance(error, ModelError) or is_foreign(error):
+                raise
             raise as_model_error(error) from error
 
     def _next_keys(self, wanted: tuple[str, ...]) -> Tensor:
@@ -164,6 +167,7 @@ class Model:
         build = partial(self._new_stage, names, tensors, wanted, compiled)
         return self._first_stages.get((names, specs, wanted, compiled), build)
 
+    @collector_paused()
     def _new_stage(
         self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...], compiled: bool
     ) -> Stage:
@@ -203,6 +207,7 @@ class Model:
         build = partial(self._new_continuation, pause, data, compiled)
         return self._continuations.get((pause, data), build), results[count:]
 
+    @collector_paused()
     def _new_continuation(self, pause: Pause, data: Sequence[bytes], compiled: bool) -> Stage:
         if not awaits_counts(pause):
             return build_stage(pause.resume(data), self._improve, compiled)

@@ -34,8 +34,10 @@ def _int32(values: Any) -> Tensor:
 
 
 imports("Shape")(lambda x: shape_tensor(x.shape, dtypes.int32))
-imports("ShapeN", max_outputs=None)(lambda *tensors: tuple(_int32(x.shape) for x in tensors))
-imports("Size")(lambda x: _int32(x.size))
+imports("ShapeN", max_outputs=None)(
+    lambda *tensors: tuple(shape_tensor(x.shape, dtypes.int32) for x in tensors)
+)
+imports("Size")(lambda x: shape_tensor((x.size,), dtypes.int32).reshape(()))
 imports("Rank")(lambda x: _int32(x.ndim))
 imports("BroadcastArgs")(lambda a, b: _int32(broadcast_shapes(ints(a), ints(b))))
 imports("OnesLike")(lambda x: full(x.shape, 1, dtype=x.dtype))
