@@ -69,12 +69,14 @@ def main() -> None:
         computing = step.multiply_adds / arithmetic if step else 0
         reading = weight_bytes(step) / memory if step else 0
         shortfall = seconds - max(computing, reading)
-        cells = [number, name, step.detail if step else "in NumPy", f"{seconds * 1e6:.0f}"]
+        cells = [number, name, step.detail if step else "outside plans", f"{seconds * 1e6:.0f}"]
         cells += [f"{computing / seconds:.0%}", f"{reading / seconds:.0%}"]
         rows.append((shortfall, [*cells, f"{shortfall * 1e6:.0f}"]))
     total, shortfall = sum(seconds for *_, seconds in steps), sum(row[0] for row in rows)
     print(peaks.summary(arithmetic, memory))
-    print(f"{len(rows)} steps take {total * 1e3:.2f} ms, {shortfall * 1e3:.2f} over their bounds\n")
+    in_numpy = sum(seconds for _, step, seconds in steps if step is None) / total
+    print(f"{len(rows)} steps take {total * 1e3:.2f} ms, {shortfall * 1e3:.2f} over their bounds.")
+    print(f"{in_numpy:.1%} of the time is outside plans.\n")
     print("| Step | Kernel | Work | µs | Of peak | Of bandwidth | µs over |\n" + "|---" * 7 + "|")
     if options.top:
         rows = sorted(rows, key=lambda row: -row[0])[: options.top]
