@@ -41,7 +41,9 @@ def register_importer(
             f"register_importer: got op={op!r}, domain={domain!r} and since={since!r}. "
             'Write @register_importer("Name", domain="com.example").'
         )
-    register = registry.imports(op, since=since, domain=domain_of(domain), max_outputs=None)
+    register = registry.imports(
+        op, since=since, domain=domain_of(domain), max_outputs=None, supplied=True
+    )
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)

@@ -246,3 +246,11 @@ def test_branches_and_loops_follow_the_values_at_every_length():
         always=True,
     )
     assert_right(kr.load(data), data, [(n,) for n in [*range(3, 12)] * 3])
+
+
+def test_a_count_too_large_is_a_model_error_once_there_is_a_template():
+    model = kr.load(parsed("(int64 n) => (y) { y = Range(zero, n, one) }", zero=0, one=1))
+    for n in (3, 4, 5):
+        np.testing.assert_array_equal(model(n), np.arange(n))
+    with pytest.raises(kr.ModelError, match="Range"):
+        model(2**62)

@@ -101,3 +101,46 @@ def test_a_cast_through_integers_still_truncates(load, steps, expected):
     text = f"(float[4] x) => (float[4] y) {{ {steps} i = Cast<to=2>(c) y = Cast<to=1>(i) }}"
     model = load(text, low=0.0, high=100.0, half=0.5)
     np.testing.assert_array_equal(model([-3, 1.7, 3.5, 300]), expected)
+
+
+@pytest.mark.parametrize("compared", ["Identity(p)", "Transpose(p)"])
+def test_all_readers_of_a_compared_float16_agree_on_it(load, compared):
+    model = load(
+        f"""(float16[2,1] x) => (bool[] reached, float16[2,1] y) {{
+            p = Mul(x, thirty) q = {compared} reached = GreaterOrEqual(q, three)
+            d = Sub(p, three) y = Sqrt(d)
+        }}""",
+        thirty=np.float16(30),
+        three=np.float16(3),
+    )
+    reached, y = model(np.full((2, 1), 0.1, np.float16))
+    assert reached.numpy().all()
+    np.testing.assert_array_equal(y, 0)
+
+
+def test_a_cast_to_float16_rounds_whatever_follows(load):
+    model = load("(float[1,2] x) => (y) { h = Cast<to=10>(x) t = Transpose(h) y = Cast<to=1>(t) }")
+    np.testing.assert_array_equal(model([[2049, 1e6]]), [[2048], [np.inf]])
+
+
+def test_integer_sums_stay_exact_as_floats():
+    rng = np.random.default_rng(0)
+    data = parsed(
+        """(uint8[1,32,24,24] x, uint8[64,64] a) => (y, levels) {
+            sums = ConvInteger<pads=[1, 1, 1, 1]>(x, w) y = Cast<to=1>(sums)
+            s = MatMulInteger(a, b, zero, zero) f = Cast<to=1>(s)
+            levels = QuantizeLinear(f, ten, zero)
+        }""",
+        w=rng.integers(256, size=(32, 32, 3, 3), dtype=np.uint8),
+        b=rng.integers(125, 132, (64, 64), np.uint8),
+        zero=np.uint8(128),
+        ten=10.0,
+    )
+    feeds = {
+        "x": rng.integers(256, size=(1, 32, 24, 24), dtype=np.uint8),
+        "a": rng.integers(120, 137, (64, 64), np.uint8),
+    }
+    for y, expected in zip(
+        kr.load(data).run(feeds).values(), onnx_runtime(data, feeds), strict=True
+    ):
+        np.testing.assert_array_equal(y, expected)

@@ -93,3 +93,9 @@ def test_a_user_s_own_error_leaves_a_model_as_it_is(register_importer):
 
     with pytest.raises(TooLong, match="2 > 1"):
         kr.load(CUSTOM)([1, 2])
+
+
+def test_no_idiom_bypasses_a_user_s_importer(register_importer):
+    register_importer("Exp")(lambda x: x * 0 + 1)
+    text = "(float[3] x) => (y) { e = Exp(x) s = ReduceSum(e) y = Log(s) }"
+    np.testing.assert_allclose(kr.load(parsed(text))([5, 6, 7]), np.log(3), rtol=1e-6)

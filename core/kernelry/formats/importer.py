@@ -27,6 +27,8 @@ class Importer:
     only: Mapping[str, Container[Any]]
     max_outputs: int | None
     like: Callable[..., Any] | None = None
+    # Whether it is a user's.
+    supplied: bool = False
 
     @lazy
     def _parameters(self) -> list[inspect.Parameter]:

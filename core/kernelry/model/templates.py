@@ -166,9 +166,12 @@ class Templates:
 
     def stage_for(self, work: Work, compiled: bool) -> Stage:
         lengths = _lengths(work, self._counts)
-        for template in self._templates:
-            if stage := template.stage_for(lengths, compiled):
-                return stage
+        try:
+            for template in self._templates:
+                if stage := template.stage_for(lengths, compiled):
+                    return stage
+        except ValueError:  # tracing with plain numbers will name the node at fault
+            return build_stage(work, self._improve, compiled)
         fixed = [i for i in range(len(lengths)) if i not in self._inherited]
         self._changed.update(i for i in fixed if lengths[i] != self._first[i])
         # Ops and passes single out 0 and 1, so nothing is gained by leaving those free.

@@ -5,6 +5,8 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, TypeAlias
 
+from kernelry.formats.onnx.registry import is_supplied
+
 Opsets: TypeAlias = Mapping[str, int]
 Nodes: TypeAlias = list[tuple[Any, Opsets]]
 # The node that makes another's first input, if it is of the given operator.
@@ -13,10 +15,18 @@ Maker: TypeAlias = Callable[[Any, str], Any]
 # The first opset in which every reduction takes its axes as an input.
 _AXES_AS_INPUT = 18
 _FLOAT32 = 1
+# What the idioms remove or add. A user's importer for one of them must not be bypassed or misused.
+_INVOLVED = [
+    *(("", op) for op in ("Log", "ReduceSum", "Exp", "ReduceLogSumExp", "Cast", "Constant")),
+    *(("", op) for op in ("MatMulInteger", "ConvInteger", "DequantizeLinear", "Conv")),
+    ("com.microsoft", "MatMulIntegerToFloat"),
+]
 
 
 def with_idioms_replaced(nodes: list[Any], opsets: Opsets) -> Nodes:
     """Each node, with the opsets in which to read it. A chain's earlier nodes stay, for others."""
+    if any(is_supplied(*operator) for operator in _INVOLVED):
+        return [(node, opsets) for node in nodes]
     makers = {name: node for node in nodes for name in node.output}
 
     def maker(reader: Any, op: str) -> Any:
@@ -44,11 +54,13 @@ def _log_sum_exp(log: Any, maker: Maker, opsets: Opsets) -> Nodes | None:
 
 
 def _integer_product_as_floats(cast: Any, maker: Maker, opsets: Opsets) -> Nodes | None:
-    """Sums that become float32 at once need no int32 in between."""
+    """Dynamic quantization scales its sums at once, so their last digits need not be exact."""
     if [(attr.name, attr.i) for attr in cast.attribute] != [("to", _FLOAT32)]:
         return None
     product = maker(cast, "MatMulInteger") or maker(cast, "ConvInteger")
     if len(cast.output) != 1 or not product or not 2 <= len(product.input) <= 4:
+        return None
+    if not maker(product, "DynamicQuantizeLinear"):
         return None
     x, w, x_zero, w_zero = [*product.input, "", ""][:4]
     one, x_floats, w_floats = (f"{cast.output[0]}#{name}" for name in ("one", "x", "w"))

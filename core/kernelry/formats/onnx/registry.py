@@ -17,6 +17,7 @@ def imports(
     only: Mapping[str, Container[Any]] | None = None,
     max_outputs: int | None = 1,
     like: Callable[..., Any] | None = None,
+    supplied: bool = False,
 ) -> Callable[[Function], Function]:
     """Register the importer of `op` for all opsets from `since` on, in place of any other.
 
@@ -27,11 +28,16 @@ def imports(
         earlier = {n: old for n, old in IMPORTERS.get((domain, op), {}).items() if n < since}
         IMPORTERS[domain, op] = {
             **earlier,
-            since: Importer(function, only or {}, max_outputs, like),
+            since: Importer(function, only or {}, max_outputs, like, supplied),
         }
         return function
 
     return register
+
+
+def is_supplied(domain: str, op: str) -> bool:
+    """Whether a user has registered an importer of `op`."""
+    return any(importer.supplied for importer in IMPORTERS.get((domain, op), {}).values())
 
 
 def importer_for(domain: str, op: str, opset: int) -> Importer | None:

@@ -11,37 +11,49 @@ from kernelry.ops.creation import astype
 
 # Like comparisons, these would turn a difference in rounding into a whole step.
 _STEPS = ("Floor", "Ceil", "Round", "Trunc", "Sign", "SelectGreater")
+# Their results are elements of their operands.
+_PICKS = {
+    *("Reshape", "Transpose", "BroadcastTo", "Slice", "Concat", "PadV2", "GatherV2", "Select"),
+    *("Max", "Min", "Maximum", "Minimum", "MaxPool"),
+}
 
 
 def widen_halves(graph: Graph) -> Graph:
     nodes = {node for node in graph.nodes if _has_halves(node) and _gains(node)}
     if not nodes:
         return graph
-    unrounded: dict[Value, Tensor] = {}
+    rounded = _rounded_values(graph, nodes)
+    # What widened nodes read in place of each float16 value.
+    floats: dict[Value, Tensor] = {}
 
     def rule(node: Node, new: Rewriter) -> Tensor | None:
         def wide(value: Value) -> Tensor:
-            if value.dtype == float16 and value not in unrounded:
-                unrounded[value] = astype(new[value], float32)
-            return unrounded.get(value, new[value])
+            if value.dtype == float16 and value not in floats:
+                floats[value] = astype(new[value], float32)
+            return floats.get(value, new[value])
 
         if node not in nodes:
             return None
         if node.op == "Cast":
-            source = node.inputs["x"]
-            before = graph.producer(source)
-            # A cast there and back is meant to round.
-            if source.dtype == float16 and before and before.op == "Cast":
-                return None
-            y = astype(wide(source), _widened(node.output).dtype)
+            y = astype(wide(node.inputs["x"]), _widened(node.output).dtype)
         else:
             inputs = map_inputs(lambda value: new.value_of(wide(value)), node.inputs)
             y = new.tensor_of(new.add(node.op, inputs, node.attrs)[0])
-        if node.output.dtype == float16:
-            unrounded[node.output] = y
+        if node.output.dtype == float16 and node.output not in rounded:
+            floats[node.output] = y
         return astype(y, node.output.dtype)
 
     return rewrite(graph, rule)
+
+
+def _rounded_values(graph: Graph, widened: set[Node]) -> set[Value]:
+    """A cast is meant to round. And if one reader sees a value rounded, all must, to agree."""
+    rounded: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node not in widened or (node.op in _PICKS and node.output in rounded):
+            rounded.update(node.operands())
+    casts = (n for n in widened if n.op == "Cast" and n.inputs["x"].dtype != bool_)
+    return rounded | {node.output for node in casts}
 
 
 def _has_halves(node: Node) -> bool:

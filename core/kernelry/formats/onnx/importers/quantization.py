@@ -104,7 +104,7 @@ def _factors(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None)
 def matmul_integer_as_floats(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    """Exact while the partial sums stay below 2^24. Beyond that, float32 rounds in any case."""
+    """Exact while the partial sums stay below 2^24. Beyond that, each step rounds."""
     return matmul(*_factors(a, b, a_zero, b_zero))
 
 
