@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from timing import instruction_set, interleave, processor
 
 # Enough independent sums to hide the latency of two multiply-add units.
 _SUMS = 12
-_TURNS = 1 << 19
+_TURNS = 1 << 22
 # In floats: far more than a last-level cache.
 _BEYOND_CACHES = 1 << 26
 
@@ -54,10 +55,17 @@ def _runner(reads: bool, data: np.ndarray, turns: int) -> Callable[[], object]:
     return lambda: signature(code.address)(data.ctypes.data, turns)
 
 
-def multiply_adds() -> Probe:
-    lanes = instruction_set().lanes
-    data = np.zeros((_SUMS + 1) * lanes, np.float32)
-    return Probe(_runner(False, data, _TURNS), _TURNS * _SUMS * lanes)
+def multiply_adds(threads: int = 1) -> Probe:
+    """On several threads at once, since two of them may share a core's units."""
+    lanes, pool = instruction_set().lanes, ThreadPoolExecutor(threads)
+    run = _runner(False, np.zeros((_SUMS + 1) * lanes, np.float32), _TURNS)
+
+    def on_all_threads() -> None:
+        others = [pool.submit(run) for _ in range(threads - 1)]
+        run()
+        wait(others)
+
+    return Probe(on_all_threads, threads * _TURNS * _SUMS * lanes)
 
 
 def memory_reads() -> Probe:

@@ -18,8 +18,8 @@ from kernelry_cpu.simd.targets import Target, Tile
 _RESIDENT_WEIGHTS = 96 << 10
 # in blocks of this size.
 _SMALL_ROW_BLOCK = 8 << 10
-# Larger weights stream past blocks of rows of this size,
-_LARGE_ROW_BLOCK = 96 << 10
+# Larger weights stream past blocks of rows that fill this part of that cache,
+_LARGE_ROW_BLOCK = 3 / 8
 # in panels of at most this size: the cache holds one while the next arrives.
 _LARGEST_PANEL = 80 << 10
 # With fewer input channels, padding the image once beats looking for it at every tap.
@@ -163,7 +163,7 @@ def _multiply(
     if depth * columns <= _RESIDENT_WEIGHTS:
         block, shares = _SMALL_ROW_BLOCK, jobs
     else:
-        block, shares = _LARGE_ROW_BLOCK, ceil_div(jobs, 2 * panel_count)
+        block, shares = int(_LARGE_ROW_BLOCK * target.cache), ceil_div(jobs, 2 * panel_count)
     most_rows = max(block // (tap_depth * rows.footprint), 8 * tile.rows)
     most_rows = most_rows if rows.found_by == "strided" else min(most_rows, MAX_WINDOW_ROWS)
     job_rows = even_share(rows.count, min(most_rows, ceil_div(rows.count, shares)), tile.rows)

@@ -40,6 +40,8 @@ class Target:
     # reads up to a vector past a buffer's end, which the runtime must allow for.
     spreads_lanes: bool = False
     word_bits: int = 64
+    # In floats: the second-level cache that such processors can be relied on to have.
+    cache: int = 128 << 10
     # The instruction that tells the core that a thread is spinning.
     pause: str = ""
 
@@ -60,6 +62,7 @@ AVX512 = Target(
     tiles=(Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1)),
     pixels=8,
     free_masks=True,
+    cache=256 << 10,
     pause=_X86_PAUSE,
 )
 AVX2 = Target(
