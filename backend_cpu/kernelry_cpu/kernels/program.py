@@ -17,6 +17,8 @@ from kernelry_cpu.simd.targets import LINE_FLOATS, Target
 _JOBS_PER_THREAD = 8
 # In multiply-adds: less than this is not worth the cost of claiming a job.
 _SMALLEST_JOB = 1 << 17
+# A longer one keeps the other threads waiting at the end of its step.
+_LONG_JOB = 1 << 24
 # Ctrl-C takes effect between jobs.
 _LARGEST_JOB = 1 << 32
 
@@ -97,7 +99,7 @@ class Program:
 
     def wanted_jobs(self, cost: int) -> int:
         """How many jobs work of this cost should be cut into."""
-        most = 1 if self.threads == 1 else self.threads * _JOBS_PER_THREAD
+        most = 1 if self.threads == 1 else max(self.threads * _JOBS_PER_THREAD, cost // _LONG_JOB)
         return max(1, min(most, cost // _SMALLEST_JOB), cost // _LARGEST_JOB)
 
     def launch(self, template: Template, jobs: int, cost: int, **arguments: Any) -> None:
