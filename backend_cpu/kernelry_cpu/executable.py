@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from kernelry_cpu import native_code
-from kernelry_cpu.aligned import aligned_empty
+from kernelry_cpu.aligned import address_of, aligned_empty
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels.layout import Layout
 from kernelry_cpu.kernels.program import Program
@@ -32,6 +32,8 @@ _arenas: list[tuple[Array, int]] = []
 class Executable:
     """Never changes once made, so any number of threads can run it at once."""
 
+    address_of = staticmethod(address_of)
+
     def __init__(self, program: Program, output_shapes: Sequence[Shape]) -> None:
         layout = Layout(program)
         self.given = layout.given
@@ -43,7 +45,7 @@ class Executable:
         self._is_long = program.cost > BUDGET
         self._code = {kernel: native_code.load(kernel) for kernel in program.kernels()}
         self._words = np.array(layout.words(lambda kernel: self._code[kernel].address), np.int64)
-        self._words_address = self._words.ctypes.data
+        self._words_address = address_of(self._words)
         host = native_code.host_target()
         assert host is not None
         self._runner_code = native_code.load(ThreadedRunner(host))
@@ -51,17 +53,13 @@ class Executable:
         self._Call = ctypes.c_int64 * call_words(len(program.steps), self._threads)
         self._Bases = ctypes.c_void_p * (1 + len(output_shapes) + len(self.given))
 
-    @staticmethod
-    def address_of(handle: Array) -> int:
-        return handle.ctypes.data
-
     def run(
         self, addresses: list[int], owners: object, after_step: Callable[[], None] | None = None
     ) -> tuple[Array, ...]:
         """`addresses` are those of the `given` buffers, and `owners` keeps them valid."""
-        outputs = tuple([aligned_empty(shape) for shape in self._output_shapes])
+        outputs = tuple(map(aligned_empty, self._output_shapes))
         arena = _take_arena(self._arena_size)
-        bases = self._Bases(arena[1], *[y.ctypes.data for y in outputs], *addresses)
+        bases = self._Bases(arena[1], *map(address_of, outputs), *addresses)
         header = (0, self._words_address, ctypes.addressof(bases), len(self.step_names))
         if self._threads == 1:
             self._lead(self._Call(*header, 1), after_step)
@@ -131,4 +129,4 @@ def _take_arena(size: int) -> tuple[Array, int]:
     except IndexError:
         pass
     array = aligned_empty((size,))
-    return array, array.ctypes.data
+    return array, address_of(array)

@@ -54,6 +54,39 @@ def test_matmul(backend, seed):
     assert_close(plain, oracles.matmul(a, b, **flips))
 
 
+@pytest.mark.parametrize("seed", range(14))
+def test_a_dense_layer_of_tensors(backend, seed):
+    rng = np.random.default_rng(seed)
+    m, k, n = rng.choice(LENGTHS, 3)
+    flips = {"transpose_a": bool(seed & 1), "transpose_b": bool(seed & 2)}
+    a = normal(rng, *((k, m) if seed & 1 else (m, k)))
+    b = normal(rng, *((n, k) if seed & 2 else (k, n)))
+    bias, activation = epilogue(rng, seed, n)
+    arrays = (a, b) if bias is None else (a, b, bias[:1] if seed == 8 else bias)
+    want = oracles.matmul(*arrays, **flips, **activation)
+
+    def layer(*given):
+        return kr.fused.matmul(*map(kr.asarray, given), **flips, **activation)
+
+    assert_close(run("_FusedMatMul", layer, *arrays), want)
+    assert_close(run_jitted("_FusedMatMul", layer, *arrays), want)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, kr.jit, kr.grad])
+@pytest.mark.parametrize(
+    ("shape", "options", "error", "words"),
+    [
+        ((2, 2), {"activation": "rleu"}, ValueError, "'rleu'.*mean 'relu'"),
+        ((2, 2), {"activation": "prelu"}, ValueError, "prelu_weights"),
+        ((2, 2), {"bias": kr.ones(3)}, kr.ShapeError, r"bias \(3,\)"),
+        ((3, 2), {}, kr.ShapeError, r"a \(2, 2\) and b \(3, 2\)"),
+    ],
+)
+def test_a_malformed_dense_layer_of_tensors_is_refused(transform, shape, options, error, words):
+    with pytest.raises(error, match=f"_FusedMatMul.*{words}"):
+        transform(lambda a: kr.sum(kr.fused.matmul(a, kr.ones(shape), **options)))(kr.ones((2, 2)))
+
+
 @pytest.mark.parametrize(
     ("a", "b"), [((5,), (5,)), ((5,), (5, 3)), ((3, 5), (5,)), ((2, 3, 5), (5,)), ((5,), (2, 5, 3))]
 )

@@ -87,9 +87,11 @@ class BoundProgram:
         return tuple(results)
 
     def on_operands(self, operands: Sequence[Any]) -> Handles:
-        given = self._runtime.given
-        handles = [_handle(given[slot], operands[at], self._upload) for slot, at in self._inputs]
-        return self._runtime.run(*self._bind(handles))
+        runtime, addresses, handles = self._runtime, self._addresses.copy(), []
+        for slot, at in self._inputs:
+            handles.append(handle := _handle(runtime.given[slot], operands[at], self._upload))
+            addresses[slot] = runtime.address_of(handle)
+        return runtime.run(addresses, (self, handles))
 
     def _bind(self, handles: list[Any]) -> tuple[list[int], object]:
         addresses = self._addresses.copy()
@@ -150,18 +152,15 @@ class EagerPrograms:
 
     def run(self, call: kr.Call, settings: Hashable) -> Any:
         """`settings` is whatever else `build` depends on."""
-        inputs = call.inputs
-        operands = [x for one in inputs.values() for x in (one if type(one) is tuple else [one])]
-        weights = [n for n in _WEIGHT_NAMES if n in inputs and not inputs[n].is_temporary]
+        operands, shapes, weights = [], [], []
+        for name, given in call.inputs.items():
+            for operand in given if type(given) is tuple else (given,):
+                operands.append(operand)
+                shapes.append(operand.shape)
+            if name in _WEIGHT_NAMES and not given.is_temporary:
+                weights.append(name)
         # repr tells 0.0 from -0.0, and finds NaN equal to itself.
-        key = (
-            settings,
-            call.name,
-            repr(call.attrs),
-            *inputs,
-            *weights,
-            *[x.shape for x in operands],
-        )
+        key = (settings, call.name, repr(call.attrs), *call.inputs, *weights, *shapes)
         program = self._programs.get(key)
         if program is None:
             if len(self._programs) >= _MAX_EAGER_PROGRAMS:

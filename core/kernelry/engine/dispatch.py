@@ -20,7 +20,7 @@ from kernelry.engine.profile import Record, Stopwatch, report
 from kernelry.engine.results import adopt_results, check_numerics
 from kernelry.engine.routing import NO_FLOAT64, Request, Route, main_route, small_route
 from kernelry.engine.scope import call_interceptor, changed, current_scope, revision
-from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
+from kernelry.engine.spec import Attrs, Inputs, each_input
 from kernelry.engine.storage import Operand, Storage
 from kernelry.engine.tensor import Tensor
 from kernelry.engine.views import reshaped, stage_views
@@ -185,17 +185,23 @@ def _runner(request: Request, route: Route, owner: str) -> Runner:
 def _run_native(
     request: Request, route: Route, kernel: Kernel, owner: str, inputs: Inputs, attrs: Attrs
 ) -> Any:
-    name, device, specs = request.op.name, route.device, request.outputs
-    for tensor in each_input(inputs):
-        tensor._storage.stage(device)
-    operands = map_inputs(lambda tensor: Operand(tensor._storage, device), inputs)
+    device = route.device
+    operands: dict[str, Any] = {}
+    for name, given in inputs.items():
+        if type(given) is tuple:
+            operands[name] = tuple([Operand(tensor._storage, device) for tensor in given])
+        else:
+            operands[name] = Operand(given._storage, device)
+    call = Call(request.op.name, operands, attrs, request.outputs, device.backend)
+    storages = device.call(_call_kernel, kernel, call, device)
+    if len(storages) == 1:
+        return Tensor(storages[0], owner)
+    return tuple([Tensor(storage, owner) for storage in storages])
 
-    def run() -> list[Any]:
-        result = kernel.function(Call(name, operands, attrs, specs, device.backend))
-        return adopt_results(name, device, (result,) if len(specs) == 1 else result, specs)
 
-    tensors = tuple(Tensor(storage, owner) for storage in device.call(run))
-    return tensors[0] if len(tensors) == 1 else tensors
+def _call_kernel(kernel: Kernel, call: Call, device: Device) -> list[Storage]:
+    result, specs = kernel.function(call), call.outputs
+    return adopt_results(call.name, device, (result,) if len(specs) == 1 else result, specs)
 
 
 def _array_runner(request: Request, route: Route, kernel: ArrayKernel, owner: str) -> Runner:

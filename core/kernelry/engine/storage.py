@@ -124,6 +124,8 @@ class Operand:
     __slots__ = ("_device", "_storage")
 
     def __init__(self, storage: Storage, device: Device) -> None:
+        if storage.host is None:
+            storage.stage(device)
         self._storage = storage
         self._device = device
 

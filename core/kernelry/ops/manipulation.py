@@ -37,20 +37,23 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
 
 def operand_as(x: Tensor, shape: Shape) -> Tensor:
     """Reshape an operand for a kernel, such that a weight is still uploaded and packed once."""
-    if x.shape == shape:
+    storage = x._storage
+    if storage.spec.shape == shape:
         return x
-    if current_scope().interceptors or x._storage.only_on_device:
+    if current_scope().interceptors or storage.only_on_device:
         return reshape(x, shape)
-    return Tensor(x._storage.alias(shape), x.device)
+    return Tensor(storage.alias(shape), x._device)
 
 
 def result_as(y: Tensor, shape: Shape) -> Tensor:
     """Reshape a kernel's result, with no second kernel if it is on the host."""
-    if y.shape == shape:
+    storage = y._storage
+    if storage.spec.shape == shape:
         return y
-    if current_scope().interceptors or y._storage.only_on_device:
+    if current_scope().interceptors or storage.only_on_device:
         return reshape(y, shape)
-    return Tensor(Storage(Spec(shape, y.dtype), y._storage.read().reshape(shape)), y.device)
+    array = storage.read().reshape(shape)
+    return Tensor(Storage(Spec(shape, storage.spec.dtype), array), y._device)
 
 
 def along(x: Tensor, axis: int, index: Any) -> Tensor:
