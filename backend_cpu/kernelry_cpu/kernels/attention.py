@@ -122,7 +122,7 @@ class _Head:
         with f.loop(0, count, height) as tile:
             # Rows past the end repeat the last one.
             rows = [(tile.index + r).at_most(count - 1) for r in range(height)]
-            sources = list(map(source, rows))
+            sources = [source(row).opaque() for row in rows]
             with f.loop(0, depth, unroll, [panel, *[f.vec(0.0)] * height * vectors]) as loop:
                 line, *sums = loop.values
                 factors = [(start + loop.index).broadcasts(unroll) for start in sources]

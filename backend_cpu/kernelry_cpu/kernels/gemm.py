@@ -22,6 +22,8 @@ MAX_WINDOW_ROWS = 448
 _POSITION_WORDS = 3
 # The height of the tile for a product with no more rows than this.
 FEW_ROWS = 2
+# In floats: weights up to this size stay in the second-level cache while rows stream by.
+RESIDENT_WEIGHTS = 96 << 10
 Range = tuple[Int, Int]
 
 
@@ -62,6 +64,8 @@ class Gemm:
     ragged: bool
     # How rows of `a` are found: "strided", by a "window", or by a "padded window".
     rows: str
+    # The target's `panel_lead`, or 0 for panels that stay in the first-level cache.
+    lead: int = 0
 
     def emit(self, f: Function, a: Arguments, job: Int) -> None:
         job, panel_block = divmod(job, a.panel_blocks)
@@ -85,12 +89,16 @@ class Gemm:
         middle = (middle > end_row).select(middle - tall, middle)
         # The next panel comes into the cache at an even pace, which memory can keep up with.
         pace = (tiles + (self.unroll * width // self._prefetches(f) - 1)) // tiles
+        fetched = (first_row > 0) & (a.total_depth * a.columns <= RESIDENT_WEIGHTS)
         with f.loop(*column_range, width) as columns:
             column = columns.index
             panel = a.b + (batch * a.b_batch + column * a.total_depth)
             channel = batch * a.channel_batch + column
             place = Place(batch * a.out_batch + column, channel, a.columns - column)
             seeds, ahead = self._seeds(f, a, place), panel + a.total_depth * width
+            if f.target.panel_lead:
+                # A prefetch costs least when its line is at hand.
+                ahead, pace = fetched.select(seeds, ahead), fetched.select(f.integer(0), pace)
             for height, span in ((tall, (first_row, middle)), (short, (middle, end_row))):
                 with f.loop(*span, height, [ahead], may_skip=True) as turn:
                     rows = [turn.index + r for r in range(height)]
@@ -114,8 +122,8 @@ class Gemm:
         return self.tile.vectors * f.lanes
 
     def _prefetches(self, f: Function) -> int:
-        """In a turn of the inner loop. They can bring a panel in the time of two tiles."""
-        return -(-self.unroll * self._width(f) // (2 * LINE_FLOATS))
+        """In a turn of the inner loop. They can bring a panel in the time of a few tiles."""
+        return min(2, -(-self.unroll * self._width(f) // (2 * LINE_FLOATS)))
 
     def _seeds(self, f: Function, a: Arguments, place: Place) -> Pointer:
         """What the sums of each row start from."""
@@ -137,12 +145,15 @@ class Gemm:
             # So few sums would wait for their own last step, so the steps of a turn take turns
             # with several sets. One tile reads a panel in order, which needs no prefetch.
             sets, prefetches = min(self.unroll, math.prod(f.target.tiles[0]) // size), 0
+        sources = [source.opaque() for source in sources]
         carried = [*tile.flat(), *[f.vec(0.0)] * (size * (sets - 1))]
         with f.loop(0, depth, self.unroll, carried, may_skip=self.rows == "padded window") as loop:
             panel, ahead, *sums = loop.values
             rows = [(source + loop.index).broadcasts(self.unroll) for source in sources]
             for u in range(self.unroll):
                 weights = [(panel + (u * vectors + v) * f.lanes).load() for v in range(vectors)]
+                for at in range(0, self._width(f) if self.lead else 0, LINE_FLOATS):
+                    (panel + (u * self._width(f) + at + self.lead)).prefetch(1)
                 for _ in range(u, prefetches, self.unroll):
                     ahead.prefetch(2)
                     ahead += pace

@@ -8,20 +8,20 @@ from typing import Any
 from kernelry.graph import Node
 from kernelry_cpu.kernels import dots, elementwise, streaming
 from kernelry_cpu.kernels.formulas import Finish, Tail
-from kernelry_cpu.kernels.gemm import FEW_ROWS, MAX_WINDOW_ROWS, Gemm
+from kernelry_cpu.kernels.gemm import FEW_ROWS, MAX_WINDOW_ROWS, RESIDENT_WEIGHTS, Gemm
 from kernelry_cpu.kernels.packing import Matrices, packed
 from kernelry_cpu.kernels.program import Program, ceil_div, even_share
 from kernelry_cpu.kernels.views import View
 from kernelry_cpu.simd.targets import Target, Tile
 
-# Sizes in floats. Weights up to this size stay in the second-level cache while rows stream by,
-_RESIDENT_WEIGHTS = 96 << 10
-# in blocks of this size.
+# Sizes in floats. Rows stream past resident weights in blocks of this size.
 _SMALL_ROW_BLOCK = 8 << 10
 # Larger weights stream past blocks of rows that fill this part of that cache,
 _LARGE_ROW_BLOCK = 3 / 8
 # in panels of at most this size: the cache holds one while the next arrives.
 _LARGEST_PANEL = 80 << 10
+# A panel of this size stays in the first-level cache.
+_SMALL_PANEL = 4 << 10
 # With fewer input channels, padding the image once beats looking for it at every tap.
 _FEW_CHANNELS = 8
 
@@ -124,6 +124,10 @@ def _tallest_tile(target: Target, columns: int) -> Tile:
     return min(target.tiles, key=time)
 
 
+def lead_for(target: Target, panel_size: int) -> int:
+    return target.panel_lead if panel_size > _SMALL_PANEL else 0
+
+
 def _suits_dots(target: Target, depth: int, columns: int) -> bool:
     """Whether vectors along a tap's depth waste less than vectors along the columns."""
     return columns * (ceil_div(depth, target.lanes) + 4) < depth
@@ -160,7 +164,7 @@ def _multiply(
     depth = taps * tap_depth
     cost = rows.batch * rows.count * depth * columns
     jobs = ceil_div(program.wanted_jobs(cost), rows.batch)
-    if depth * columns <= _RESIDENT_WEIGHTS:
+    if depth * columns <= RESIDENT_WEIGHTS:
         block, shares = _SMALL_ROW_BLOCK, jobs
     else:
         block, shares = int(_LARGE_ROW_BLOCK * target.cache), ceil_div(jobs, 2 * panel_count)
@@ -175,7 +179,8 @@ def _multiply(
         template: Gemm = dots.Dots(tile, finish.tail, 1, run % target.lanes != 0, rows.found_by)
     else:
         unroll = next(n for n in (target.unroll, 3, 1) if n <= target.unroll and run % n == 0)
-        template = Gemm(tile, finish.tail, unroll, columns % width != 0, rows.found_by)
+        lead = lead_for(target, depth * width)
+        template = Gemm(tile, finish.tail, unroll, columns % width != 0, rows.found_by, lead)
     program.launch(
         template,
         rows.batch * row_blocks * panel_blocks,

@@ -40,6 +40,7 @@ class Winograd:
     transform: Transform
     tile: Tile
     unroll: int
+    lead: int
     tail: Tail
     dilated: bool
 
@@ -73,7 +74,9 @@ class Winograd:
                 out_gap=zero,
                 tail=[],
             )
-            gemm = Gemm(self.tile, Tail(), self.unroll, ragged=False, rows="strided")
+            gemm = Gemm(
+                self.tile, Tail(), self.unroll, ragged=False, rows="strided", lead=self.lead
+            )
             with f.loop(0, positions) as position:
                 gemm.emit_block(f, product, position.index, (zero, count), (zero, wide))
             with f.loop(0, count) as patch:
@@ -221,8 +224,9 @@ def _launch(program: Program, node: Node, finish: Finish, choice: _Choice) -> No
     scratch = program.per_thread(positions * (patch_step + sum_step))
     shape = (ceil_div(columns, width), positions, channels, width)
     convert = partial(_transformed, transform, shape)
+    unroll, lead = program.target.unroll, products.lead_for(program.target, channels * width)
     program.launch(
-        Winograd(transform, tile, program.target.unroll, finish.tail, dilations != (1, 1)),
+        Winograd(transform, tile, unroll, lead, finish.tail, dilations != (1, 1)),
         blocks * ceil_div(columns, job_columns),
         cost,
         x=x,

@@ -36,6 +36,9 @@ class Target:
     # Whether a masked load or store costs no more than a whole one.
     free_masks: bool = False
     prefetches: bool = True
+    # In floats: how far ahead a tile asks for its own panel, where the first-level cache would not
+    # fetch it fast enough. Such a core has few requests to spare for other prefetches.
+    panel_lead: int = 0
     # Whether to load a whole vector and spread its lanes, where broadcasting loads are slow. That
     # reads up to a vector past a buffer's end, which the runtime must allow for.
     spreads_lanes: bool = False
@@ -59,9 +62,11 @@ AVX512 = Target(
     "x86_64",
     ("avx512f", "avx512vl", "avx512dq", "avx512bw", "fma"),
     lanes=16,
-    tiles=(Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1)),
+    tiles=(Tile(6, 4), Tile(8, 3), Tile(10, 2), Tile(12, 1)),
     pixels=8,
+    unroll=2,
     free_masks=True,
+    panel_lead=384,
     cache=256 << 10,
     pause=_X86_PAUSE,
 )

@@ -193,6 +193,10 @@ class Pointer(Value):
         first = self.f.emit(Value, "float", f"extractelement {value}, i32 0")
         self.f.do(f"store {first}, {self}, align 4")
 
+    def opaque(self) -> "Pointer":
+        """The same address, which LLVM will keep in a register and not derive from another."""
+        return self.f.emit(Pointer, "ptr", f"freeze {self}")
+
     def prefetch(self, level: int) -> None:
         """Ask for this address in the cache of this level. It need not be valid."""
         if self.f.target.prefetches:
