@@ -87,11 +87,9 @@ class BoundProgram:
         return tuple(results)
 
     def on_operands(self, operands: Sequence[Any]) -> Handles:
-        runtime, addresses, handles = self._runtime, self._addresses.copy(), []
-        for slot, at in self._inputs:
-            handles.append(handle := _handle(runtime.given[slot], operands[at], self._upload))
-            addresses[slot] = runtime.address_of(handle)
-        return runtime.run(addresses, (self, handles))
+        given = self._runtime.given
+        handles = [_handle(given[slot], operands[at], self._upload) for slot, at in self._inputs]
+        return self._runtime.run(*self._bind(handles))
 
     def _bind(self, handles: list[Any]) -> tuple[list[int], object]:
         addresses = self._addresses.copy()

@@ -89,7 +89,6 @@ class Gemm:
         middle = (middle > end_row).select(middle - tall, middle)
         # The next panel comes into the cache at an even pace, which memory can keep up with.
         pace = (tiles + (self.unroll * width // self._prefetches(f) - 1)) // tiles
-        fetched = (first_row > 0) & (a.total_depth * a.columns <= RESIDENT_WEIGHTS)
         with f.loop(*column_range, width) as columns:
             column = columns.index
             panel = a.b + (batch * a.b_batch + column * a.total_depth)
@@ -97,7 +96,8 @@ class Gemm:
             place = Place(batch * a.out_batch + column, channel, a.columns - column)
             seeds, ahead = self._seeds(f, a, place), panel + a.total_depth * width
             if f.target.panel_lead:
-                # A prefetch costs least when its line is at hand.
+                # The first rows fetched resident weights, so aim at a line that is at hand.
+                fetched = (first_row > 0) & (a.total_depth * a.columns <= RESIDENT_WEIGHTS)
                 ahead, pace = fetched.select(seeds, ahead), fetched.select(f.integer(0), pace)
             for height, span in ((tall, (first_row, middle)), (short, (middle, end_row))):
                 with f.loop(*span, height, [ahead], may_skip=True) as turn:

@@ -16,7 +16,7 @@ from kernelry_cpu.simd.targets import Target, Tile
 
 # Sizes in floats. Rows stream past resident weights in blocks of this size.
 _SMALL_ROW_BLOCK = 8 << 10
-# Larger weights stream past blocks of rows that fill this part of that cache,
+# Larger weights stream past blocks of rows that fill this part of the second-level cache,
 _LARGE_ROW_BLOCK = 3 / 8
 # in panels of at most this size: the cache holds one while the next arrives.
 _LARGEST_PANEL = 80 << 10

@@ -20,7 +20,7 @@ from kernelry.engine.profile import Record, Stopwatch, report
 from kernelry.engine.results import adopt_results, check_numerics
 from kernelry.engine.routing import NO_FLOAT64, Request, Route, main_route, small_route
 from kernelry.engine.scope import call_interceptor, changed, current_scope, revision
-from kernelry.engine.spec import Attrs, Inputs, each_input
+from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.storage import Operand, Storage
 from kernelry.engine.tensor import Tensor
 from kernelry.engine.views import reshaped, stage_views
@@ -186,12 +186,7 @@ def _run_native(
     request: Request, route: Route, kernel: Kernel, owner: str, inputs: Inputs, attrs: Attrs
 ) -> Any:
     device = route.device
-    operands: dict[str, Any] = {}
-    for name, given in inputs.items():
-        if type(given) is tuple:
-            operands[name] = tuple([Operand(tensor._storage, device) for tensor in given])
-        else:
-            operands[name] = Operand(given._storage, device)
+    operands = map_inputs(lambda tensor: Operand(tensor._storage, device), inputs)
     call = Call(request.op.name, operands, attrs, request.outputs, device.backend)
     storages = device.call(_call_kernel, kernel, call, device)
     if len(storages) == 1:

@@ -43,10 +43,13 @@ def fused_matmul(
     op = "_FusedMatMul"
     attrs: dict[str, Any] = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
     plain = type(activation) is str and type(leakyrelu_alpha) is float and prelu_weights is None
-    if plain and (layer := _as_dense_layer(a, b, bias, attrs)):
+    if plain and _is_dense_layer(a, b, bias, transpose_b):
         # The kernel's rule checks the rest, once. The steps below would slow one row by a sixth.
+        inputs, shape = _as_batches(op, a, b, attrs)
+        if bias is not None:
+            inputs["bias"] = bias
         attrs["activation"], attrs["leakyrelu_alpha"] = activation, leakyrelu_alpha
-        return result_as(dispatch(op, layer[0], attrs), layer[1])
+        return result_as(dispatch(op, inputs, attrs), shape)
     weights = prelu_weights if activation == "prelu" else None
     given = promote_named(op, {"a": a, "b": b}, bias=bias, prelu_weights=weights)
     epilogue = Epilogue.checked(op, given, activation, leakyrelu_alpha)
@@ -56,20 +59,15 @@ def fused_matmul(
     return rest.apply(result_as(y, shape))
 
 
-def _as_dense_layer(a: Any, b: Any, bias: Any, attrs: Attrs) -> tuple[Inputs, Shape] | None:
-    """`_as_batches` with the bias, if these are two matrices and a vector that fit as they are."""
+def _is_dense_layer(a: Any, b: Any, bias: Any, transpose_b: bool) -> bool:
+    """Whether these are two matrices and a vector that need no promotion and no broadcast."""
     if type(a) is not Tensor or type(b) is not Tensor:
-        return None
+        return False
     (left, dtype), (right, other) = a._storage.spec, b._storage.spec
     if len(left) != 2 or len(right) != 2 or dtype is not other:
-        return None
-    size = _product_size("_FusedMatMul", left, right, left, right, attrs)
-    if bias is not None and (type(bias) is not Tensor or bias._storage.spec != (size[1:], dtype)):
-        return None
-    inputs = {"a": operand_as(a, (1, *left)), "b": operand_as(b, (1, *right))}
-    if bias is not None:
-        inputs["bias"] = bias
-    return inputs, size
+        return False
+    columns = right[:1] if transpose_b else right[1:]
+    return bias is None or (type(bias) is Tensor and bias._storage.spec == (columns, dtype))
 
 
 def _as_batches(op: str, a: Tensor, b: Tensor, attrs: Attrs) -> tuple[dict[str, Tensor], Shape]:
