@@ -20,6 +20,7 @@ import numpy as np
 import onnx
 
 import kernelry as kr
+import peers  # noqa: F401 - the processes below inherit its settings
 from models import seeded_inputs
 from timing import processor, require_agreement
 

@@ -8,11 +8,11 @@ import ctypes
 import ctypes.util
 
 import numpy as np
-import onnxruntime
 import pyopencl as cl
 
 import kernelry as kr
 from kernelry.engine.backends import device_of
+from peers import onnx_runtime
 from timing import interleave, require_agreement
 
 ROW_MAJOR, NO_TRANSPOSE = 101, 111
@@ -101,11 +101,7 @@ def batch_norm(runtime, shape):
 
 def model(path, threads):
     ours = kr.load(path)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Threads that spin after a run would take the cores of a CPU device during its turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    theirs = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    theirs = onnx_runtime(path, threads)
     (image,) = ours.inputs
     sizes = zip(image.shape, (1, 3, 224, 224), strict=True)
     feeds = {image.name: random(*(given or usual for given, usual in sizes))}

@@ -2,53 +2,16 @@
 
 import argparse
 import statistics
-import sys
-from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 import kernelry as kr
+from peers import PEERS, Feeds
 from timing import instruction_set, interleave, processor, require_agreement
 
-Feeds = dict[str, np.ndarray]
-Run = Callable[[], Sequence[np.ndarray]]
 _TOKENS = 128
-
-
-def onnx_runtime(path: Path, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Its threads spin during a run, as by default, but not through our turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
-def run_onnx_runtime(path: Path, threads: int, feeds: Feeds) -> Run:
-    session = onnx_runtime(path, threads)
-    return lambda: session.run(None, feeds)
-
-
-def run_openvino(path: Path, threads: int, feeds: Feeds) -> Run:
-    # The package's own __init__ imports its converter, which reports usage over the network.
-    sys.modules.setdefault("openvino.tools.ovc", None)
-    import openvino
-
-    core = openvino.Core()
-    model = core.read_model(path)
-    model.reshape({name: list(array.shape) for name, array in feeds.items()})
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-    }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: list(request.infer(feeds, share_inputs=True).values())
-
-
-PEERS = {"onnxruntime": run_onnx_runtime, "openvino": run_openvino}
 
 
 def seeded_inputs(model: kr.Model, batch: int = 1) -> Feeds:

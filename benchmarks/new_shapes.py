@@ -18,7 +18,8 @@ import numpy as np
 import onnx
 
 import kernelry as kr
-from models import Feeds, onnx_runtime, seeded_inputs
+from models import seeded_inputs
+from peers import Feeds, onnx_runtime
 from timing import processor, require_agreement
 
 

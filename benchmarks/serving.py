@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import kernelry as kr
-from models import Feeds, run_onnx_runtime, seeded_inputs
+from models import seeded_inputs
+from peers import Feeds, run_onnx_runtime
 from timing import interleave, processor, require_agreement
 
 Contenders = Mapping[str, Callable[[], object]]

@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 import kernelry as kr
-from models import Feeds, seeded_inputs
+from models import seeded_inputs
+from peers import Feeds
 from timing import interleave, processor, require_agreement
 
 _PACKAGES = ("onnxruntime-web", "@tensorflow/tfjs", "@tensorflow/tfjs-backend-wasm")

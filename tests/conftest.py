@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+import no_telemetry  # noqa: F401
 from kernelry.engine import backends, op_registry
 from mock_backend import Npu
 from requirements import missing
