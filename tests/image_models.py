@@ -1,24 +1,25 @@
-"""The models of ../shared/make_models.py, made once and kept outside the repository."""
+"""A photo, and the benchmark models, which are made once and kept outside the repository."""
 
 import hashlib
-import importlib.util
 import os
+import runpy
 from pathlib import Path
 
-from requirements import missing, shared_file
+from requirements import missing
 
 NAMES = ("mobilenet_v2", "resnet18", "resnet50")
+CAT = Path(__file__).resolve().parent / "data" / "cat.png"
+_BUILDER = Path(__file__).resolve().parents[1] / "benchmarks" / "make_models.py"
 
 
 def model_path(name):
     if name not in NAMES:
         raise ValueError(f"Unknown model {name!r}. Valid choices: {', '.join(NAMES)}.")
-    script = shared_file("make_models.py")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    version = hashlib.sha256(script.read_bytes()).hexdigest()[:12]
+    version = hashlib.sha256(_BUILDER.read_bytes()).hexdigest()[:12]
     path = cache / "kernelry-tests" / version / f"{name}.onnx"
     if not path.exists():
-        data = _make(script, name).SerializeToString()
+        data = _make(name).SerializeToString()
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}.partial")
         partial.write_bytes(data)
@@ -40,12 +41,7 @@ def _download(repo, file):
         missing(f"needs {file} of {repo} from Hugging Face: {error}")
 
 
-def _make(script, name):
-    spec = importlib.util.spec_from_file_location("make_models", script)
-    maker = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(maker)
-    if name == "mobilenet_v2":
-        return maker.mobilenet_v2()
-    repo = f"timm/{name}.a1_in1k"
-    _download(repo, "model.safetensors")
-    return maker.resnet(repo)
+def _make(name):
+    if name.startswith("resnet"):
+        _download(f"timm/{name}.a1_in1k", "model.safetensors")
+    return runpy.run_path(str(_BUILDER))["MODELS"][name]()

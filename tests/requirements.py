@@ -19,8 +19,11 @@ def missing(reason):
 
 
 def shared_file(name):
+    """Other people's models, which a clone lacks. With their folder, none may be missing."""
+    if not SHARED.exists():
+        pytest.skip(f"needs ../shared/{name}, which is not part of the repository")
     if not (SHARED / name).exists():
-        missing(f"needs ../shared/{name} beside the checkout")
+        pytest.fail(f"{SHARED} is there, but has no {name}")
     return SHARED / name
 
 

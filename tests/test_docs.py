@@ -1,5 +1,6 @@
 """The examples in the manual and in examples/ run as written."""
 
+import os
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import image_models
 import kernelry as kr
-from requirements import require_backend, shared_file
+from requirements import require_backend
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,23 +20,31 @@ def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-def run(script, folder):
-    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+def run(script, folder, **variables):
+    command, environment = [sys.executable, script], os.environ | variables
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if python_of(p)], ids=lambda page: page.name)
 def test_page(page, tmp_path):
     code = python_of(page)
-    for name in ("mobilenet_v2", "resnet18", "resnet50"):
+    for name in image_models.NAMES:
         if f"{name}.onnx" in code:
             (tmp_path / f"{name}.onnx").symlink_to(image_models.model_path(name))
     if "cat.png" in code:
-        (tmp_path / "cat.png").symlink_to(shared_file("data/cat.png"))
-    if '"gpu"' in code:
-        require_backend("gpu")
+        (tmp_path / "cat.png").symlink_to(image_models.CAT)
     (tmp_path / "page.py").write_text(code)
     run("page.py", tmp_path)
+
+
+@pytest.mark.parametrize(("page", "second"), [("README.md", "wasm"), ("docs/gpu.md", "cpu")])
+def test_without_a_driver_a_page_takes_its_second_choice(page, second, tmp_path):
+    (tmp_path / "page.py").write_text(python_of(ROOT / page))
+    printed = run("page.py", tmp_path, OCL_ICD_VENDORS=str(tmp_path), OCL_ICD_FILENAMES="").split()
+    assert second in printed
+    assert "gpu" not in printed
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)

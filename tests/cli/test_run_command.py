@@ -6,11 +6,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from image_models import model_path
+from image_models import CAT, model_path
 from kernelry.cli.images import read_image
 from kernelry.formats.program import TensorInfo
 from onnx_models import parsed
-from requirements import shared_file
 
 
 def write_identity(declaration):
@@ -30,7 +29,7 @@ def seen(kernelry, declaration, image, *options, **saving):
 
 
 def test_resnet_knows_the_cat(kernelry):
-    options = ["--image", shared_file("data/cat.png"), "--normalize", "imagenet", "--top", 5]
+    options = ["--image", CAT, "--normalize", "imagenet", "--top", 5]
     lines = kernelry("run", model_path("resnet18"), *options).out.splitlines()
     assert len(lines) == 5
     assert lines[0].split() == ["class", "285", "probability", "0.967"]

@@ -1,6 +1,5 @@
 """Gradients of products and their activations: TF.js's numbers, known traps, and the routes."""
 
-import json
 import math
 
 import numpy as np
@@ -8,21 +7,15 @@ import pytest
 
 import kernelry as kr
 import oracles
+from fused_cases import CASES, array
 from onnx_models import parsed
 from oracles import assert_close
-from requirements import SHARED, shared_file
 from routes import PRODUCTS, assert_route
 
-FILE = "data/fused_cases.json"
-CASES = json.loads((SHARED / FILE).read_text()) if (SHARED / FILE).exists() else []
 WITH_GRADIENTS = [case for case in CASES if "grads" in case]
 OPS = {name: getattr(kr.fused, name) for name in kr.fused.__all__}
 OPS["batch_norm"] = kr.nn.batch_norm
 FROM_OUTPUT = ("linear", "relu", "relu6", "elu", "sigmoid")
-
-
-def array(tensor):
-    return np.array(tensor["data"], np.float32).reshape(tensor["shape"])
 
 
 def floats(data):
@@ -40,7 +33,6 @@ def gradients(f, *args):
 
 
 def test_the_cases_are_there():
-    shared_file(FILE)
     assert len(WITH_GRADIENTS) == 51
 
 

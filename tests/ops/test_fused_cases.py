@@ -1,17 +1,13 @@
 """The results that TF.js gives for the fused ops."""
 
-import json
-
 import numpy as np
 import pytest
 
 import kernelry as kr
+from fused_cases import CASES, array
 from oracles import assert_close
-from requirements import SHARED, shared_file
 from routes import run, run_jitted
 
-FILE = "data/fused_cases.json"
-CASES = json.loads((SHARED / FILE).read_text()) if (SHARED / FILE).exists() else []
 OPS = {
     "matmul": ("_FusedMatMul", kr.fused.matmul),
     "conv2d": ("FusedConv2D", kr.fused.conv2d),
@@ -20,12 +16,7 @@ OPS = {
 }
 
 
-def array(tensor):
-    return np.array(tensor["data"], np.float32).reshape(tensor["shape"])
-
-
 def test_the_cases_are_there():
-    shared_file(FILE)
     assert {case["op"] for case in CASES} == set(OPS)
 
 
