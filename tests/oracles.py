@@ -18,12 +18,12 @@ def assert_close(got, want, tolerance=2e-5):
 def activate(y, activation="linear", prelu_weights=None, leakyrelu_alpha=0.2):
     with np.errstate(all="ignore"):
         if activation == "sigmoid":
-            return (1 + np.tanh(y / 2)) / 2
+            return np.exp(-np.logaddexp(0, -y))
         if activation == "relu6":
             y = np.where(y > 6, 6, y)
         below = {
             "linear": y,
-            "elu": np.exp(y) - 1,
+            "elu": np.expm1(y),
             "prelu": y * (0 if prelu_weights is None else prelu_weights),
             "leakyrelu": y * leakyrelu_alpha,
         }
@@ -77,10 +77,12 @@ def conv2d(x, filter, groups=1, **geometry):
 
 
 def depthwise_conv2d(x, filter, **geometry):
-    def pixel(cells):
-        return sum((v[:, :, None] * filter[cell]).reshape(len(x), -1) for cell, v in cells)
+    outputs = filter[0, 0].size
 
-    return _slide(x, filter.shape[:2], filter[0, 0].size, pixel, **geometry)
+    def pixel(cells):
+        return sum((v[:, :, None] * filter[cell]).reshape(len(x), outputs) for cell, v in cells)
+
+    return _slide(x, filter.shape[:2], outputs, pixel, **geometry)
 
 
 def pool(reduce, x, window, **geometry):
