@@ -38,7 +38,7 @@ def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:
             f"optimize: graph is a {type(graph).__name__}. Make a Graph with kr.graph.trace."
         )
     result = graph
-    for each in PIPELINE if passes is None else _resolved(passes):
+    for each in PIPELINE if passes is None else resolve_passes("optimize", passes):
         name, before, result = getattr(each, "__name__", repr(each)), result, each(result)
         if not isinstance(result, Graph):
             raise ArgumentError(
@@ -50,7 +50,7 @@ def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:
     return graph.replace(graph.nodes) if result is graph else result
 
 
-def _resolved(passes: Sequence[str | Pass]) -> list[Pass]:
+def resolve_passes(op: str, passes: Sequence[str | Pass]) -> list[Pass]:
     if isinstance(passes, str) or not isinstance(passes, Iterable):
-        raise ArgumentError(f"optimize: passes is {passes!r}. Use a list, as in [{passes!r}].")
-    return [p if callable(p) else PASSES[one_of("optimize", "pass", p, PASSES)] for p in passes]
+        raise ArgumentError(f"{op}: passes is {passes!r}. Use a list, as in [{passes!r}].")
+    return [p if callable(p) else PASSES[one_of(op, "pass", p, PASSES)] for p in passes]

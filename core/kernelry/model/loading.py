@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,15 +12,21 @@ from kernelry.engine.errors import ModelError
 from kernelry.formats.program import Program
 from kernelry.formats.run_errors import as_model_error
 from kernelry.formats.weight_files import refuse_lfs_pointer
+from kernelry.graph.optimizer import Pass
 from kernelry.model.model import Model
 
 
 def load(
-    source: str | os.PathLike[str] | bytes, *, optimize: bool = True, backend: str | None = None
+    source: str | os.PathLike[str] | bytes,
+    *,
+    optimize: bool | Sequence[str | Pass] = True,
+    backend: str | None = None,
+    passes: Sequence[str | Pass] = (),
 ) -> Model:
     """The model in an ONNX file or its bytes, or in a TF.js model.json or its folder.
 
-    With `backend=None` it runs on whichever backend is current at each call.
+    With `backend=None` it runs on whichever backend is current at each call. `passes` run after
+    the optimizer's, on the graph of every shape, as does a list that is given for `optimize`.
     """
     if backend is not None:
         device_of(backend)
@@ -41,7 +48,7 @@ def load(
         raise as_model_error(error, f"Cannot load {name}: it") from None
     except OSError as error:
         raise ModelError(f"Cannot load {name}: {error.strerror or error}.") from None
-    return Model(program, optimize=optimize, backend=backend)
+    return Model(program, optimize=optimize, backend=backend, passes=passes)
 
 
 def _read_path(path: Path) -> Program:

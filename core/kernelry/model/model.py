@@ -23,12 +23,13 @@ from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error, is_foreign
 from kernelry.graph import optimizer
 from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Graph, Value
+from kernelry.graph.optimizer import Pass, resolve_passes
 from kernelry.graph.passes.skip_integers import skip_integers
 from kernelry.graph.passes.widen_halves import widen_halves
 from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
 from kernelry.model.feeds import Signature
-from kernelry.model.stages import Pause, Stage, Work, build_stage
+from kernelry.model.stages import Pause, Stage, Work, build_stage, stage_of
 from kernelry.model.templates import Templates, awaits_counts, later_templates
 
 _MAX_CONTINUATIONS = 256
@@ -41,14 +42,24 @@ class Model:
     Any number of threads may run it at once.
     """
 
-    def __init__(self, program: Program, *, optimize: bool, backend: str | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        *,
+        optimize: bool | Sequence[str | Pass],
+        backend: str | None,
+        passes: Sequence[str | Pass] = (),
+    ) -> None:
+        listed = optimize if isinstance(optimize, list | tuple) else ()
+        listed = [optimize] if callable(optimize) else listed
+        self._passes = [*resolve_passes("load", listed), *resolve_passes("load", passes)]
         self.inputs: list[TensorInfo] = list(program.inputs)
         self.outputs: list[TensorInfo] = list(program.outputs)
         self.metadata: dict[str, Any] = dict(program.metadata)
         self._program: Program | None = program
         self._signature = Signature(program)
         self._output_names = tuple(info.name for info in program.outputs)
-        self._backend, self._optimize = backend, optimize
+        self._backend, self._optimize = backend, bool(optimize)
         self._improve: Callable[[Graph], Graph] = _optimized if optimize else lambda g: g
         self._templates = PlanCache[tuple[Work, Templates]]()
         self._later_templates = PlanCache[Templates](_MAX_CONTINUATIONS)
@@ -116,7 +127,7 @@ class Model:
 
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise ModelError(f"save: folder is {folder!r}. Pass the path of a folder.")
-        save(self._live_program(), Path(folder), input_shapes, quantize)
+        save(self._live_program(), Path(folder), input_shapes, quantize, self._passes)
 
     def _live_program(self) -> Program:
         if self._program is None:
@@ -183,7 +194,15 @@ class Model:
 
         kinds = tuple((x.ndim, x.dtype) for x in tensors)
         work, templates = self._templates.get((names, kinds, wanted), start)
-        return templates.stage_for(replace(work, variables=variables), compiled)
+        build = partial(templates.stage_for, replace(work, variables=variables))
+        return self._with_passes(build, compiled)
+
+    def _with_passes(self, build: Callable[[bool], Stage], compiled: bool) -> Stage:
+        """The user's passes see each graph with its lengths filled in, never a template."""
+        if not self._passes:
+            return build(compiled)
+        stage = build(False)
+        return stage_of(optimizer.optimize(stage.graph, self._passes), compiled, stage.pause)
 
     def _next_stage(
         self, pause: Pause, results: list[Tensor], compiled: bool
@@ -210,10 +229,11 @@ class Model:
     @collector_paused()
     def _new_continuation(self, pause: Pause, data: Sequence[bytes], compiled: bool) -> Stage:
         if not awaits_counts(pause):
-            return build_stage(pause.resume(data), self._improve, compiled)
+            build = partial(build_stage, pause.resume(data), self._improve)
+            return self._with_passes(build, compiled)
         start = partial(later_templates, pause, data, self._improve, self._optimize)
         templates = self._later_templates.get(pause.origin or pause, start)
-        return templates.stage_for(pause.resume(data), compiled)
+        return self._with_passes(partial(templates.stage_for, pause.resume(data)), compiled)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from kernelry.model import pickling
@@ -222,7 +242,12 @@ class Model:
 
     def __copy__(self) -> "Model":
         """Weights never change, so a copy shares them."""
-        model = Model(self._live_program(), optimize=self._optimize, backend=self._backend)
+        model = Model(
+            self._live_program(),
+            optimize=self._optimize,
+            backend=self._backend,
+            passes=self._passes,
+        )
         model.metadata = dict(self.metadata)
         return model
 

@@ -11,7 +11,8 @@ from kernelry.engine.errors import ModelError
 from kernelry.graph.pickling import require_version
 from kernelry.model.model import Model
 
-_VERSION = 1
+# Form 2 adds "passes", which a reader of form 1 would drop.
+_VERSION = 2
 _READERS = {"onnx": "kernelry.formats.onnx.reader", "tfjs": "kernelry.formats.tfjs.reader"}
 
 
@@ -27,7 +28,7 @@ def reduce(model: Model) -> tuple[Any, ...]:
         "optimize": model._optimize,
         "backend": model._backend,
     }
-    return restore, (_VERSION, state)
+    return restore, (2, {**state, "passes": model._passes}) if model._passes else (1, state)
 
 
 def restore(version: int, state: dict[str, Any]) -> Model:
@@ -37,6 +38,7 @@ def restore(version: int, state: dict[str, Any]) -> Model:
         program = import_module(_READERS[state["format"]]).read_again(state["document"], weights)
     except ModelError as error:
         raise ModelError(f"Cannot unpickle the model: {error}") from None
-    model = Model(program, optimize=state["optimize"], backend=state["backend"])
+    options = {key: state[key] for key in ("optimize", "backend", "passes") if key in state}
+    model = Model(program, **options)
     model.metadata = state["metadata"]
     return model

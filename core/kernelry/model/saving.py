@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,16 @@ from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import QUANTIZATIONS, write_tfjs
 from kernelry.graph.ir import Value
-from kernelry.graph.optimizer import optimize
+from kernelry.graph.optimizer import PIPELINE, Pass, optimize
 from kernelry.graph.tracing import Trace
 from kernelry.model.feeds import Signature
 from kernelry.model.stages import Work, build_stage
 from kernelry.ops.arguments import one_of
 
 
-def save(program: Program, folder: Path, input_shapes: Any, quantize: str | None) -> None:
+def save(
+    program: Program, folder: Path, input_shapes: Any, quantize: str | None, passes: Sequence[Pass]
+) -> None:
     if quantize is not None:
         one_of("save", "quantize", quantize, QUANTIZATIONS)
     specs = _input_specs(program, {} if input_shapes is None else input_shapes)
@@ -33,7 +36,7 @@ def save(program: Program, folder: Path, input_shapes: Any, quantize: str | None
                 f"{drawing.label} draws random numbers, which a saved model would repeat on every "
                 "run. Export the model with its noise as an input."
             )
-        stage = build_stage(work, optimize, compiled=False)
+        stage = build_stage(work, partial(optimize, passes=[*PIPELINE, *passes]), compiled=False)
         if stage.pause is not None:
             raise ModelError(
                 f"{stage.pause.work.steps[0].label} depends on the values of the inputs, "
