@@ -11,6 +11,7 @@ from kernelry.engine.backends import device_of
 from kernelry.engine.errors import ModelError
 from kernelry.formats.program import Program
 from kernelry.formats.run_errors import as_model_error
+from kernelry.formats.tfjs.compression import GZIP_START, json_text, stored_as, unpacked
 from kernelry.formats.weight_files import refuse_lfs_pointer
 from kernelry.graph.optimizer import Pass
 from kernelry.model.model import Model
@@ -53,7 +54,7 @@ def load(
 
 def _read_path(path: Path) -> Program:
     if path.is_dir():
-        path /= "model.json"
+        path = stored_as(path / "model.json")
         if not path.exists():
             raise ModelError("it is a folder with no model.json. Pass the path of a model file.")
     with path.open("rb") as stream:
@@ -64,16 +65,31 @@ def _is_json(start: bytes) -> bool:
     return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith(("{", "["))
 
 
+def _is_tar(start: bytes) -> bool:
+    return start[257:265] in (b"ustar\x0000", b"ustar  \x00")
+
+
 def _read(stream: BinaryIO, model_file: Path | None) -> Program:
     start = stream.read(1024)
     if not start:
         raise ModelError("it is empty. Copy or export it again.")
     refuse_lfs_pointer("it", start)
+    if gzipped := start.startswith(GZIP_START):
+        stream.seek(0)
+        start = unpacked("it", stream, 1024)
+    if _is_tar(start):
+        raise ModelError("it is a tar archive. Unpack it with tar -xf, and pass the model in it.")
     # The readers are not paid for by `import kernelry`.
     if _is_json(start):
         from kernelry.formats.tfjs.reader import read_tfjs
 
-        return read_tfjs(start + stream.read(), model_file)
+        stream.seek(0)
+        return read_tfjs(json_text(stream.read()), model_file)
+    if gzipped:
+        raise ModelError(
+            "it is gzipped, and holds no model.json. Only TF.js files are read in that form, so "
+            "unpack it with gunzip first."
+        )
     from kernelry.formats.onnx.reader import read_onnx
 
     return read_onnx(stream, model_file)

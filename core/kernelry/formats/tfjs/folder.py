@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ModelError
+from kernelry.formats.tfjs.compression import json_text, stored_as
 from kernelry.formats.tfjs.nodes import is_layers_model
 
 # Browsers cache files up to this size.
@@ -30,7 +31,7 @@ def write_folder(folder: Path, document: dict[str, Any], weights: Sequence[Array
     outdated = _shards_of_earlier_model(folder)
     total = -(-sum(array.nbytes for array in weights) // _SHARD_BYTES)
     choices = ([f"group{g}-shard{i + 1}of{total}.bin" for i in range(total)] for g in count(1))
-    names = next(each for each in choices if not any((folder / name).exists() for name in each))
+    names = next(each for each in choices if not any(stored_as(folder / n).exists() for n in each))
     manifest = [{**group, "paths": names} for group in document["weightsManifest"] if weights]
     try:
         text = json.dumps({**document, "weightsManifest": manifest}, allow_nan=False)
@@ -79,19 +80,22 @@ def _shards_of_earlier_model(folder: Path) -> set[str]:
     if not (folder / _MODEL).exists():
         return set()
     try:
-        document = json.loads((folder / _MODEL).read_bytes())
+        document = json.loads(json_text((folder / _MODEL).read_bytes()))
         manifest, layers = document["weightsManifest"], is_layers_model(document)
         paths = {
             path for group in manifest for path in group["paths"] if _SHARD_NAME.fullmatch(path)
         }
-    except (LookupError, RecursionError, TypeError, ValueError):
+    except (LookupError, ModelError, RecursionError, TypeError, ValueError):
         raise ModelError(
             f"it holds a {_MODEL} that is not a TF.js model. Move that, or name another folder."
         ) from None
     if layers:
         raise ModelError("it holds a TF.js layers model. Move that, or name another folder.")
-    for other in folder.glob("*.json"):
+    for other in (*folder.glob("*.json"), *folder.glob("*.json.gz")):
         if other.name != _MODEL and other.is_file():
-            data = other.read_bytes()
+            try:
+                data = json_text(other.read_bytes())
+            except ModelError:  # it may name any of them
+                return set()
             paths -= set(_SHARD_NAME.findall(data.decode(json.detect_encoding(data), "ignore")))
     return paths

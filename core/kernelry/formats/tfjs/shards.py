@@ -1,16 +1,18 @@
 """Reading weights from the files that a manifest lists."""
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.errors import ModelError
 from kernelry.formats.limits import refuse_oversized
+from kernelry.formats.tfjs.compression import GZIP_START, MAX_UNPACKED_TEXT, stored_as, unpacked
 from kernelry.formats.tfjs.nodes import DTYPES
 from kernelry.formats.weight_files import weight_file
 
@@ -103,15 +105,57 @@ def _quantized(
 
 def _joined(paths: Sequence[Any], model_file: Path | None, weights: Sequence[_Weight]) -> Array:
     files = [_located(path, model_file) for path in paths]
-    sizes = [file.stat().st_size for file in files]
     needed = sum(weight.least_bytes for weight in weights)
-    if sum(sizes) < needed or all(weight.dtype is not None for weight in weights):
+    exact = all(weight.dtype is not None for weight in weights)
+    contents = _gzipped_contents(paths, files, needed, exact)
+    sizes = [len(contents[file]) if file in contents else file.stat().st_size for file in files]
+    if sum(sizes) < needed or exact:
         _require_size(paths, needed, sum(sizes))
     data, start = np.empty(sum(sizes), np.uint8), 0
     for file, size in zip(files, sizes, strict=True):
-        with file.open("rb") as stream:
+        with io.BytesIO(contents[file]) if file in contents else file.open("rb") as stream:
             start += stream.readinto(data.data[start : start + size])
     return data[:start]
+
+
+def _gzipped_contents(
+    paths: Sequence[str], files: Sequence[Path], needed: int, exact: bool
+) -> dict[Path, bytes]:
+    """Plain weights may begin as gzip does, so its checksum and the group's size decide."""
+    room = needed if exact else needed + MAX_UNPACKED_TEXT
+    contents, faults = {}, []
+    for path, file in zip(paths, files, strict=True):
+        with file.open("rb") as stream:
+            if not stream.peek(len(GZIP_START)).startswith(GZIP_START):
+                continue
+            try:
+                contents[file] = _unpacked_shard(path, stream, room)
+                room -= len(contents[file])
+            except ModelError as error:
+                faults.append(error)
+    sizes = [file.stat().st_size for file in files]
+    found = sum(len(contents[f]) if f in contents else n for f, n in zip(files, sizes, strict=True))
+    if exact and found == needed:
+        return contents
+    if exact and sum(sizes) == needed:
+        return {}
+    if faults:
+        raise faults[0]
+    for path, file in zip(paths, files, strict=True):
+        if contents.get(file, b"").startswith(GZIP_START):
+            raise ModelError(f"the shard {path!r} is gzipped twice. Unpack it with gunzip first.")
+    return contents
+
+
+def _unpacked_shard(path: str, stream: BinaryIO, room: int) -> bytes:
+    # Enough beyond the room to tell a second layer of gzip, which has a message of its own.
+    data = unpacked(f"the shard {path!r}", stream, max(room, 0) + len(GZIP_START))
+    if len(data) > room and not data.startswith(GZIP_START):
+        raise ModelError(
+            f"the shard {path!r} is gzipped, and unpacks to more than the {room} bytes that are "
+            "left for it. Copy the model again, all of it from one conversion."
+        )
+    return data
 
 
 def _located(path: Any, model_file: Path | None) -> Path:
@@ -119,7 +163,10 @@ def _located(path: Any, model_file: Path | None) -> Path:
         raise ModelError(f"its weightsManifest lists {path!r}, which is not a path.")
     if "://" in path:
         raise ModelError(f"the shard {path!r} is a URL outside the model's folder. Put it there.")
-    return weight_file(f"the shard {path!r}", PureWindowsPath(path), model_file)
+    location = PureWindowsPath(path)
+    if model_file is not None and location.name and not location.anchor:
+        location = location.with_name(stored_as(model_file.parent.joinpath(*location.parts)).name)
+    return weight_file(f"the shard {path!r}", location, model_file)
 
 
 def _require_size(paths: Sequence[str], needed: int, found: int) -> None:
