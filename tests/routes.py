@@ -28,6 +28,8 @@ SELECTING = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"
 NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}
 NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES
 NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | {"Prod"}
+# And those that it must take into a compiled plan.
+COMPILED = dict.fromkeys(["cpu", "wasm"], NATIVE["wasm"] | SELECTING) | {"gpu": NATIVE["gpu"]}
 
 
 def run(kernel, function, *args, **kwargs):
@@ -63,6 +65,14 @@ def run_jitted(kernel, function, *args):
     for record in records:
         assert_route(record)
     return result.numpy()
+
+
+def assert_compiled(record):
+    backend = kr.get_backend()
+    if record.name in COMPILED.get(backend, ()):
+        assert (record.backend, record.reason) == (backend, "compiled"), record
+    else:
+        assert_route(record)
 
 
 def assert_route(record):
