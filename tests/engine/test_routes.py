@@ -124,7 +124,7 @@ def test_a_decomposition_must_keep_the_shape_rule(declare_op):
 def test_upload_and_download_alone_run_every_op(npu):
     report = check_backend("npu", BUILT_IN, any_route=True)
     assert report, report
-    assert all(kernel.passed and not kernel.declined for kernel in report.kernels)
+    assert {k.name for k in report.kernels if k.passed and not k.declined} == BUILT_IN
 
 
 @pytest.mark.parametrize("name", ["conv2d", "depthwise_conv2d"])
@@ -136,7 +136,7 @@ def test_batch_matmul_alone_does_convolutions(npu, rng, name):
     want = oracles.activate(getattr(oracles, name)(x, filter, **geometry) + 0.5, "relu")
     oracles.assert_close(y.numpy(), want)
     assert routes.count(("BatchMatMul", "npu", "native")) == 1
-    assert all(route == "decomposed" for kernel, _, route in routes if "Conv" in kernel)
+    assert {route for kernel, _, route in routes if "Conv" in kernel} == {"decomposed"}
 
 
 def test_refusing_the_activation_keeps_the_product(npu):

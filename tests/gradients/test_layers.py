@@ -7,6 +7,7 @@ import pytest
 
 import kernelry as kr
 from oracles import assert_close
+from routes import assert_compiled
 
 erf = np.vectorize(math.erf)
 
@@ -39,7 +40,10 @@ def test_erf_is_accurate_to_the_last_places(dtype):
 
 
 def test_erf_is_as_accurate_in_plans(backend):
-    check_erf(np.float32, kr.jit)
+    with kr.profile() as profile:
+        check_erf(np.float32, kr.jit)
+    (record,) = profile.records
+    assert_compiled(record)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, kr.jit])

@@ -14,6 +14,13 @@ STEP = 1e-6
 TOLERANCE = 1e-6
 # Ops from floats to floats that have no rule on purpose.
 WITHOUT_RULE = {"StopGradient"}
+# Ops whose results, or whose inputs, are never floats.
+DISCRETE = {
+    *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
+    *("IsFinite", "IsInf", "SignBit", "All", "Any", "ArgMax", "ArgMin", "ArgSort", "SearchSorted"),
+    *("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"),
+    *("RandomPermutation", "RandomSplit", "RandomStandardNormal", "RandomUniformInt"),
+}
 # A sample may lie outside its op's domain. It is moved by the first of these that brings it in.
 INTO_DOMAIN = (lambda x: x, lambda x: np.abs(x) + 1.1, lambda x: 0.5 + 0.4 * np.sin(x))
 
@@ -97,11 +104,22 @@ def check(f, point, rng, label):
         assert error <= allowed, f"{label}, array {i}: off by {error:.3g} at scale {scale:.3g}"
 
 
-@pytest.mark.parametrize("name", sorted(BUILT_IN - WITHOUT_RULE))
+def test_only_the_listed_ops_have_no_rule():
+    assert {name for name in BUILT_IN if op_named(name).grad is None} == WITHOUT_RULE | DISCRETE
+
+
+@pytest.mark.parametrize("name", sorted(DISCRETE))
+def test_a_discrete_op_has_no_sample_to_differentiate(name, rng):
+    assert samples(name)
+    with kr.use_backend("reference"):
+        assert not list(problems(name, rng))
+
+
+@pytest.mark.parametrize("name", sorted(BUILT_IN - WITHOUT_RULE - DISCRETE))
 def test_first_and_second_derivatives(name, rng):
     with kr.use_backend("reference"):
         cases = list(problems(name, rng))
-        assert cases or op_named(name).grad is None, "no sample exercises the rule"
+        assert cases, "no sample exercises the rule"
         for index, problem in cases:
             check(problem.loss, problem.point, rng, f"sample {index}")
         # A rule is made of ops that are checked themselves, so some of the samples will do.

@@ -168,10 +168,12 @@ def test_nothing_outlives_the_call_even_without_the_collector(backend):
 
     def call():
         kr.grad(loss)(w, False)
-        try:  # noqa: SIM105 - suppress would keep the traceback
+        try:  # pytest.raises would keep the traceback
             kr.grad(loss)(w, True)
-        except kr.ShapeError:
-            pass
+        except kr.ShapeError as error:
+            assert "scalar" in str(error)
+        else:
+            pytest.fail("a loss that is no scalar was accepted")
 
     call()
     gc.collect()

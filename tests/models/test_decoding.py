@@ -60,7 +60,12 @@ def decoder(rng):
     return parsed(
         DECODER,
         **{name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()},
-        **{"zero": 0, "one": 1, "two": 2, "last_axis": [-1], "root": DEPTH**0.5, "hidden": -np.inf},
+        zero=0,
+        one=1,
+        two=2,
+        last_axis=[-1],
+        root=DEPTH**0.5,
+        hidden=-np.inf,
         three_times_the_heads=[1, -1, 3 * HEADS, DEPTH],
         one_row_a_token=[1, -1, WIDTH],
     )

@@ -110,22 +110,29 @@ def test_a_hidden_key_has_no_weight_at_all(backend, rng):
 def test_special_values_spread_as_in_numpy(backend, rng, which, special):
     given = qkv(rng)
     given[which][1, -1, -1] = special
-    run_steps(attention(), *given)
+    assert run_steps(attention(), *given) == ["BatchMatMul"]
 
 
 def test_keys_may_be_shared_and_lie_either_way_round(backend, rng):
     def function(xp, q, k, v):
         return softmax(xp, q.mT @ k) @ v.mT
 
-    run_steps(function, normal(rng, 4, 16, 9), normal(rng, 16, 21), normal(rng, 1, 32, 21))
-    run_steps(function, normal(rng, 16, 9), normal(rng, 4, 16, 21), normal(rng, 4, 32, 21))
+    # Heads that share their keys are fused only if they have many queries.
+    shared_keys = [(4, 16, 37), (16, 21), (1, 32, 21)]
+    shared_queries = [(16, 9), (4, 16, 21), (4, 32, 21)]
+    for shapes in (shared_keys, shared_queries):
+        assert "Softmax" not in run_steps(function, *(normal(rng, *shape) for shape in shapes))
+    few_queries = [(4, 16, 9), *shared_keys[1:]]
+    assert "Softmax" in run_steps(function, *(normal(rng, *shape) for shape in few_queries))
 
 
 def test_the_result_of_one_may_feed_the_softmax_of_another(backend, rng):
     def function(xp, q, k, v):
         return softmax(xp, softmax(xp, q @ k.mT) @ v) @ v
 
-    run_steps(function, *(normal(rng, 2, 16, 16) for _ in range(3)))
+    steps = run_steps(function, *(normal(rng, 2, 16, 16) for _ in range(3)))
+    # The two share a product, so only one of them can be fused.
+    assert steps.count("Softmax") == 1
 
 
 NEAR_MISSES = {

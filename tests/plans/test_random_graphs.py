@@ -101,6 +101,6 @@ def test_plan_matches_float64(backend, seed):
     f, x, expected = random_graph(np.random.default_rng(seed))
     with kr.profile() as profile:
         results = kr.jit(f)(x)
-    assert all((r.backend, r.reason) == (backend, "compiled") for r in profile.records)
+    assert {(r.backend, r.reason) for r in profile.records} == {(backend, "compiled")}
     for got, want in zip(results, expected, strict=True):
         oracles.assert_close(got.numpy(), want)

@@ -108,8 +108,10 @@ def test_any_axis_of_any_native_kernel_may_be_empty(backend):
     def emptied(length, x):
         return x[tuple(slice(0 if n == length else None) for n in x.shape)]
 
+    compared = set()
     for kernel in kr.list_kernels(backend):
-        full, attrs = samples(kernel)[0]
+        # A scalar has no axis to empty.
+        full, attrs = next(s for s in samples(kernel) if any(x.ndim for x in each_input(s[0])))
         call = partial(kr.run_kernel, kernel, attrs=attrs)
         for length in {n for x in each_input(full) for n in x.shape}:
             inputs = map_inputs(partial(emptied, length), full)
@@ -120,3 +122,7 @@ def test_any_axis_of_any_native_kernel_may_be_empty(backend):
                 continue  # such as the maximum of nothing
             for function in (call, kr.jit(call)):
                 np.testing.assert_allclose(function(inputs), expected, 1e-5, strict=True)
+            compared.add(kernel)
+    # The attributes of these name the lengths, so they fit no emptied input.
+    assert set(kr.list_kernels(backend)) - compared <= {"BroadcastTo", "Reshape", "Slice"}
+    assert "Conv2D" in compared
