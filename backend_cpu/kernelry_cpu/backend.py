@@ -1,6 +1,7 @@
 """The `cpu` backend: generated SIMD kernels for plans and large calls, NumPy for the rest."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -37,12 +38,17 @@ class CpuBackend(HostBackend):
         return int(kr.flags.cpu_small_call_limit)
 
     def can_compile(self, node: Node) -> bool:
-        return can_lower(node) and native_code.host_target() is not None
+        return can_lower(node) and native_code.is_available()
 
-    def compile(self, graph: Graph) -> BoundProgram:
-        return self._build(graph, [])
+    def compile(self, graph: Graph) -> Callable[..., tuple[Any, ...]]:
+        try:
+            return self._build(graph, [])
+        except native_code.NotExecutableError:
+            return lambda *arrays: _in_numpy(graph, *arrays)
 
     def _build(self, graph: Graph, weights: list[Value]) -> BoundProgram:
+        if not native_code.is_available():
+            raise native_code.NotExecutableError
         target = NATIVE_TARGETS.get(kr.flags.cpu_target) or native_code.host_target()
         assert target is not None
         program = lower(graph, target, kr.flags.num_threads, weights)
@@ -56,16 +62,27 @@ class CpuBackend(HostBackend):
 def _is_worth_generated_code(call: kr.Call) -> bool:
     # A lone column would be packed into a panel many times its size, to be read once.
     dot_product = "MatMul" in call.name and math.prod(call.outputs[0].shape[1:]) == 1
-    return not dot_product and native_code.host_target() is not None
+    return not dot_product and native_code.is_available()
 
 
 def _run(call: kr.Call) -> Any:
-    return call.backend.eager.run(call, (kr.flags.cpu_target, kr.flags.num_threads))
+    try:
+        return call.backend.eager.run(call, (kr.flags.cpu_target, kr.flags.num_threads))
+    except native_code.NotExecutableError:
+        arrays = {name: x.data for name, x in call.inputs.items()}
+        return _in_numpy(kr.run_kernel, call.name, arrays, call.attrs)[0]
+
+
+def _in_numpy(function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    """For a call that was routed here before the system first refused to run new code."""
+    with kr.use_backend("reference"):
+        results = function(*arguments)
+    return tuple(y.numpy() for y in (results if isinstance(results, tuple | list) else [results]))
 
 
 def _has_many_lines(call: kr.Call) -> bool:
     suits = positions.suits(call.inputs["x"].shape, call.attrs["axes"])
-    return suits and native_code.host_target() is not None
+    return suits and native_code.is_available()
 
 
 def _run_positions(call: kr.Call) -> Any:

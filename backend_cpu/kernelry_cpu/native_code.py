@@ -1,5 +1,8 @@
 """Compiling generated code for this machine, and loading it into this process."""
 
+import os
+import warnings
+from contextlib import suppress
 from functools import cache, lru_cache
 from weakref import WeakValueDictionary
 
@@ -11,6 +14,45 @@ from kernelry_cpu.simd.runner import ThreadedRunner
 from kernelry_cpu.simd.targets import NATIVE_TARGETS, Target
 
 _PREFIXES = {"x86_64": ("x86_64",), "aarch64": ("aarch64", "arm64")}
+# Set for good once the system has refused to make memory executable.
+_refused = False
+
+
+class NotExecutableError(Exception):
+    """The system lets no new code run in this process."""
+
+
+def _check_memory() -> None:
+    """Asked before each load: LLVM crashes if refused, and a process may lock down at any time."""
+    global _refused
+    if _refused:
+        raise NotExecutableError
+    try:
+        llvm().check_jit_execution()
+    except OSError as error:
+        with llvm_lock:
+            first, _refused = not _refused, True
+        if first:
+            message = (
+                "cpu computes in NumPy, which is slower, because this process may not make memory "
+                f"executable ({os.strerror(error.errno or 0)}). For generated kernels, lift that "
+                "rule: it may be systemd's MemoryDenyWriteExecute, or SELinux's execmem. "
+                "This is said only once."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        raise NotExecutableError from error
+
+
+@cache
+def _was_allowed_at_first() -> bool:
+    with suppress(NotExecutableError):
+        _check_memory()
+    return not _refused
+
+
+def is_available() -> bool:
+    """Whether generated code can run here, as far as is known."""
+    return not _refused and host_target() is not None and _was_allowed_at_first()
 
 
 @cache
@@ -56,6 +98,7 @@ class Code:
         code = cached_object(
             repr((generated, machine)), lambda: compile_object(generated.source(), machine)
         )
+        _check_memory()
         with llvm_lock:
             # The engine takes over its machine and its module, so neither can be shared.
             self._engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), machine.create())

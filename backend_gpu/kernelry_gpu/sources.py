@@ -56,4 +56,4 @@ def c_type(dtype: DType) -> str:
 
 @cache
 def _template(name: str) -> str:
-    return (files("kernelry_gpu") / "cl" / f"{name}.cl").read_text()
+    return (files("kernelry_gpu") / "cl" / f"{name}.cl").read_text(encoding="utf-8")

@@ -28,7 +28,7 @@ def _function(sandbox: Sandbox, generated: Kernel | SerialRunner) -> Any:
         machine = Machine(generated.target.triple, generated.target.features)
         key = repr((generated, machine))
         code = cached_object(key, lambda: compile_object(generated.source(), machine))
-        return wasmtime.Module(sandbox.engine, code)
+        return sandbox.compile(code)
 
     return sandbox.exports(generated, module)[ENTRY]
 

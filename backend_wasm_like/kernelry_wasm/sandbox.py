@@ -47,10 +47,23 @@ class Sandbox:
     def __init__(self) -> None:
         config = wasmtime.Config()
         config.parallel_compilation = False  # its threads would hang a forked child
+        config.macos_use_mach_ports = False  # a forked child loses them, and keeps signal handlers
         self.engine = wasmtime.Engine(config)
+        self.compile("(module (func))")  # so that a system which forbids code stops the start
         # The last page stays free, so that an address just past a block is still an address.
         self.heap = Heap(_STACK_TOP, _LIMIT - PAGE)
         self._space = _Space(self.engine, _STACK_TOP, generation=0)
+
+    def compile(self, code: bytes | str) -> wasmtime.Module:
+        """A module of our own making."""
+        try:
+            return wasmtime.Module(self.engine, code)
+        except wasmtime.WasmtimeError as error:
+            raise kr.BackendError(
+                f"wasmtime cannot load code ({' '.join(str(error).split())}). Use 'cpu', or let "
+                "this process make memory executable, which systemd's MemoryDenyWriteExecute and "
+                "SELinux can forbid."
+            ) from None
 
     @property
     def generation(self) -> int:
