@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `add_arguments(parser)` and `run(options)`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -41,6 +42,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Names come from files, and a console may lack their letters. stderr does this already.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(prog="kernelry", description=kr.__doc__)
     parser.add_argument("--version", action="version", version=f"kernelry {kr.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")

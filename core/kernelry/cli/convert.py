@@ -1,10 +1,12 @@
 """Optimize a model, and write it as a TF.js graph model."""
 
 import argparse
+import os
 from pathlib import Path
 
 import kernelry as kr
 from kernelry.cli.model_inputs import read_shapes
+from kernelry.cli.sources import model_file, weight_files
 from kernelry.engine.errors import ArgumentError
 
 
@@ -26,10 +28,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    source, target = options.source, options.folder / "model.json"
-    model = kr.load(source)
-    if target.exists() and target.samefile(source / "model.json" if source.is_dir() else source):
-        raise ArgumentError(f"{str(target)!r} is the source. Name another folder.")
+    model, target = kr.load(options.source), options.folder / "model.json"
+    if target.exists():
+        _check_replaceable(target, model, model_file(options.source))
     model.save(options.folder, read_shapes(model, options.shape), quantize=options.quantize)
     print(f"Wrote {target}")
     return 0
+
+
+def _check_replaceable(target: Path, model: kr.Model, source: Path) -> None:
+    """Saving replaces `target`, and removes its shards unless a JSON file beside it names them."""
+    if target.samefile(source):
+        raise ArgumentError(f"{str(target)!r} is the source. Name another folder.")
+    if source.suffix == ".json" and source.parent.samefile(target.parent):
+        return
+    text = target.read_bytes()
+    for file in map(Path.resolve, weight_files(model, source)):
+        if target.parent.samefile(file.parent) and os.fsencode(f'"{file.name}"') in text:
+            raise ArgumentError(
+                f"{str(file)!r} holds the source's weights, and would be removed with the model "
+                f"in {str(target.parent)!r}. Name another folder."
+            )

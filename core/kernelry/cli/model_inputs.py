@@ -1,12 +1,15 @@
 """The options that give a model its inputs."""
 
 import argparse
+import os
 
 import numpy as np
 
 import kernelry as kr
+from kernelry.cli.arrays import read_arrays
 from kernelry.cli.images import NORMALIZATIONS, channel_axis, read_image
 from kernelry.cli.options import whole_number
+from kernelry.cli.progress import note
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ArgumentError, choices
 from kernelry.formats.program import TensorInfo
@@ -18,7 +21,8 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=FILE.npy",
-        help="an input array; repeat for each input. NAME= may be left out if there is only one",
+        help="an input array; repeat for each input. NAME= may be left out if there is only one, "
+        "and for an .npz file that names its arrays",
     )
     parser.add_argument("--image", metavar="FILE", help="a picture, resized to the model's input")
     parser.add_argument(
@@ -59,7 +63,9 @@ def read_shapes(model: kr.Model, items: list[str]) -> dict[str, tuple[int, ...]]
     """The values of --shape, by input."""
     shapes, names = {}, [info.name for info in model.inputs]
     for item in items:
-        name, text = _split(model, item, "--shape", "1,3,224,224")
+        name, separator, text = item.rpartition("=")
+        if not separator:
+            name = _only_input(model, f"--shape {item} names no input", "1,3,224,224")
         if name not in names:
             raise ArgumentError(f"--shape: the model has no input {name!r}. {choices(name, names)}")
         if name in shapes:
@@ -98,12 +104,12 @@ def _seeded(rng: np.random.Generator, info: TensorInfo, shape: tuple[int, ...]) 
 
 
 def read_inputs(model: kr.Model, options: argparse.Namespace) -> dict[str, Array]:
-    feeds = {}
+    feeds: dict[str, Array] = {}
     for item in options.input:
-        name, path = _split(model, item, "--input", "FILE.npy")
-        if name in feeds:
-            raise ArgumentError(f"--input gives {name!r} twice. Give each input once.")
-        feeds[name] = _read_array(path)
+        for name, array in _arrays_of(model, *split_input(model, item)).items():
+            if name in feeds:
+                raise ArgumentError(f"--input gives {name!r} twice. Give each input once.")
+            feeds[name] = array
     unfed = [info for info in model.inputs if info.name not in feeds]
     if options.image is not None:
         images = [info for info in unfed if channel_axis(info) is not None]
@@ -122,23 +128,50 @@ def read_inputs(model: kr.Model, options: argparse.Namespace) -> dict[str, Array
     return feeds
 
 
-def _split(model: kr.Model, item: str, option: str, example: str) -> tuple[str, str]:
-    name, separator, path = item.partition("=")
-    if separator:
-        return name, path
+def split_input(model: kr.Model, item: str) -> tuple[str | None, str]:
+    """The name in a value of --input, if it has one, and the path. Either may hold a `=`."""
+    names = _input_names(model)
+    splits = [(item[:i], item[i + 1 :]) for i, letter in enumerate(item) if letter == "="]
+    named = [(name, path) for name, path in splits if name in names]
+    found = [(name, path) for name, path in [*named, (None, item)] if os.path.exists(path)]
+    if len(found) > 1:
+        (name, first), (_, second) = found[:2]
+        raise ArgumentError(
+            f"--input {item} may mean the file {first!r} or {second!r}. "
+            f"Write {name}={os.path.abspath(first)}, or the other's full path."
+        )
+    misnamed = [(name, path) for name, path in splits if os.path.isfile(path)]
+    return [*found, *named, *misnamed, (None, item)][0]
+
+
+def _input_names(model: kr.Model) -> dict[str, str]:
+    """Every name that the model takes, and the input that it stands for."""
+    program = model._live_program()
+    own = {info.name: info.name for info in (*program.inputs, *program.optional_inputs)}
+    return own | dict(program.input_aliases)
+
+
+def _arrays_of(model: kr.Model, name: str | None, path: str) -> dict[str, Array]:
+    """What one --input gives, by the inputs' own names."""
+    names, held = _input_names(model), read_arrays(path)
+    if not isinstance(held, dict):
+        name = name or _only_input(model, f"--input {path} names no input", "FILE.npy")
+        return {names.get(name, name): held}
+    known = {names[key]: array for key, array in held.items() if key in names}
+    if name is None and known:
+        if unused := [key for key in held if key not in names]:
+            note(f"no input takes {', '.join(map(repr, unused))} of {path!r}")
+        return known
+    holds = f"{path!r} holds {', '.join(map(repr, held)) or 'no arrays'}"
+    name = name or _only_input(model, f"{holds}, and so names no input", "FILE.npy")
+    name = names.get(name, name)
+    if name not in known and len(held) != 1:
+        raise ArgumentError(f"{holds}, but not {name!r}. Save that array under its input's name.")
+    return {name: known.get(name, next(iter(held.values())))}
+
+
+def _only_input(model: kr.Model, problem: str, example: str) -> str:
     if len(model.inputs) != 1:
         listed = ", ".join(map(str, model.inputs))
-        raise ArgumentError(f"{option} {item} names no input. Use NAME={example} for {listed}.")
-    return model.inputs[0].name, item
-
-
-def _read_array(path: str) -> Array:
-    try:
-        with open(path, "rb") as stream:
-            return np.lib.format.read_array(stream, allow_pickle=False)
-    except OSError as error:
-        raise ArgumentError(f"Cannot read {path!r}: {error.strerror or error}.") from None
-    except (ValueError, EOFError) as error:
-        raise ArgumentError(
-            f"{path!r} is not a whole .npy file of numbers ({error}). Write it with numpy.save."
-        ) from None
+        raise ArgumentError(f"{problem}. Use NAME={example} for {listed}.")
+    return model.inputs[0].name

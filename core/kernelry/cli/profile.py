@@ -20,6 +20,7 @@ from kernelry.cli.options import (
     whole_number,
 )
 from kernelry.cli.progress import progress
+from kernelry.cli.sources import sources_of_run
 from kernelry.cli.tables import print_table
 from kernelry.engine.profile import Record
 
@@ -39,10 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.trace is not None:
-        check_destination("--trace", options.trace, Path(options.model))
     backend = chosen_backend(options)
     model = kr.load(options.model, backend=backend)
+    if options.trace is not None:
+        check_destination("--trace", options.trace, sources_of_run(model, options))
     feeds = read_or_make_inputs(model, options)
     runs = []
     with progress(f"profiling {backend}") as step, kr.flags.override(fallback="allow"):

@@ -37,3 +37,8 @@ def progress(task: str) -> Iterator[Callable[[str], None]]:
         thread.join()
         if terminal:
             print(_CLEAR, end="", file=stream, flush=True)
+
+
+def note(text: str) -> None:
+    """For something that the user may not expect, but that stops nothing."""
+    print(f"kernelry: note: {text}.", file=sys.stderr)

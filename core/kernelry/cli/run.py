@@ -1,16 +1,17 @@
 """Run a model on arrays or on a picture."""
 
 import argparse
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 import kernelry as kr
-from kernelry.cli.files import check_destination, written_whole
+from kernelry.cli.arrays import write_arrays
+from kernelry.cli.files import check_destination
 from kernelry.cli.model_inputs import add_input_arguments, read_inputs
 from kernelry.cli.options import add_backend_argument, chosen_backend, whole_number
+from kernelry.cli.sources import sources_of_run
 from kernelry.cli.tables import print_table
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ArgumentError
@@ -18,7 +19,9 @@ from kernelry.engine.spec import Spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument(
+        "model", metavar="MODEL", help="an ONNX file, or a model.json or its folder"
+    )
     add_input_arguments(parser)
     parser.add_argument(
         "--top", type=whole_number(1), metavar="N", help="print the N likeliest classes"
@@ -28,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.output is not None:
-        check_destination("--output", options.output, Path(options.model))
     model = kr.load(options.model, backend=chosen_backend(options))
+    if options.output is not None:
+        check_destination("--output", options.output, sources_of_run(model, options))
     results = model.run(read_inputs(model, options))
     if options.output is not None:
-        _save(results, options.output)
+        write_arrays(results, options.output)
     if options.top is None:
         print_table([_summary(name, array) for name, array in results.items()])
     else:
@@ -78,11 +81,3 @@ def _probabilities(rows: Array) -> Array:
         if (rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, rtol=0, atol=2e-3):
             return rows
     return kr.nn.softmax(rows).numpy()
-
-
-def _save(results: Mapping[str, Array], path: Path) -> None:
-    # numpy.savez takes names as keywords, so it fails for an output that is called "file".
-    with written_whole(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-        for name, array in results.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array)
