@@ -129,12 +129,18 @@ BACKWARD = {
 }
 NORMS = {
     "after": (lambda x: relu(norm(conv(x), ZEROS)), "FusedConv2D:relu"),
-    "before": (lambda x: conv2d(norm(x, ZEROS), W), "FusedConv2D"),
-    "before matmul": (lambda x: norm(x) @ M + B, "_FusedMatMul"),
-    "before pooling": (lambda x: kr.mean(norm(x), axis=(1, 2)) @ M, "Mean _FusedMatMul"),
-    "between": (lambda x: conv2d(norm(relu(conv(x))), W1), "FusedConv2D:relu FusedConv2D"),
+    "before": (lambda x: conv2d(norm(x, ZEROS), W), "FusedBatchNorm Conv2D"),
+    "before matmul": (lambda x: norm(x) @ M + B, "FusedBatchNorm _FusedMatMul"),
+    "before pooling": (
+        lambda x: kr.mean(norm(x), axis=(1, 2)) @ M,
+        "FusedBatchNorm Mean BatchMatMul",
+    ),
+    "between": (
+        lambda x: conv2d(norm(relu(conv(x))), W1),
+        "FusedConv2D:relu FusedBatchNorm Conv2D",
+    ),
     "each keeps its bias": (lambda x: conv2d(norm(conv(x)), W1), "FusedConv2D Conv2D"),
-    "before padding": (lambda x: conv(norm(x)), "Add Conv2D"),
+    "before padding": (lambda x: conv(norm(x)), "FusedBatchNorm Conv2D"),
     "alone": (norm, "FusedBatchNorm"),
     "negative before relu": (lambda x: conv(relu(norm(x, SIGNED))), "FusedBatchNorm Relu Conv2D"),
     "of batch statistics": (

@@ -58,15 +58,11 @@ class _Row:
         self._lines, self._operands, self._length = formula.lines, operands, length
         self.fixed = {("operand", i): p.broadcast() for i, p in enumerate(operands) if not along[i]}
         self._ways = formula.abreast
-        self._reciprocals: dict[Reference, Vec] = {}
         for i, (name, reads) in enumerate(formula.lines):
             if name in REDUCTIONS:
                 self.fixed["line", i] = self._reduced(name, reads[0])
             elif all(read in self.fixed for read in reads):
-                y = self.fixed["line", i] = LINES[name](*[self.fixed[read] for read in reads])
-                # A square root is never so small or so large that its reciprocal is out of range.
-                if name == "Sqrt":
-                    self._reciprocals["line", i] = 1.0 / y
+                self.fixed["line", i] = LINES[name](*[self.fixed[read] for read in reads])
 
     def _reduced(self, name: str, terms: Reference) -> Vec:
         total = fold_row(
@@ -91,8 +87,6 @@ class _Row:
             if kind == "operand":
                 return (self._operands[i] + at).load(mask, 1.0)
             name, reads = self._lines[i]
-            if name == "RealDiv" and reads[1] in self._reciprocals:
-                return value(reads[0]) * self._reciprocals[reads[1]]
             return LINES[name](*map(value, reads))
 
         return value(wanted)

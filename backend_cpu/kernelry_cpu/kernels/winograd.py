@@ -179,6 +179,8 @@ def try_conv2d(program: Program, node: Node, finish: Finish) -> bool:
     best = min(_estimate(program, node, transform) for transform in TRANSFORMS)
     if best.cost >= 0.8 * node.output.spec.size * 9 * channels:
         return False
+    if not filter.looks_trained:  # the transforms would blur a count or a zero
+        return False
     _launch(program, node, finish, best)
     return True
 

@@ -12,7 +12,7 @@ from kernelry.engine.lazy import lazy
 from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor
-from kernelry.graph import printing
+from kernelry.graph import digits, printing
 from kernelry.graph.arguments import split_arguments
 from kernelry.graph.trees import Tree, sequence_of, unflatten
 
@@ -45,6 +45,11 @@ class Value:
     def data(self) -> Any:
         """A constant's handle on the current backend, uploaded once."""
         return self._constant_storage().handle_on(current_device())
+
+    @property
+    def looks_trained(self) -> bool:
+        """False for a mask, whole numbers or a box filter, whose products must stay exact."""
+        return self._storage is not None and digits.looks_trained(self._storage)
 
     def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """A handle made from a constant once for each key, and shared by all plans that use it."""

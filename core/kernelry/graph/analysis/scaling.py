@@ -1,6 +1,8 @@
 """Which scales commute with a node, and which are safe to move."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import numpy as np
 
@@ -10,15 +12,13 @@ from kernelry.engine.op_registry import op_named
 from kernelry.graph.analysis.axes import VIEWS, AxisMap
 from kernelry.graph.analysis.operands import peak, varying_axes
 from kernelry.graph.analysis.products import Product
+from kernelry.graph.digits import are_powers_of_two
 from kernelry.graph.ir import Node, Value
 
 # float16 has too little range for this: its weights would underflow, and its sums overflow.
 FOLDABLE_DTYPES = (dtypes.float32, dtypes.float64)
 # A scale and a weight that are each within this factor of 1 have a product well inside float32.
 REACH = 2.0**40
-# A shift of more than this many times the data's spread centres data that lies far from zero.
-# Computing with the data as it is, and correcting afterwards, would lose its digits.
-MAX_CANCELLATION = 16.0
 
 # Ops whose result is scaled when all of their operands are.
 _JOINT = {
@@ -30,17 +30,36 @@ _JOINT = {
 }
 
 
+class Rounding(IntEnum):
+    """What weights can take, from the least to the most."""
+
+    NONE = 0  # powers of two
+    FACTORS = 1  # any factor, but no reciprocal: 21 / 7 is 3, and 21 * (1 / 7) is not
+    ANY = 2
+
+    @staticmethod
+    def of(product: Product, before_steps: Container[Value]) -> "Rounding":
+        if product.w.looks_trained:
+            return Rounding.ANY
+        return Rounding.NONE if product.node.output in before_steps else Rounding.FACTORS
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The scales that can be absorbed at a value."""
 
     axes: frozenset[int]
+    rounding: Rounding
     positive: bool = False
     nonzero: bool = False
     reach: float = REACH
 
-    def accepts(self, scale: Array) -> bool:
+    def accepts(self, scale: Array, node: Node) -> bool:
+        """`node` is the multiplication or division that `scale` would replace."""
         if not varying_axes(scale.shape) <= self.axes:
+            return False
+        needed = Rounding.ANY if node.op == "RealDiv" else Rounding.FACTORS
+        if self.rounding < needed and not are_powers_of_two(scale):
             return False
         magnitudes = np.abs(scale)
         return bool(
@@ -56,12 +75,17 @@ class Capacity:
 
     def across(self, axes: AxisMap, positive: bool, nonzero: bool = False) -> "Capacity":
         """The capacity on the other side of a node, which may add conditions of its own."""
-        covered = axes.covered(self.axes)
-        return Capacity(covered, self.positive or positive, self.nonzero or nonzero, self.reach)
+        positive, nonzero = self.positive or positive, self.nonzero or nonzero
+        return replace(self, axes=axes.covered(self.axes), positive=positive, nonzero=nonzero)
+
+    def shifted(self) -> "Capacity":
+        """The capacity after a shift, which may cancel all but the last digits of an exact sum."""
+        return self if self.rounding is Rounding.ANY else replace(self, rounding=Rounding.NONE)
 
     def __and__(self, other: "Capacity") -> "Capacity":
         return Capacity(
             self.axes & other.axes,
+            min(self.rounding, other.rounding),
             self.positive or other.positive,
             self.nonzero or other.nonzero,
             min(self.reach, other.reach),

@@ -7,7 +7,7 @@ import numpy as np
 from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.analysis.operands import small_constant, stays_small
-from kernelry.graph.analysis.scaling import MAX_CANCELLATION, REACH, is_foldable
+from kernelry.graph.analysis.scaling import REACH, is_foldable
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
@@ -31,17 +31,15 @@ def _expansion(node: Node) -> Replacement | None:
         return None
     mean, offset = given["mean"], given["offset"]
     with np.errstate(all="ignore"):
-        inverse_deviation = 1 / np.sqrt(given["variance"] + node.attrs["epsilon"])
-        factor = given["scale"] * inverse_deviation
+        factor = given["scale"] / np.sqrt(given["variance"] + node.attrs["epsilon"])
         shift = offset - mean * factor
         if not (np.abs(factor).max() <= REACH and np.abs(shift).max() <= REACH):
             return None
-        if np.abs(mean * inverse_deviation).max() > MAX_CANCELLATION:
-            return partial(_affine, node.inputs["x"], mean, factor, offset)
-    return partial(_affine, node.inputs["x"], None, factor, shift)
+    return partial(_affine, node.inputs["x"], mean, factor, offset)
 
 
-def _affine(x: Value, mean: Array | None, factor: Array, shift: Array, new: Rewriter) -> Tensor:
-    y = new[x] if mean is None else new[x] - new.constant(mean, x.dtype)
+def _affine(x: Value, mean: Array, factor: Array, offset: Array, new: Rewriter) -> Tensor:
+    # The mean goes first and alone, or data that lies close to it would lose its digits.
+    y = new[x] - new.constant(mean, x.dtype) if mean.any() else new[x]
     y = y * new.constant(factor, x.dtype)
-    return y + new.constant(shift, x.dtype) if shift.any() else y
+    return y + new.constant(offset, x.dtype) if offset.any() else y

@@ -4,6 +4,7 @@ One sweep finds what the makers of each value could absorb, a sweep back hands o
 that fit, and the rewrite applies them.
 """
 
+from dataclasses import replace
 from functools import partial, reduce
 from operator import and_
 
@@ -20,10 +21,12 @@ from kernelry.graph.analysis.products import Product, activation_of
 from kernelry.graph.analysis.scaling import (
     Capacity,
     Passage,
+    Rounding,
     absorbing_product,
     can_rescale,
     passage_of,
 )
+from kernelry.graph.analysis.steps import before_steps
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.recognize_activations import recognize_activations
@@ -59,28 +62,32 @@ def _survey(graph: Graph) -> tuple[dict[Node, Product | Passage], dict[Node, tup
     """The nodes that can absorb a scale or hand it back, and the scales that are to leave."""
     supply: dict[Value, Capacity] = {}
     routes: dict[Node, Product | Passage] = {}
-    leaving = {}
+    leaving, exact = {}, before_steps(graph)
     for node in graph.nodes:
         capacity = None
         if product := absorbing_product(node):
-            routes[node], capacity = product, _product_capacity(product)
+            routes[node], capacity = (
+                product,
+                _product_capacity(product, Rounding.of(product, exact)),
+            )
         elif not supply.keys().isdisjoint(node.operands()) and (passage := passage_of(node)):
             routes[node], capacity = passage, _passage_capacity(node, passage, supply)
-            if capacity and (found := as_scale(node)) and capacity.accepts(found[1]):
+            if capacity and (found := as_scale(node)) and capacity.accepts(found[1], node):
                 leaving[node], capacity = found, capacity.after(found[1])
         if capacity and graph.sole_consumer(node.output):
             supply[node.output] = capacity
     return routes, leaving
 
 
-def _product_capacity(product: Product) -> Capacity | None:
+def _product_capacity(product: Product, rounding: Rounding) -> Capacity | None:
     kernel, bias = ACTIVATIONS[activation_of(product.node)], product.node.inputs.get("bias")
     scaling = "linear" if kernel is None else op_named(kernel).scaling
     if scaling is None or (bias is not None and not can_rescale([bias])):
         return None
     # A bias lies along the columns, so it cannot follow a scale of the rows.
     axes = [] if bias is not None and product.weights == "a" else [product.output_axis]
-    return Capacity(frozenset(axes), positive=scaling == "positive")
+    capacity = Capacity(frozenset(axes), rounding, positive=scaling == "positive")
+    return capacity if bias is None else capacity.shifted()
 
 
 def _passage_capacity(
@@ -93,10 +100,8 @@ def _passage_capacity(
     each = [supply[x].across(axis_map(node, x), passage.positive) for x in passage.operands]
     capacity = reduce(and_, each)
     if node.op == "Concat" and all(node.attrs["axis"] in supply[x].axes for x in passage.operands):
-        return Capacity(
-            capacity.axes | {node.attrs["axis"]}, capacity.positive, reach=capacity.reach
-        )
-    return capacity
+        return replace(capacity, axes=capacity.axes | {node.attrs["axis"]})
+    return capacity.shifted() if passage.constants else capacity
 
 
 def _shares(node: Node, passage: Passage, scale: Array) -> list[tuple[Value, Array]]:

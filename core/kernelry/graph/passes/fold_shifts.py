@@ -1,33 +1,33 @@
 """Move a shift into the bias after it: `(x + c) @ w` is `x @ w + c @ w`.
 
-It is part of `fold_scale_axis_forward`, and finds its way in the same manner.
+Only where `x + c` cannot cancel: for x = 15.001 and c = -15, the two products would round away
+the digits that the sum keeps. It is part of `fold_scale_axis_forward`, and finds its way likewise.
 """
 
 from functools import partial
-
-import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.analysis.axes import POOLS, VIEWS, axis_map
 from kernelry.graph.analysis.operands import as_shift, varying_axes
-from kernelry.graph.analysis.products import PRODUCTS, Product, activation_of
-from kernelry.graph.analysis.scaling import MAX_CANCELLATION, absorbing_product
+from kernelry.graph.analysis.products import Product, activation_of
+from kernelry.graph.analysis.scaling import REACH, Rounding, absorbing_product
+from kernelry.graph.analysis.steps import before_steps
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 from kernelry.ops import reduction
+from kernelry.ops.epilogue import ACTIVATIONS
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.windows import NO_PADDING
 
-# A scale is not among these: `(x - c) * s` is how data far from zero is centred.
+_NONNEGATIVE = ("Relu", "Relu6", "Abs", "Square", "Sigmoid", "Exp", "Softmax")
 _COMMUTING = (*VIEWS, *POOLS, "Mean", "Max", "Min")
 # The axes along which a shift that can be absorbed at a value may vary.
 _Room = frozenset[int]
 
 
 def fold_shifts(graph: Graph) -> Graph:
-    biases = _biases(graph)
-    shifts = {n: found for n in graph.nodes if n.output not in biases and (found := as_shift(n))}
+    shifts = _growing_shifts(graph)
     if not shifts:
         return graph
     rooms = _rooms(graph)
@@ -43,29 +43,34 @@ def fold_shifts(graph: Graph) -> Graph:
         if node in shifts and (room := rooms.get(node.output)) is not None:
             x, own = shifts[node]
             total = own if shift is None else own + shift
-            if varying_axes(total.shape) <= room and np.abs(total).max() <= MAX_CANCELLATION:
+            if varying_axes(total.shape) <= room:
                 lacking[node.output] = total
                 matches[node] = partial(Rewriter.renamed, old=x)
     return replace_matches(graph, matches)
 
 
-def _biases(graph: Graph) -> set[Value]:
-    """Products, and what follows them at no cost, since `fuse` will make it their bias."""
-    found = set()
+def _growing_shifts(graph: Graph) -> dict[Node, tuple[Value, Array]]:
+    """Each `x + c` in which neither is ever negative."""
+    nonnegative: set[Value] = set()
+    shifts = {}
     for node in graph.nodes:
-        if node.op in (*VIEWS, "Add", "Sub"):
-            flowing = [value for value in node.operands() if not value.is_constant]
-            if len(flowing) == 1 and flowing[0] in found and graph.sole_consumer(flowing[0]):
-                found.add(node.output)
-        elif node.op in PRODUCTS and activation_of(node) == "linear":
-            found.add(node.output)
-    return found
+        if node.op in _NONNEGATIVE or ACTIVATIONS.get(activation_of(node)) in _NONNEGATIVE:
+            nonnegative.add(node.output)
+        elif nonnegative.isdisjoint(node.operands()):
+            continue
+        elif node.op in _COMMUTING:
+            nonnegative.add(node.output)
+        elif (found := as_shift(node)) and found[1].min() >= 0 and found[1].max() <= REACH:
+            nonnegative.add(node.output)
+            shifts[node] = found
+    return shifts
 
 
 def _rooms(graph: Graph) -> dict[Value, _Room | None]:
     rooms: dict[Value, _Room | None] = dict.fromkeys(graph.outputs)
+    exact = before_steps(graph)
     for node in reversed(graph.nodes):
-        x, room = _room_before(node, rooms.get(node.output))
+        x, room = _room_before(node, rooms.get(node.output), exact)
         for value in node.operands():
             so_far = rooms.get(value, room)
             rooms[value] = None
@@ -74,13 +79,16 @@ def _rooms(graph: Graph) -> dict[Value, _Room | None]:
     return rooms
 
 
-def _room_before(node: Node, after: _Room | None) -> tuple[Value, _Room] | tuple[None, None]:
+def _room_before(
+    node: Node, after: _Room | None, exact: set[Value]
+) -> tuple[Value, _Room] | tuple[None, None]:
     if product := absorbing_product(node):
         # Padding stands for zeros after the shift, so the border would need a bias of its own.
         padded = node.attrs.get("padding", NO_PADDING) != NO_PADDING
         by_column = product.weights == "filter" or (product.data, product.w.shape[0]) == ("a", 1)
         bias = node.inputs.get("bias")
-        if by_column and not padded and (bias is None or bias.is_constant):
+        may_round = Rounding.of(product, exact) is not Rounding.NONE
+        if by_column and may_round and not padded and (bias is None or bias.is_constant):
             return product.x, frozenset([product.input_axis])
     elif after is None:
         pass

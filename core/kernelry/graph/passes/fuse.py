@@ -6,6 +6,8 @@ from kernelry.engine.dispatch import dispatch
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.analysis.axes import VIEWS, axis_map
 from kernelry.graph.analysis.products import PRODUCTS, activation_of
+from kernelry.graph.analysis.steps import before_steps, is_trained
+from kernelry.graph.digits import is_short
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.collapse_batch_norm import collapse_batch_norm
 from kernelry.graph.passes.fold_constants import fold_constants
@@ -22,7 +24,8 @@ _ACTIVATION_NAMES = {kernel: name for name, kernel in ACTIVATIONS.items() if ker
 def fuse(graph: Graph) -> Graph:
     graph = fold_padding(recognize_activations(fold_constants(graph)))
     products = (n for n in graph.nodes if n.op in PRODUCTS and activation_of(n) == "linear")
-    chains = (_Chain(node).extended(graph) for node in products)
+    exact = before_steps(graph)
+    chains = (_Chain(node, node.output in exact).extended(graph) for node in products)
     matches = {chain.last: chain.fused for chain in chains if chain.last}
     return collapse_batch_norm(replace_matches(graph, matches))
 
@@ -32,6 +35,7 @@ class _Chain:
     """A product, and the nodes after it that its kernel can take over."""
 
     product: Node
+    before_step: bool
     last: Node | None = None
     # Reshapes and transposes among those nodes, which are repeated after the fused kernel.
     views: list[Node] = field(default_factory=list)
@@ -71,9 +75,16 @@ class _Chain:
             return True
         is_residual = parameter.shape == y.shape and graph.producer(parameter) is not None
         can_join = not self.terms or (parameter.is_constant and self.terms[0][0].is_constant)
-        if can_join and not is_residual:
-            self.terms.append((parameter, node.op == "Sub"))
-        return can_join and not is_residual
+        if not can_join or is_residual or self._would_blur(parameter):
+            return False
+        self.terms.append((parameter, node.op == "Sub"))
+        return True
+
+    def _would_blur(self, term: Value) -> bool:
+        """A kernel's sums start from its bias, whose terms are added up first."""
+        if not (self.before_step or self.terms) or is_trained(self.product):
+            return False
+        return term.constant is not None and not is_short(term.constant)
 
     def fused(self, new: Rewriter) -> Tensor:
         channels = self.product.output.shape[-1]

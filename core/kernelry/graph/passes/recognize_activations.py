@@ -10,6 +10,7 @@ from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import FLOATING, REAL
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.analysis.operands import either_order, peak, small_constant, uniform_value
+from kernelry.graph.digits import are_powers_of_two
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 from kernelry.ops.activations import prelu
@@ -109,7 +110,8 @@ def _negative_part(graph: Graph, value: Value, x: Value, depth: int) -> _Slope |
                 if positive := _argument(graph, factor, "Neg"):
                     return _Slope(-slope.number, (*slope.factors, positive))
                 return _Slope(slope.number, (*slope.factors, factor))
-    if node.op == "RealDiv" and (divisor := uniform_value(node.inputs["b"])):
+    divisor = uniform_value(node.inputs["b"]) if node.op == "RealDiv" else None
+    if divisor and are_powers_of_two(divisor):  # any other's reciprocal would round
         slope = _negative_part(graph, node.inputs["a"], x, depth - 1)
         return slope and _Slope(slope.number / divisor, slope.factors)
     return None

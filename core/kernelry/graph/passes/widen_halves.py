@@ -4,13 +4,12 @@ from kernelry.engine.backends import current_device
 from kernelry.engine.dtypes import bool_, float16, float32
 from kernelry.engine.spec import Spec, map_inputs
 from kernelry.engine.tensor import Tensor
+from kernelry.graph.analysis.steps import STEPS
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.plan import can_compile
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.ops.creation import astype
 
-# Like comparisons, these would turn a difference in rounding into a whole step.
-_STEPS = ("Floor", "Ceil", "Round", "Trunc", "Sign", "SelectGreater")
 # Their results are elements of their operands.
 _PICKS = {
     *("Reshape", "Transpose", "BroadcastTo", "Slice", "Concat", "PadV2", "GatherV2", "Select"),
@@ -66,7 +65,7 @@ def _widened(value: Value) -> Value:
 
 def _gains(node: Node) -> bool:
     device = current_device()
-    if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op in _STEPS:
+    if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op in STEPS:
         return False
     if can_compile(node, device):
         return False
