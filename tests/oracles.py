@@ -8,11 +8,21 @@ ACTIVATIONS = ("linear", "relu", "relu6", "elu", "prelu", "leakyrelu", "sigmoid"
 
 
 def assert_close(got, want, tolerance=2e-5):
-    """Equal shapes, NaN and infinities in the same places, and errors small beside the largest."""
+    """Equal shapes, NaN and infinities in the same places, and errors small beside the results.
+
+    A sum that cancels keeps the errors of its terms, so an element is judged by its own size plus
+    that of the usual large element. The median sets that, so that an outlier excuses no other.
+    """
     want = np.asarray(want)
     assert got.shape == want.shape
-    largest = np.abs(want[np.isfinite(want)]).max(initial=1)
-    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * largest)
+    sizes = np.abs(np.where(np.isfinite(want), want, 0).astype(np.result_type(want, np.float64)))
+    usual = np.median(sizes[sizes > 0]) if sizes.any() else 0
+    allowed = tolerance * np.minimum(sizes + 8 * usual, sizes.max(initial=0))
+    wrong = ~np.isclose(got, want, rtol=0, atol=allowed, equal_nan=True)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.size} differ, first at {np.argwhere(wrong)[0].tolist()}: "
+        f"{np.asarray(got)[wrong][0]} is not within {allowed[wrong][0]:.3g} of {want[wrong][0]}"
+    )
 
 
 def activate(y, activation="linear", prelu_weights=None, leakyrelu_alpha=0.2):
