@@ -9,11 +9,13 @@ from requirements import missing
 
 
 @pytest.fixture(autouse=True)
-def runtime():
+def runtime(pytestconfig):
     """Makes gpu current with all forwarding off, so that only its own kernels can run."""
     try:
         backend = device_of("gpu").backend
     except kr.BackendError as error:
+        if "gpu" in (pytestconfig.getoption("backend") or ()):
+            raise
         missing(str(error))
     with kr.use_backend("gpu"), kr.flags.override(gpu_cpu_forward=False, fallback="error"):
         yield backend.runtime
