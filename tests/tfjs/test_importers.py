@@ -151,6 +151,8 @@ def test_strides_and_dilations_are_read_from_the_spatial_entries(tmp_path):
         call("Slice", X, [1, 0], [3, 1]),
         call("Split", 0, X, num_split=2),
         call("TopKV2", X, 4),
+        call("DenseBincount", np.array([[0], [-1]]), 2, []),
+        call("CropAndResize", IMAGE, [[0.0, 0, 1, 1]], np.array([-1]), [2, 2]),
         call("Conv2D", IMAGE, w(1, 1, 2, 2), strides=[2, 1, 1, 1], padding="SAME"),
         call(
             "Conv2DBackpropInput", [1, 9, 9, 2], w(2, 2, 2, 2), IMAGE, strides=ONES, padding="SAME"

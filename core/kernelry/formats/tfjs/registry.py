@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from kernelry.formats.importer import Function, Importer
+from kernelry.formats.tfjs.attributes import changes_nothing
 from kernelry.formats.tfjs.nodes import FileNode
 
 IMPORTERS: dict[str, Importer] = {}
@@ -24,9 +25,10 @@ def imports(
 
 
 def attributes_of(node: FileNode) -> dict[str, Any]:
-    """Those that the node's importer takes. TensorFlow's others only repeat types and counts."""
+    """Those that the node's importer takes, and those that it must object to."""
     taken = IMPORTERS[node.op].keywords
-    return {k: v if k == _CASED else _in_capitals(v) for k, v in node.attrs.items() if k in taken}
+    given = {k: v if k == _CASED else _in_capitals(v) for k, v in node.attrs.items()}
+    return {k: v for k, v in given.items() if k in taken or not changes_nothing(node.op, k, v)}
 
 
 def _in_capitals(value: Any) -> Any:

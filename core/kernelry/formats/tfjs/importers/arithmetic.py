@@ -1,15 +1,17 @@
 """Elementwise ops."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
 from kernelry.engine import dtypes
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.tfjs.importers.operands import along_channels, matched, number
+from kernelry.formats.activations import scaled_elu, softplus, softsign
+from kernelry.formats.tfjs.importers.operands import LAYOUTS, along_channels, matched, number
 from kernelry.formats.tfjs.registry import imports
 from kernelry.graph.tracing import constant_storage
 from kernelry.ops import activations, bitwise, elementwise, rounding, transcendental
-from kernelry.ops.elementwise import exp, expm1, log1p, maximum, minimum, sqrt, square, where
+from kernelry.ops.elementwise import maximum, minimum, sqrt, square, where
 from kernelry.ops.gating import where_greater
 from kernelry.ops.promotion import cast
 
@@ -28,8 +30,12 @@ def _divide_no_nan(a: Tensor, b: Tensor) -> Tensor:
     return where_greater(smallest, abs(b), 0, a / where_greater(smallest, abs(b), 1, b))
 
 
-def _selu(x: Tensor) -> Tensor:
-    return _SELU_SCALE * (activations.relu(x) + _SELU_ALPHA * expm1(minimum(x, 0)))
+def _complex(a: Tensor, b: Tensor) -> Tensor:
+    """`b * 1j` has a real part of `b * 0`, which is NaN unless `b` is finite."""
+    upward, downward, unknown = (complex(0, n) for n in (math.inf, -math.inf, math.nan))
+    other = where(b > 0, upward, where(b < 0, downward, unknown))
+    imaginary = where(rounding.isfinite(b), cast(b, dtypes.complex64) * 1j, other)
+    return cast(a, dtypes.complex64) + imaginary
 
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -49,16 +55,16 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Neg": elementwise.negative,
     "Rint": rounding.round,
     "Rsqrt": lambda x: 1 / sqrt(x),
-    "Selu": _selu,
-    "Softplus": lambda x: activations.relu(x) + log1p(exp(-abs(x))),
-    "Softsign": lambda x: x / (1 + abs(x)),
+    "Selu": lambda x: scaled_elu(x, _SELU_ALPHA, _SELU_SCALE),
+    "Softplus": softplus,
+    "Softsign": softsign,
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": elementwise.add,
     "AddV2": elementwise.add,
     "Atan2": transcendental.atan2,
     "BitwiseAnd": bitwise.bitwise_and,
-    "Complex": lambda a, b: cast(a, dtypes.complex64) + cast(b, dtypes.complex64) * 1j,
+    "Complex": _complex,
     "Div": _divide,
     "DivNoNan": _divide_no_nan,
     "Equal": elementwise.equal,
@@ -102,7 +108,7 @@ def add_all(first: Tensor, *rest: Tensor) -> Tensor:
     return reduce(elementwise.add, matched(first, *rest))
 
 
-@imports("BiasAdd")
+@imports("BiasAdd", only={"data_format": LAYOUTS})
 def add_bias(x: Tensor, bias: Tensor, *, data_format: str = "NHWC") -> Tensor:
     return elementwise.add(*matched(x, along_channels(bias, x, data_format)))
 

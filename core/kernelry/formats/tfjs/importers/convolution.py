@@ -6,18 +6,20 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+from kernelry.engine.dtypes import DType, float32
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
-from kernelry.formats.tfjs.importers.operands import ints, matched
+from kernelry.formats.tfjs.importers.operands import as_declared, ints, matched
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops import convolution, pooling, windows
 from kernelry.ops.arrangement import moveaxis
-from kernelry.ops.creation import arange, zeros
-from kernelry.ops.elementwise import conj, maximum, minimum, where
+from kernelry.ops.creation import arange, ones, zeros
+from kernelry.ops.elementwise import conj, minimum, where
 from kernelry.ops.epilogue import ACTIVATIONS
 from kernelry.ops.manipulation import expand_dims, squeeze
 from kernelry.ops.matmul import fused_matmul, matmul
+from kernelry.ops.promotion import cast
 from kernelry.ops.window_gradients import conv_input_gradient
 
 Ints = Sequence[int]
@@ -81,7 +83,7 @@ def _epilogue(fused_ops: Sequence[str], args: Sequence[Tensor], alpha: float) ->
 
 
 def _import_convolution(op: str, function: Callable[..., Tensor]) -> None:
-    @imports(op, only=_ONLY)
+    @imports(op, only=_ONLY if "Fused" in op else {**_ONLY, "fused_ops": ((), ("NOOP",))})
     def convolve(
         x: Tensor,
         filter: Tensor,
@@ -144,8 +146,14 @@ def transposed_convolution(
     geometry = _geometry(strides, padding, explicit_paddings, dilations, data_format)
     attrs = windows.window_attrs("Conv2D", size, filter.shape[:2], *geometry.values())
 
+    depth = filter.shape[2]
+    channels = lengths[3 if data_format == "NHWC" else 1] if len(lengths) == 4 else depth
+    groups, spare = (1, 0) if channels == depth else divmod(channels, max(depth, 1))
+    if spare or groups < 1 or filter.shape[3] % groups:
+        raise ModelError(f"filter {filter.shape} cannot give an output of {channels} channels.")
+
     def spread(images: Tensor) -> Tensor:
-        result = (images.shape[0], *size, filter.shape[2])
+        result = (images.shape[0], *size, channels)
         needed = (*windows.output_size("Conv2D", result, filter.shape[:2], attrs), filter.shape[3])
         if images.shape[1:] != needed:
             raise ModelError(
@@ -153,7 +161,7 @@ def transposed_convolution(
                 f"{needed}, not {images.shape[1:]}."
             )
         count_steps(math.prod(map(min, attrs["strides"], size)))
-        return conv_input_gradient(images, zeros(result), filter, {**attrs, "groups": 1})
+        return conv_input_gradient(images, zeros(result), filter, {**attrs, "groups": groups})
 
     return _on_nhwc(spread, x, data_format)
 
@@ -194,17 +202,29 @@ def pool_with_positions(
     places = _cells(arange(math.prod(numbered)).reshape(numbered), window, geometry, x.size)
     y = pooling.max_pool(x, window, **geometry)
     pairs = zip(_cells(x, window, geometry, 0), places, strict=True)
-    return y, reduce(minimum, (where(cell == y, place, x.size) for cell, place in pairs))
+    hits = (where((cell == y) | (cell != cell), place, x.size) for cell, place in pairs)
+    return y, reduce(minimum, hits)
 
 
 @imports("Dilation2D", only={"padding": ("SAME", "VALID")})
 def grey_dilation(x: Tensor, filter: Tensor, *, strides: Ints, rates: Ints, padding: str) -> Tensor:
     window, geometry = filter.shape[:2], _geometry(strides, padding, (), rates, "NHWC")
-    cells = _cells(x, window, geometry, -math.inf)
-    return reduce(maximum, (cell + filter[divmod(i, window[1])] for i, cell in enumerate(cells)))
+    x, filter = matched(x, filter)
+    lowest = -math.inf if x.dtype.kind == "f" else -(2**31)
+    real = _cells(ones((1, *x.shape[1:3], 1), dtype=x.dtype), window, geometry, 0)
+    cells = enumerate(zip(real, _cells(x, window, geometry, 0), strict=True))
+    sums = (where(on > 0, cell + filter[divmod(i, window[1])], lowest) for i, (on, cell) in cells)
+    # As in a max pool, the first of the largest takes the gradient, and NaN wins.
+    return reduce(lambda best, new: where((new > best) | (new != new), new, best), sums)
 
 
-def _import_volume(op: str, per_slice: Callable[..., Tensor]) -> None:
+def _window_sums(x: Tensor, window: Ints, **geometry: Any) -> Tensor:
+    return convolution.depthwise_conv2d(
+        x, ones((*window, x.shape[3], 1), dtype=x.dtype), **geometry
+    )
+
+
+def _import_volume(op: str, per_slice: Callable[..., Tensor], mean: bool = False) -> None:
     """A 3-D window is a 2-D one on each slice of its depth."""
 
     @imports(op, only={"padding": ("SAME", "VALID"), "data_format": ("NDHWC", "NHWC")})
@@ -218,26 +238,43 @@ def _import_volume(op: str, per_slice: Callable[..., Tensor]) -> None:
         dilations: Ints = (1,) * 5,
         data_format: str = "NDHWC",
     ) -> Tensor:
+        for name, given in (("strides", strides), ("ksize", ksize), ("dilations", dilations)):
+            if given and (len(given) != 5 or given[0] != 1 or given[4] != 1):
+                raise ModelError(
+                    f"{name} is {list(given)}. It needs five entries, and 1 at each end."
+                )
         batch, depth, *image = x.shape
+        dilations = dilations or (1,) * 5
         plane = {"strides": strides[2:4], "padding": padding.lower(), "dilations": dilations[2:4]}
         along = {**plane, "strides": (strides[1], 1), "dilations": (dilations[1], 1)}
+
+        def pooled(volumes: Tensor) -> Tensor:
+            count = volumes.shape[0]
+            y = per_slice(volumes.reshape(count * depth, *volumes.shape[2:]), ksize[2:4], **plane)
+            slices = y.reshape(count, depth, y.shape[1] * y.shape[2], y.shape[3])
+            both = per_slice(slices, (ksize[1], 1), **along)
+            return both.reshape(*both.shape[:2], *y.shape[1:])
+
+        if filter is None and mean:
+            # A sum over a count, since a mean of means may miss a whole number.
+            counts = pooled(ones((1, *x.shape[1:4], 1), dtype=float32))
+            return pooled(cast(x, float32)) / counts
         if filter is None:
-            y = per_slice(x.reshape(batch * depth, *image), ksize[2:4], **plane)
-            slices = y.reshape(batch, depth, -1, y.shape[3])
-            return per_slice(slices, (ksize[1], 1), **along).reshape(batch, -1, *y.shape[1:])
-        rows, window = x.reshape(batch, depth, image[0] * image[1], -1), (filter.shape[0], 1)
+            return pooled(x)
+        rows, window = x.reshape(batch, depth, image[0] * image[1], image[2]), (filter.shape[0], 1)
         attrs = windows.window_attrs(op, rows.shape[1:3], window, *along.values())
         size = windows.output_size(op, rows.shape, window, attrs)
         count_steps(math.prod(window))
         cells = enumerate(windows.window_cells(rows, window, size, attrs))
-        terms = (per_slice(cell.reshape(-1, *image), filter[i], **plane) for i, cell in cells)
+        flat = (batch * size[0], *image)
+        terms = (per_slice(cell.reshape(flat), filter[i], **plane) for i, cell in cells)
         y = reduce(operator.add, terms)
         return y.reshape(batch, size[0], *y.shape[1:])
 
 
 _import_volume("Conv3D", convolution.conv2d)
 _import_volume("MaxPool3D", pooling.max_pool)
-_import_volume("AvgPool3D", pooling.avg_pool)
+_import_volume("AvgPool3D", _window_sums, mean=True)
 
 
 @imports("_FusedMatMul", only=_ONLY)
@@ -267,6 +304,9 @@ def product(
 
 
 @imports("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def batch_product(a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False) -> Tensor:
+def batch_product(
+    a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False, Tout: DType | None = None
+) -> Tensor:
     a, b = (conj(x) if on and x.dtype.kind == "c" else x for x, on in ((a, adj_x), (b, adj_y)))
+    a, b = (as_declared(x, Tout) for x in (a, b))
     return product(a, b, transpose_a=adj_x, transpose_b=adj_y)

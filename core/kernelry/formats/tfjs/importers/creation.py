@@ -7,7 +7,7 @@ from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import ModelError
 from kernelry.engine.length_tensors import shape_tensor
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.tfjs.importers.operands import ints, matched, number
+from kernelry.formats.tfjs.importers.operands import as_declared, ints, matched, number
 from kernelry.formats.tfjs.nodes import DTYPES
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops.arrangement import broadcast_shapes, moveaxis
@@ -15,13 +15,17 @@ from kernelry.ops.creation import arange, asarray, full, linspace
 from kernelry.ops.elementwise import where
 from kernelry.ops.manipulation import broadcast_to, expand_dims
 from kernelry.ops.promotion import cast
+from kernelry.ops.stop_gradient import held_constant
 
 
 # TF.js skips fake quantization, and checks and messages are not part of a result.
 @imports("Identity", "Snapshot", "PlaceholderWithDefault", "CheckNumerics", "PreventGradient")
-@imports("FakeQuantWithMinMaxVars", "Print", "StopGradient", "EnsureShape")
+@imports("FakeQuantWithMinMaxVars", "Print", "EnsureShape")
 def identity(x: Tensor, *ignored: Tensor) -> Tensor:
     return x
+
+
+imports("StopGradient")(lambda x: held_constant(x) if x.dtype.kind in "fc" else x)
 
 
 @imports("IdentityN", max_outputs=None)
@@ -50,8 +54,8 @@ def converted(x: Tensor, *, DstT: DType) -> Tensor:
 
 
 @imports("Fill")
-def filled(shape: Tensor, value: Tensor) -> Tensor:
-    return broadcast_to(value.reshape(()), ints(shape))
+def filled(shape: Tensor, value: Tensor, *, T: DType | None = None) -> Tensor:
+    return broadcast_to(as_declared(value.reshape(()), T), ints(shape))
 
 
 def _import_constant(op: str, value: int) -> None:
@@ -65,9 +69,9 @@ _import_constant("Zeros", 0)
 
 
 @imports("Range")
-def number_range(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
+def number_range(start: Tensor, stop: Tensor, step: Tensor, *, Tidx: DType | None = None) -> Tensor:
     bounds = matched(start, stop, step)
-    return arange(*map(number, bounds), dtype=bounds[0].dtype)
+    return as_declared(arange(*map(number, bounds), dtype=bounds[0].dtype), Tidx)
 
 
 @imports("LinSpace")
@@ -76,9 +80,17 @@ def evenly_spaced(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
 
 
 @imports("OneHot")
-def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(
+    indices: Tensor,
+    depth: Tensor,
+    on: Tensor,
+    off: Tensor,
+    *,
+    axis: int = -1,
+    T: DType | None = None,
+) -> Tensor:
     if number(depth) < 0:
         raise ModelError(f"depth is {number(depth)}, but must be 0 or more.")
     hits = expand_dims(indices, -1) == arange(int(number(depth)), dtype=indices.dtype)
-    y = where(hits, *matched(on.reshape(()), off.reshape(())))
+    y = where(hits, *(as_declared(each.reshape(()), T) for each in matched(on, off)))
     return y if axis in (-1, indices.ndim) else moveaxis(y, -1, axis)

@@ -1,8 +1,9 @@
 """Resizing and cropping images."""
 
+import math
 from collections.abc import Callable
-from functools import partial
-from itertools import product
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -11,32 +12,42 @@ from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.resampling import blend_along, pick_along
-from kernelry.formats.tfjs.importers.operands import ints
+from kernelry.formats.tfjs.importers.operands import ints, within
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops.creation import arange, asarray
-from kernelry.ops.elementwise import clip, floor, where
+from kernelry.ops.elementwise import add, clip, floor, minimum, where
+from kernelry.ops.gating import where_greater
 from kernelry.ops.indexing import take
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.promotion import cast
 from kernelry.ops.rounding import trunc
 
+# Along one axis: the indices of pixels, each with its weight.
+Taps = list[tuple[Tensor, Tensor]]
 
-def _places(aligned: bool, centred: bool, length: int, count: int) -> Array:
-    ends = aligned and count > 1
-    return (np.arange(count) + 0.5 * centred) * ((length - ends) / (count - ends))
+
+def _complementary(share: Any) -> tuple[Any, Any]:
+    """Weights that add up to exactly 1, so that a blend of equal whole numbers is that number."""
+    rest = 1 - share
+    return rest, 1 - rest
 
 
 def _bilinear(aligned: bool, centred: bool, length: int, count: int) -> tuple[Array, Array]:
-    places = np.clip(_places(aligned, centred, length, count) - 0.5 * centred, 0, length - 1)
-    below = np.floor(places).astype(np.int64)
-    share = places - below
-    return np.stack([below, np.minimum(below + 1, length - 1)]), np.stack([1 - share, share])
+    ends = aligned and count > 1
+    # Divided last, so that a place which is a whole number comes out as one.
+    places = (np.arange(count) + 0.5 * centred) * (length - ends) / (count - ends)
+    places = np.clip(places - 0.5 * centred, 0, length - 1)
+    # A place on a pixel takes half of it twice: a weight of 0 makes NaN of an infinity.
+    share = np.where(places % 1 == 0, 0.5, places % 1)
+    weights = _complementary(share.astype(np.float32))
+    return np.stack([np.floor(places), np.ceil(places)]), np.stack(weights)
 
 
 def _nearest(aligned: bool, centred: bool, length: int, count: int) -> Array:
-    return np.minimum(
-        np.floor(_places(aligned, centred, length, count) + 0.5 * aligned), length - 1
-    )
+    ends = aligned and count > 1
+    # The ratio is rounded first, as in TF.js, so that the same pixels are chosen.
+    places = (np.arange(count) + 0.5 * centred) * ((length - ends) / (count - ends))
+    return np.minimum(np.floor(places + 0.5 * aligned), length - 1)
 
 
 def _import_resize(op: str, smooth: bool) -> None:
@@ -75,32 +86,52 @@ def crop_and_resize(
 ) -> Tensor:
     count, height, width, channels = images.shape
     pixels = reshape(cast(images, dtypes.float32), (count * height * width, channels))
-    first_pixel = reshape(cast(owners, dtypes.int32), (len(boxes), 1, 1)) * (height * width)
-    rows, columns = (_crop_places(boxes, i, n) for i, n in enumerate(ints(size)))
-    rows, columns = rows[:, :, None], columns[:, None, :]
-    inside = (rows >= 0) & (rows <= 1) & (columns >= 0) & (columns <= 1)
-    terms = [
-        take(pixels, first_pixel + row * width + column, axis=0) * (up * across)[..., None]
-        for row, up in _taps(rows, height, method)
-        for column, across in _taps(columns, width, method)
-    ]
-    return where(inside[..., None], sum(terms[1:], terms[0]), extrapolation_value)
+    first_pixel = reshape(within(owners, count, count), (len(boxes), 1, 1)) * (height * width)
+    down, across = ints(size)
+    rows = _crop_places(boxes[:, ::2], height, down)[:, :, None]
+    columns = _crop_places(boxes[:, 1::2], width, across)[:, None, :]
+    in_rows, in_columns = (
+        (rows >= 0) & (rows <= height - 1),
+        (columns >= 0) & (columns <= width - 1),
+    )
+    up = _taps(where(in_rows, rows, 0), height, method)
+    left = _taps(where(in_columns, columns, 0), width, method)
+    y = _blended(lambda i, j: take(pixels, first_pixel + i * width + j, axis=0), up, left)
+    return where((in_rows & in_columns)[..., None], y, extrapolation_value)
 
 
-def _crop_places(boxes: Tensor, axis: int, length: int) -> Tensor:
-    """For each box, where its pixels lie along an axis of the image, from 0 to 1."""
-    share = asarray(np.linspace(0, 1, length) if length > 1 else [0.5], dtypes.float32)
-    places: Tensor = boxes[:, axis, None] * (1 - share) + boxes[:, axis + 2, None] * share
+def _crop_places(ends: Tensor, length: int, count: int) -> Tensor:
+    """For each box, where its `count` pixels lie along an axis of the image."""
+    gaps, steps = (count - 1, np.arange(count)) if count > 1 else (2, np.ones(1))
+    ends, later = ends * (length - 1), asarray(steps, dtypes.float32)
+    # Divided last, so that a place which is a whole number comes out as one.
+    places: Tensor = (ends[:, :1] * (gaps - later) + ends[:, 1:] * later) / gaps
     return places
 
 
-def _taps(places: Tensor, length: int, method: str) -> list[tuple[Tensor, Tensor]]:
+def _taps(places: Tensor, length: int, method: str) -> Taps:
     """The pixels around each place, with their weights."""
-    places = where(places > 0, clip(places, 0, 1), 0) * (length - 1)
-    if method == "NEAREST":
+    if method == "NEAREST" or length == 1:
         return [(cast(floor(places + 0.5), dtypes.int32), asarray(1.0))]
-    below, share = cast(floor(places), dtypes.int32), places - floor(places)
-    return [(below, 1 - share), (clip(below + 1, 0, length - 1), share)]
+    below = minimum(floor(places), length - 2)
+    index = cast(below, dtypes.int32)
+    return list(zip((index, index + 1), _complementary(places - below), strict=True))
+
+
+def _blended(pixels_at: Callable[[Tensor, Tensor], Tensor], rows: Taps, columns: Taps) -> Tensor:
+    """One axis after the other, since products of weights would not add up to 1."""
+
+    def line(row: Tensor) -> Tensor:
+        return reduce(add, (_weighted(pixels_at(row, at), weight) for at, weight in columns))
+
+    return reduce(add, (_weighted(line(at), weight) for at, weight in rows))
+
+
+def _weighted(pixels: Tensor, weights: Tensor) -> Tensor:
+    """A pixel of no weight adds nothing, even if it is not finite."""
+    weights, finite = weights[..., None], where_greater(math.inf, abs(pixels), pixels, 0)
+    y: Tensor = where_greater(weights, 0, pixels, finite) * weights
+    return y
 
 
 def _reflected(places: Tensor, length: int) -> Tensor:
@@ -139,28 +170,26 @@ def warp(
     a = [transforms[:, i, None, None] for i in range(8)]
     depth = a[6] * x + a[7] * y[:, None] + 1
 
-    def taps(first: int, length: int) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The pixels around each place, their weights, and whether they are in the image."""
+    def taps(first: int, length: int) -> Taps:
+        """The pixels around each place, with their weights. One outside the image is at -1."""
         places = (a[first] * x + a[first + 1] * y[:, None] + a[first + 2]) / where(
             depth == 0, 1, depth
         )
         if fill_mode != "CONSTANT":
             places = clip(_EDGES[fill_mode](places, length), 0, length - 1)
         below = floor(places + 0.5 * (interpolation == "NEAREST"))
-        share = places - below
-        both = [(below, 1 - share), (below + 1, share)]
+        both = zip((below, below + 1), _complementary(places - below), strict=True)
         return [
-            (cast(clip(at, 0, length - 1), dtypes.int32), weight, (at >= 0) & (at < length))
+            (cast(where((at >= 0) & (at < length), at, -1), dtypes.int32), weight)
             for at, weight in ([(below, asarray(1.0))] if interpolation == "NEAREST" else both)
         ]
 
     pixels = reshape(cast(images, dtypes.float32), (count * height * width, channels))
     first_pixel = reshape(arange(count, dtype=dtypes.int32), (count, 1, 1)) * (height * width)
-    terms = []
-    for (row, up, in_rows), (column, across, in_columns) in product(
-        taps(3, height), taps(0, width)
-    ):
-        seen = take(pixels, first_pixel + row * width + column, axis=0)
-        inside = in_rows & in_columns & (depth != 0)
-        terms.append(where(inside[..., None], seen, fill) * (up * across)[..., None])
-    return sum(terms[1:], terms[0])
+
+    def pixels_at(row: Tensor, column: Tensor) -> Tensor:
+        inside = (row >= 0) & (column >= 0) & (depth != 0)
+        seen = take(pixels, first_pixel + where(inside, row * width + column, 0), axis=0)
+        return where(inside[..., None], seen, fill)
+
+    return _blended(pixels_at, taps(3, height), taps(0, width))

@@ -1,10 +1,17 @@
-"""Inputs that ops take as Python numbers, and TF.js's rule for mixed dtypes."""
+"""Inputs as ops need them: as Python numbers, in one dtype, along the channels, or in range."""
 
+from typing import Any
+
+from kernelry.engine import dtypes
+from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import ModelError
 from kernelry.engine.length_tensors import listed
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.nodes import narrowed
+from kernelry.ops.elementwise import where
 from kernelry.ops.promotion import cast
+
+LAYOUTS = ("NWC", "NHWC", "NDHWC", "NCW", "NCHW", "NCDHW")
 
 
 def ints(x: Tensor) -> list[int]:
@@ -31,6 +38,21 @@ def matched(*tensors: Tensor) -> list[Tensor]:
 
 def along_channels(parameter: Tensor, x: Tensor, data_format: str) -> Tensor:
     """A 1-D parameter, shaped to broadcast along the channels of `x`."""
-    if data_format.startswith("NC") and x.ndim > 2 and parameter.shape == x.shape[1:2]:
-        return parameter.reshape(parameter.size, *[1] * (x.ndim - 2))
-    return parameter
+    if not data_format.startswith("NC") or x.ndim <= 2 or parameter.ndim != 1:
+        return parameter
+    if parameter.size not in (1, x.shape[1]):
+        raise ModelError(
+            f"a parameter {parameter.shape} does not fit the channels of x {x.shape} in "
+            f"{data_format}. If the channels come last, data_format must say so."
+        )
+    return parameter.reshape(parameter.size, *[1] * (x.ndim - 2))
+
+
+def as_declared(y: Tensor, declared: DType | str | None) -> Tensor:
+    """In the type that an attribute names, if that is one of a tensor's."""
+    return y if declared is None or isinstance(declared, str) else cast(y, declared)
+
+
+def within(indices: Tensor, lengths: Any, total: int) -> Tensor:
+    """An index out of its own range must not land in a neighbour's, so it is sent past them all."""
+    return where((indices < 0) | (indices >= lengths), total, cast(indices, dtypes.int64))

@@ -1,26 +1,52 @@
 """Reductions and normalizations."""
 
+import math
 from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
 
 from kernelry.engine import dtypes
+from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
-from kernelry.formats.tfjs.importers.operands import along_channels, ints, matched, number
+from kernelry.formats.tfjs.importers.operands import LAYOUTS, along_channels, ints, matched, number
 from kernelry.formats.tfjs.registry import imports
+from kernelry.linalg import vector_norm
 from kernelry.ops import normalization, reduction
 from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.arrangement import flip, pad
 from kernelry.ops.contraction import einsum
-from kernelry.ops.creation import arange, zeros
+from kernelry.ops.creation import arange, full, zeros
 from kernelry.ops.cumulative import cumulative_prod, cumulative_sum
-from kernelry.ops.elementwise import minimum, sqrt, square
+from kernelry.ops.elementwise import add, minimum, square, where
+from kernelry.ops.gating import where_greater
 from kernelry.ops.indexing import scatter
 from kernelry.ops.manipulation import along, broadcast_to
 from kernelry.ops.promotion import cast
 
+# A magnitude beyond the limit is shrunk before it is squared. Powers of two cost no digits.
+_LIMIT, _SHRINK = 2.0**50, 2.0**-80
+
 
 def _norm(x: Tensor, *, axis: list[int], keepdims: bool) -> Tensor:
-    return sqrt(reduction.sum(square(abs(x)), axis=axis, keepdims=keepdims))
+    sizes = cast(abs(x) if x.dtype.kind == "c" else x, dtypes.float32)
+    peak = _extreme(reduction.max, -1, abs(sizes), axis=axis, keepdims=True)
+    scale = where_greater(peak, _LIMIT, _SHRINK, where_greater(1 / _LIMIT, peak, 1 / _SHRINK, 1.0))
+    y = vector_norm(sizes * scale, axis=axis, keepdims=keepdims)
+    return y / scale.reshape(y.shape)
+
+
+def _extreme(
+    function: Callable[..., Tensor], sign: int, x: Tensor, *, axis: list[int], keepdims: bool
+) -> Tensor:
+    """That of no elements is the dtype's limit with this sign, as in TensorFlow."""
+    if x.size:
+        return function(x, axis=axis, keepdims=keepdims)
+    limit = {"f": sign * math.inf, "b": sign > 0}.get(
+        x.dtype.kind, 2**31 - 1 if sign > 0 else -(2**31)
+    )
+    return full(reduction.any(x, axis=axis, keepdims=keepdims).shape, limit, dtype=x.dtype)
 
 
 def _import_reduction(op: str, function: Callable[..., Tensor]) -> None:
@@ -29,8 +55,10 @@ def _import_reduction(op: str, function: Callable[..., Tensor]) -> None:
         return function(x, axis=list(dict.fromkeys(ints(axes))), keepdims=keep_dims)
 
 
-for _op in ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum"):
+for _op in ("All", "Any", "Mean", "Prod", "Sum"):
     _import_reduction(_op, getattr(reduction, _op.lower()))
+_import_reduction("Max", partial(_extreme, reduction.max, -1))
+_import_reduction("Min", partial(_extreme, reduction.min, 1))
 _import_reduction("EuclideanNorm", _norm)
 imports("ArgMax")(lambda x, axis: reduction.argmax(x, axis=int(number(axis))))
 imports("ArgMin")(lambda x, axis: reduction.argmin(x, axis=int(number(axis))))
@@ -44,8 +72,12 @@ def _import_running(op: str, function: Callable[..., Tensor]) -> None:
         x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
     ) -> Tensor:
         at = normalize_axis(op, int(number(axis)), x.ndim)
-        y = function(flip(x, axis=at) if reverse else x, axis=at, include_initial=exclusive)
-        y = along(y, at, slice(-1)) if exclusive else y
+        y = flip(x, axis=at) if reverse else x
+        if exclusive and x.size:
+            # The last element is in no result, and so must not reach the gradient.
+            y = function(along(y, at, slice(-1)), axis=at, include_initial=True)
+        else:
+            y = function(y, axis=at)
         return flip(y, axis=at) if reverse else y
 
 
@@ -58,7 +90,7 @@ def contracted(first: Tensor, *rest: Tensor, equation: str) -> Tensor:
     return einsum(equation, *matched(first, *rest))
 
 
-@imports("Bincount", "DenseBincount")
+@imports("DenseBincount")
 def count_bins(x: Tensor, size: Tensor, weights: Tensor, *, binary_output: bool = False) -> Tensor:
     bins, rows = int(number(size)), x.shape[:-1]
     weighted = weights.size and not binary_output
@@ -66,12 +98,19 @@ def count_bins(x: Tensor, size: Tensor, weights: Tensor, *, binary_output: bool 
     # One more bin in each row takes the values that are too large.
     totals = zeros((*rows, bins + 1), dtype=weights.dtype)
     starts = arange(0, totals.size, bins + 1).reshape(*rows, 1)
-    places = minimum(cast(x, dtypes.int64), bins) + starts
+    # A negative value is an error, and must not land in the row before.
+    places = where(x < 0, totals.size, minimum(cast(x, dtypes.int64), bins)) + starts
     y = scatter(totals.reshape(-1), places, amounts, add=True).reshape(totals.shape)[..., :bins]
     return minimum(y, 1) if binary_output else y
 
 
-@imports("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+@imports("Bincount")
+def count_all(x: Tensor, size: Tensor, weights: Tensor, *, binary_output: bool = False) -> Tensor:
+    x, weights = (each.reshape(each.size) for each in (x, weights))
+    return count_bins(x, size, weights, binary_output=binary_output)
+
+
+@imports("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", only={"data_format": LAYOUTS})
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -81,12 +120,17 @@ def batch_norm(
     *,
     epsilon: float = 1e-3,
     data_format: str = "NHWC",
+    is_training: bool | None = None,
 ) -> Tensor:
-    parameters = [along_channels(each, x, data_format) for each in (mean, variance, offset, scale)]
-    if x.size and not mean.size:  # exported for training, so it uses the batch's own statistics
+    if not x.size:
+        return x
+    if is_training is False and not mean.size:
+        raise ModelError("it has no mean, yet is_training is false. Convert the model again.")
+    if is_training or not mean.size:
         channels = 1 if data_format.startswith("NC") else x.ndim - 1
         axes = [axis for axis in range(x.ndim) if axis != channels]
-        parameters[:2] = (f(x, axis=axes, keepdims=True) for f in (reduction.mean, reduction.var))
+        mean, variance = (f(x, axis=axes, keepdims=True) for f in (reduction.mean, reduction.var))
+    parameters = (along_channels(each, x, data_format) for each in (mean, variance, offset, scale))
     return normalization.batch_norm(x, *parameters, epsilon=epsilon)
 
 
@@ -97,9 +141,12 @@ def local_response_norm(
     channels = x.shape[-1]
     radius = min(depth_radius, channels)
     count_steps(2 * radius)
-    squares = pad(square(x), [*[(0, 0)] * (x.ndim - 1), (radius, radius)])
-    total = sum(
-        (squares[..., i : i + channels] for i in range(1, 2 * radius + 1)), squares[..., :channels]
-    )
-    y: Tensor = x / (bias + alpha * total) ** beta
+    padded = pad(x, [*[(0, 0)] * (x.ndim - 1), (radius, radius)])
+    cells = [padded[..., i : i + channels] for i in range(2 * radius + 1)]
+    # Where the sum of squares would overflow, the window is shrunk and the result makes up for it.
+    plain = reduce(add, map(square, cells)) * alpha
+    scale = where_greater(plain, _LIMIT**2, _SHRINK, 1.0)
+    amends = where_greater(plain, _LIMIT**2, float(np.power(_SHRINK, 2 * beta - 1)), 1.0)
+    total = reduce(add, (square(cell * scale) for cell in cells))
+    y: Tensor = x * scale / (bias * scale * scale + alpha * total) ** beta * amends
     return y

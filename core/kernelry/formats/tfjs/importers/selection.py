@@ -11,7 +11,7 @@ from kernelry.formats.ranking import largest
 from kernelry.formats.tfjs.importers.operands import matched, number
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops.arrangement import stack
-from kernelry.ops.creation import asarray
+from kernelry.ops.creation import asarray, zeros
 from kernelry.ops.indexing import take
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.sets import isin, unique_all
@@ -29,6 +29,8 @@ def top_k(x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
 def _import_bound(op: str, side: str) -> None:
     @imports(op)
     def bound(sequence: Tensor, values: Tensor) -> Tensor:
+        if not values.size or not sequence.shape[-1]:
+            return zeros(values.shape, dtype=dtypes.int32)
         rows, queries = (reshape(x, (-1, x.shape[-1])) for x in matched(sequence, values))
         found = [searchsorted(*pair, side=side) for pair in zip(rows, queries, strict=True)]
         return reshape(stack(found), values.shape)
@@ -70,7 +72,8 @@ def _survivors(
         alive = alive[alive != best]
         sides = np.minimum(high[alive], high[best]) - np.maximum(low[alive], low[best])
         common = np.prod(np.maximum(sides, 0), axis=1)
-        overlap = common / np.where(common > 0, areas[alive] + areas[best] - common, 1)
+        # A box with NaN for a corner, or with no finite area, overlaps nothing.
+        overlap = np.nan_to_num(common / (areas[alive] + areas[best] - common))
         if sigma > 0:
             left[alive] *= np.exp(-0.5 * overlap**2 / sigma)
         alive = alive[(overlap < most_overlap) & (left[alive] > least_score)]

@@ -9,13 +9,12 @@ from kernelry.engine.errors import ModelError
 from kernelry.engine.spec import Shape
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import refuse_many_outputs
-from kernelry.formats.tfjs.importers.operands import ints, matched, number
+from kernelry.formats.tfjs.importers.operands import ints, matched, number, within
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.arrangement import moveaxis, stack, unstack
 from kernelry.ops.creation import arange, asarray, zeros
-from kernelry.ops.elementwise import where
 from kernelry.ops.indexing import scatter, take
 from kernelry.ops.manipulation import along, broadcast_to, concat, reshape
 from kernelry.ops.promotion import cast
@@ -126,14 +125,9 @@ def gathered(
     rows = moveaxis(x, at, shared)
     rows = reshape(rows, (count * length, *rows.shape[shared + 1 :]))
     starts = reshape(arange(count) * length, (*batch, *[1] * (indices.ndim - shared)))
-    y = take(rows, _within(indices, length, count * length) + starts, axis=0)
+    y = take(rows, within(indices, length, count * length) + starts, axis=0)
     between = range(indices.ndim, indices.ndim + at - shared)
     return moveaxis(y, tuple(between), tuple(range(shared, at))) if between else y
-
-
-def _within(indices: Tensor, lengths: Any, total: int) -> Tensor:
-    """An index out of its own range must not land in a neighbour's, so it is sent past them all."""
-    return where((indices < 0) | (indices >= lengths), total, cast(indices, dtypes.int64))
 
 
 def _flat_indices(indices: Tensor, shape: Shape) -> tuple[Tensor, Shape]:
@@ -141,7 +135,7 @@ def _flat_indices(indices: Tensor, shape: Shape) -> tuple[Tensor, Shape]:
     lengths, rest = shape[: indices.shape[-1]], shape[indices.shape[-1] :]
     steps = [math.prod(lengths[i + 1 :]) for i in range(len(lengths))]
     total = math.prod(lengths)
-    checked = _within(indices, asarray(lengths, dtypes.int32), total)
+    checked = within(indices, asarray(lengths, dtypes.int32), total)
     return reduction.sum(checked * asarray(steps, dtypes.int64), axis=-1), (total, *rest)
 
 

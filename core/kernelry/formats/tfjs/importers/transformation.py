@@ -19,13 +19,23 @@ from kernelry.ops.manipulation import (
     tile,
 )
 
-imports("Reshape")(lambda x, shape: reshape(x, ints(shape)))
 imports("ExpandDims")(lambda x, axis: expand_dims(x, ints(axis)))
 imports("Transpose")(lambda x, perm: permute_dims(x, ints(perm)))
 imports("BroadcastTo")(lambda x, shape: broadcast_to(x, ints(shape)))
 imports("Tile")(lambda x, counts: tile(x, ints(counts)))
 imports("ReverseV2")(lambda x, axes: flip(x, axis=ints(axes)))
 imports("Reverse")(lambda x, dims: flip(x, axis=np.flatnonzero(ints(dims)).tolist()))
+
+
+@imports("Reshape")
+def reshaped(x: Tensor, shape: Tensor) -> Tensor:
+    lengths = ints(shape)
+    if not x.size and 0 in lengths:
+        # As in TensorFlow, -1 comes from the lengths other than 0, so an empty batch flattens.
+        have, given = (math.prod(n for n in each if n > 0) for each in (x.shape, lengths))
+        if lengths.count(-1) == 1 and have % given == 0:
+            lengths[lengths.index(-1)] = have // given
+    return reshape(x, lengths)
 
 
 @imports("Squeeze")
