@@ -8,7 +8,9 @@ from kernelry.engine.op_registry import op_named
 from kernelry.engine.spec import each_input, map_inputs
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import write_tfjs
+from kernelry.ops.elementwise_family import ELEMENTWISE
 from routes import BUILT_IN
+from tfjs.edge_cases import EDGES
 from tfjs.real_tfjs import assert_close, run_in_tfjs
 
 # All kernels are written but these, which TF.js lacks or has for complex numbers alone.
@@ -19,8 +21,12 @@ LACKING = {
 WRITTEN = sorted(op for op in BUILT_IN - LACKING if not op.startswith("Random"))
 
 
+# What TF.js's own kernels make of NaN is in the manual. Guarding them would slow common models.
+LOSING_NAN = ("ArgMax", "ArgMin", "MaxPool")
+
+
 def ordinary(x):
-    """TF.js computes in 32 bits, and has its own ways with NaN and the infinities."""
+    """TF.js computes in 32 bits. The edges are tried further down."""
     x = np.array(x, np.float32 if x.dtype.kind == "f" else None)
     return np.where(abs(x) < 1e4, x, 3).astype(x.dtype)
 
@@ -67,6 +73,55 @@ def test_kernel_gives_the_same_in_tfjs_and_when_read_back(answers, op):
         assert result["y"].dtype.kind == expected.dtype.kind.replace("u", "i"), folder.name
         assert_close(result["y"], expected)
         assert_close(kr.load(folder, backend="reference").run(feeds)["y"], expected)
+
+
+def edge_inputs(op):
+    """Every pair of edges for an elementwise kernel. For another, its samples strewn with each."""
+    rng = np.random.default_rng(0)
+    samples = [
+        (map_inputs(ordinary, inputs), attrs)
+        for inputs, attrs in op_named(op).samples(rng)
+        if all(x.size and x.dtype.kind != "c" for x in each_input(inputs))
+        and (first := next(each_input(inputs))).dtype == np.float32
+        and first.size > 3
+    ]
+    for inputs, attrs in samples[:2]:
+        name, x = next(iter(inputs.items()))
+        if op in ELEMENTWISE and len(inputs) <= 2:
+            grid = [np.float32(a.ravel()) for a in np.meshgrid(*[EDGES] * len(inputs))]
+            if op == "Pow":  # JavaScript makes NaN of 1 to a power that is not finite
+                grid = [a[(abs(grid[0]) != 1) | np.isfinite(grid[1])] for a in grid]
+            yield dict(zip(inputs, grid, strict=True)), attrs
+            return
+        if isinstance(x, np.ndarray) and op != "SearchSorted":
+            edges = [0, np.inf, -np.inf, *([] if op in LOSING_NAN else [np.nan])]
+            for strewn in (rng.choice(edges, x.shape), x * 1e6):
+                mixed = np.float32(np.where(rng.random(x.shape) < 0.2, strewn, x))
+                yield {**inputs, name: mixed}, attrs
+
+
+def test_kernels_give_the_same_in_tfjs_at_the_edges(tmp_path):
+    # A cast to integers has no one result beyond their range.
+    calls = [(op, *each) for op in WRITTEN if op != "Cast" for each in edge_inputs(op)]
+    cases = [saved(tmp_path / f"{each[0]}-{i}", *each) for i, each in enumerate(calls)]
+    assert {"ArgSort", "FloorDiv", "Mod", "Sign", "Softmax", "Sort"} <= {op for op, _, _ in calls}
+    results = run_in_tfjs([job for job, _ in cases])
+    for (op, _, _), ((folder, feeds, _), want), result in zip(calls, cases, results, strict=True):
+        for got in (result["y"], kr.load(folder, backend="reference").run(feeds)["y"]):
+            if op in ELEMENTWISE:
+                np.testing.assert_allclose(got * 1.0, want * 1.0, 1e-5, 1e-6, err_msg=op)
+            else:
+                assert_close(got, want)
+
+
+def test_whole_numbers_stay_whole_in_tfjs(tmp_path):
+    twos, tens = np.arange(-120.0, 120), np.arange(11.0)
+    levels = np.broadcast_to(np.arange(256, dtype=np.float32), (1, 5, 5, 256))
+    window = {"window": (3, 4), "strides": (1, 1), "dilations": (1, 1), "padding": ((2, 0), (0, 3))}
+    calls = [("Log2", 2**twos, {}), ("Log10", 10**tens, {}), ("AvgPool", levels, window)]
+    jobs = [saved(tmp_path / op, op, {"x": np.float32(x)}, attrs)[0] for op, x, attrs in calls]
+    for result, expected in zip(run_in_tfjs(jobs), (twos, tens, levels), strict=True):
+        np.testing.assert_array_equal(result["y"], expected)
 
 
 @pytest.mark.parametrize("op", sorted(LACKING))

@@ -16,8 +16,9 @@ from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.spelling import SPELLINGS, padding_name
 from kernelry.graph.ir import Graph, Node
 from kernelry.graph.rewriting import Rewriter, rewrite
-from kernelry.ops import activations, elementwise, pooling, rounding, windows
+from kernelry.ops import activations, elementwise, rounding, windows
 from kernelry.ops.arrangement import moveaxis
+from kernelry.ops.convolution import depthwise_conv2d
 from kernelry.ops.creation import zeros
 from kernelry.ops.elementwise import log, maximum, minimum, where
 from kernelry.ops.epilogue import FUSED_KERNELS
@@ -114,22 +115,26 @@ def _pool(op: str, inputs: Inputs, attrs: Attrs) -> Any:
     dense = attrs["dilations"] == (1, 1)
     if dense and padding_name(x.shape, window, attrs) != "EXPLICIT":
         return None
+    if op == "AvgPool":
+        return _window_means(x, attrs)
     lowest = -math.inf if x.dtype.kind == "f" else max(np.iinfo(x.dtype).min, -(2**31))
-    fill = lowest if op == "MaxPool" else 0
-    padded = pad(x, ((0, 0), *attrs["padding"], (0, 0)), constant_values=fill)
+    padded = pad(x, ((0, 0), *attrs["padding"], (0, 0)), constant_values=lowest)
     inner = {**attrs, "padding": windows.NO_PADDING}
     if dense:
-        y = dispatch(op, {"x": padded}, inner)
-    else:
-        size = windows.output_size(op, x.shape, window, attrs)
-        cells = list(windows.window_cells(padded, window, size, inner))
-        y = reduce(maximum, cells) if op == "MaxPool" else reduce(operator.add, cells) / len(cells)
-    if op == "MaxPool":
-        return y
-    real = pad(np.ones((1, *x.shape[1:3], 1), x.dtype), ((0, 0), *attrs["padding"], (0, 0)))
-    return y / pooling.avg_pool(
-        real, window, strides=attrs["strides"], dilations=attrs["dilations"]
-    )
+        return dispatch(op, {"x": padded}, inner)
+    size = windows.output_size(op, x.shape, window, attrs)
+    return reduce(maximum, windows.window_cells(padded, window, size, inner))
+
+
+def _window_means(x: Tensor, attrs: Attrs) -> Tensor:
+    """A sum over a count, so that a mean which is a whole number comes out as one."""
+
+    def sums(images: Any) -> Tensor:
+        geometry = {name: attrs[name] for name in ("strides", "padding", "dilations")}
+        filter = np.ones((*attrs["window"], images.shape[3], 1), x.dtype)
+        return depthwise_conv2d(images, filter, **geometry)
+
+    return sums(x) / sums(np.ones((1, *x.shape[1:3], 1), x.dtype))
 
 
 def _on_axis(end: int, op: str, inputs: Inputs, attrs: Attrs) -> Any:
@@ -207,17 +212,30 @@ def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     return maximum(a, b) + elementwise.log1p(elementwise.exp(-distance))
 
 
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b` may round up to a whole number, as 1 / 0.1 does, and `floor` would keep that."""
+    whole = rounding.round((a - a % b) / b)
+    return where(rounding.isfinite(whole), whole, elementwise.floor(a / b))
+
+
+def _logarithm(base: float, x: Tensor) -> Tensor:
+    """Whole at the powers of the base."""
+    y = log(x) / math.log(base)
+    whole = rounding.round(y)
+    return where(base**whole == x, whole, y)
+
+
 _FORMULAS: dict[str, Callable[..., Tensor | None]] = {
     **dict.fromkeys(("Floor", "Ceil", "Round"), _for_kinds("iu", lambda x: x)),
     **dict.fromkeys(("Real", "Conj"), lambda x: x),
     "Imag": lambda x: zeros(x.shape, dtype=x.dtype),
     "Trunc": lambda x: where(x < 0, rounding.ceil(x), elementwise.floor(x)),
-    "FloorDiv": _for_kinds("f", lambda a, b: elementwise.floor(a / b)),
+    "FloorDiv": _for_kinds("f", _floor_divide),
     "IsFinite": _for_kinds("biu", lambda x: broadcast_to(True, x.shape)),
     "IsInf": _for_kinds("biu", lambda x: broadcast_to(False, x.shape)),
     "SearchSorted": lambda x, queries: None if x.size else zeros(queries.shape, dtype=dtypes.int64),
-    "Log2": lambda x: log(x) / math.log(2),
-    "Log10": lambda x: log(x) / math.log(10),
+    "Log2": partial(_logarithm, 2.0),
+    "Log10": partial(_logarithm, 10.0),
     "LogAddExp": _log_add_exp,
     "Maximum": _for_kinds("b", operator.or_),
     "Minimum": _for_kinds("b", operator.and_),

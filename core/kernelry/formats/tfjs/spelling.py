@@ -174,11 +174,37 @@ def _scatter(draft: Draft, node: Node) -> str:
 
 def _sort(draft: Draft, node: Node) -> str:
     x = node.inputs["x"]
-    numbers = draft.add("Cast", x, DstT=dtypes.int32) if x.dtype.kind == "b" else x
-    ranked = draft.add("TopKV2", draft.add("Neg", numbers), x.shape[-1], sorted=True)
+    keys = draft.add("Cast", x, DstT=dtypes.int32) if x.dtype.kind == "b" else x
+    if x.dtype.kind == "f":  # TF.js cannot rank NaN, so that takes the place of infinity
+        finite = draft.add("Minimum", x, np.finfo(np.float32).max)
+        keys = draft.add("SelectV2", draft.add("Equal", x, x), finite, np.inf)
+    order = draft.add("TopKV2", draft.add("Neg", keys), x.shape[-1], sorted=True) + ":1"
     if node.op == "ArgSort":
-        return f"{ranked}:1"
-    return draft.add("Cast", draft.add("Neg", ranked), DstT=x.dtype)
+        return order
+    # Flat, since TF.js's WebAssembly kernel fails on a gather with batch_dims.
+    starts = np.arange(0, x.spec.size, x.shape[-1]).reshape(*x.shape[:-1], 1)
+    flat = draft.add("Reshape", x, (x.spec.size,))
+    return draft.add("GatherV2", flat, draft.add("AddV2", order, starts), 0)
+
+
+def _remainder(draft: Draft, node: Node) -> str:
+    """Of floats with unlike signs, TF.js gives 0 or NaN where the divisor dwarfs the dividend."""
+    a, b = node.operands()
+    if a.dtype.kind != "f":
+        return draft.add("FloorMod", a, b)
+    size = draft.add("FloorMod", draft.add("Abs", a), draft.add("Abs", b))
+    below, flipped = (draft.add("Less", x, 0.0) for x in (a, b))
+    rest = draft.add("SelectV2", below, draft.add("Neg", size), size)
+    unlike = draft.add("NotEqual", below, flipped)
+    wraps = draft.add("LogicalAnd", unlike, draft.add("Greater", size, 0.0))
+    return draft.add("SelectV2", wraps, draft.add("AddV2", rest, b), rest)
+
+
+def _sign(draft: Draft, node: Node) -> str:
+    """TF.js gives 0 for NaN."""
+    x = node.inputs["x"]
+    y = draft.add("Sign", x)
+    return draft.add("SelectV2", draft.add("Equal", x, x), y, x) if x.dtype.kind == "f" else y
 
 
 def _search(draft: Draft, node: Node) -> str:
@@ -197,7 +223,7 @@ def _cast(draft: Draft, node: Node) -> str:
 _SAME_NAME = """
     Abs Acos Acosh Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh Elu Equal Erf Exp Expm1 Floor FloorDiv
     Greater GreaterEqual IsFinite IsInf Less LessEqual Log Log1p Maximum Minimum Neg NotEqual Pow
-    Prelu RealDiv Relu Relu6 Round Sigmoid Sign Sin Sinh Softmax Sqrt Square Sub Tan Tanh
+    Prelu RealDiv Relu Relu6 Round Sigmoid Sin Sinh Softmax Sqrt Square Sub Tan Tanh
 """
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "All", "Any")
 
@@ -222,12 +248,13 @@ SPELLINGS: dict[str, Spelling] = {
     "FusedDepthwiseConv2D": partial(_convolution, "FusedDepthwiseConv2dNative"),
     "GatherV2": _gather,
     "LeakyRelu": _plain("LeakyRelu", alpha="alpha"),
-    "Mod": _plain("FloorMod"),
+    "Mod": _remainder,
     "Multiply": _plain("Mul"),
     "PadV2": _pad,
     "Scatter": _scatter,
     "SearchSorted": _search,
     "Select": _plain("SelectV2"),
+    "Sign": _sign,
     "Slice": _slice,
     "Transpose": _plain("Transpose", "perm"),
 }
