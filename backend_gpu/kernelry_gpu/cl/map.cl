@@ -10,6 +10,10 @@
 // The factor makes an integer a float, and leaves a float64 to be rounded only once.
 #define STORE_HALF(at, value) vstore_half((value) * 1.0f, at, y_data)
 #define STORE_VECTOR(at, value) WRITE(y_data + (at), value)
+// For expressions that write their own results, each in another type.
+#define STORE_NOTHING(at, expression) expression
+#define WRITE_AS(type, value) (((global type*)y_data)[AT(y)] = (type)(value))
+#define WRITE_HALF(value) vstore_half((value) * 1.0f, AT(y), (global half*)y_data)
 
 #define PARAMETER(name, type, access) global const type* name##_data, int name##_at, int8 name##_step,
 #define AT(name) (name##_at + i * name##_step.s0 + j * name##_step.s1)

@@ -106,11 +106,9 @@ def _elementwise(encoder: Encoder, task: Task) -> View:
     return map_into(encoder, y, CHOICES[task.name, dtype.kind], inputs, scalars, packed)
 
 
-def _has_row(task: Task) -> bool:
-    return (task.name, next(task.arrays()).dtype.kind) in CHOICES
-
-
-kernel(*(name for name, _ in CHOICES), dtypes=ORDERED, accepts=_has_row)(_elementwise)
+for _name, _ in CHOICES:
+    _dtypes = tuple(dtype for dtype in ORDERED if (_name, dtype.kind) in CHOICES)
+    kernel(_name, dtypes=_dtypes)(_elementwise)
 
 
 @kernel("Cast", dtypes=ORDERED, computes=False)

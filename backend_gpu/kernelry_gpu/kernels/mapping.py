@@ -17,10 +17,12 @@ from kernelry_gpu.layout import (
     padding_for,
     row_length,
 )
-from kernelry_gpu.sources import Source, c_type, source
+from kernelry_gpu.sources import C_TYPES, Source, c_type, source
 
 # Elements are moved as bits, so that dtypes of one size share a program.
 _BITS = {np.dtype(name).itemsize: np.dtype(name) for name in ("u1", "u2", "u4", "c8", "c16")}
+# Each conversion among these has its own program, which is up to twice as fast as a shared one.
+_COMMON = set(map(np.dtype, ("float32", "int64", "int32", "uint8", "bool")))
 _NONE: Mapping[str, Any] = {}
 
 
@@ -29,6 +31,8 @@ class Choice(NamedTuple):
 
     expressions: tuple[str, ...]
     chosen: int
+    # If so, each writes its own result, and the program serves any dtype of `y`.
+    stores: bool = False
 
 
 def map_into(
@@ -50,16 +54,21 @@ def map_into(
     for view, strides in zip(views, walk.strides, strict=True):
         arguments += (view.block, view.offset, strides)
     types = tuple((name, x.dtype) for name, x in inputs.items())
-    expressions, chosen = ((expression,), 0) if isinstance(expression, str) else expression
-    program = _source(expressions, y.dtype, types, tuple(scalars), walk.lanes)
-    arguments += (*scalars.values(), walk.sizes, walk.patch, walk.items, chosen)
+    choice = Choice((expression,), 0) if isinstance(expression, str) else expression
+    result = None if choice.stores else y.dtype
+    program = _source(choice.expressions, result, types, tuple(scalars), walk.lanes)
+    arguments += (*scalars.values(), walk.sizes, walk.patch, walk.items, choice.chosen)
     encoder.launch(program, walk.items, *arguments)
     return y
 
 
 def copy_into(encoder: Encoder, y: View, x: View) -> View:
     if x.dtype != y.dtype:
-        return map_into(encoder, y, _conversion(x.dtype, y.dtype), {"x": x})
+        if x.dtype.kind == y.dtype.kind == "f" or {x.dtype, y.dtype} <= _COMMON:
+            return map_into(encoder, y, _conversion(x.dtype, y.dtype), {"x": x})
+        limits = encoder.tuning.limits
+        choices = _conversions(x.dtype, limits.has_int64, limits.has_float64)
+        return map_into(encoder, y, choices[y.dtype], {"x": x}, packed=False)
     map_into(encoder, as_bits(y), "x", {"x": as_bits(x)})
     return y
 
@@ -100,6 +109,19 @@ def as_bits(x: View) -> View:
     return View(x.block, _BITS[x.dtype.itemsize], x.shape, x.strides, x.offset, x.room)
 
 
+@cache
+def _conversions(given: DType, has_int64: bool, has_float64: bool) -> dict[DType, Choice]:
+    """Those from one dtype share a program, since a build is slow and there are over 100 pairs."""
+    lacking = ["int64", "uint64"] * (not has_int64) + ["float64"] * (not has_float64)
+    kinds = "biu" if given.kind == "f" else "biuf"
+    targets = [d for d in map(np.dtype, C_TYPES) if d.kind in kinds and d.name not in lacking]
+    expressions = tuple(
+        "WRITE_HALF(x)" if d == FLOAT16 else f"WRITE_AS({c_type(d)}, {_conversion(given, d)})"
+        for d in targets
+    )
+    return {d: Choice(expressions, i, stores=True) for i, d in enumerate(targets)}
+
+
 def _conversion(given: DType, wanted: DType) -> str:
     if wanted.kind == "b":
         return "x != 0"
@@ -112,12 +134,13 @@ def _conversion(given: DType, wanted: DType) -> str:
 @cache
 def _source(
     expressions: tuple[str, ...],
-    result: DType,
+    result: DType | None,
     inputs: tuple[tuple[str, DType], ...],
     scalars: tuple[str, ...],
     lanes: int,
 ) -> Source:
     computed = inputs[-1][1] if inputs else result
+    assert computed is not None
 
     def access(dtype: DType) -> str:
         return "VECTOR" if lanes > 1 else "HALF" if dtype == FLOAT16 else "SCALAR"
@@ -126,8 +149,8 @@ def _source(
     macros = {
         "INPUTS(X)": each,
         "SCALARS": " ".join(f"T {name}," for name in scalars),
-        "OUTPUT": c_type(result),
-        "STORE": f"STORE_{access(result)}",
+        "OUTPUT": "void" if result is None else c_type(result),
+        "STORE": "STORE_NOTHING" if result is None else f"STORE_{access(result)}",
         "WRAPPING": "ulong" if computed.name.endswith("int64") else "uint",
         "EXPRESSIONS(X)": " ".join(f"X({i}, ({text}))" for i, text in enumerate(expressions)),
     }
