@@ -13,9 +13,10 @@ from kernelry.cli.options import (
     whole_number,
 )
 from kernelry.cli.progress import progress
-from kernelry.engine.op_registry import op_named
-from kernelry.testing import KernelResult, Report, check_backend
-from kernelry.testing.runner import default_kernels, has_hook
+from kernelry.engine.backends import device_of
+from kernelry.testing import KernelResult, Report
+from kernelry.testing.comparison import Precision
+from kernelry.testing.runner import Checker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,20 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     backend = chosen_backend(options)
-    checks = _checks(backend, options)
-    results: list[KernelResult] = []
+    precision = Precision(dict(options.tolerance), options.stored_as)
     with progress(f"checking {backend}") as step:
-        for i, (name, compiled) in enumerate(checks):
-            step(f"{name}, {i + 1} of {len(checks)}")
-            results += check_backend(
-                backend,
-                [name],
-                any_route=options.any_route,
-                compiled=compiled,
-                tolerances=dict(options.tolerance),
-                stored_as=options.stored_as,
-                seed=options.seed,
-            ).kernels
+        checker = Checker(device_of(backend), options.any_route, precision, options.seed, step)
+        results = checker.report(options.kernels or None, options.compiled, hook_too=True).kernels
     preamble = "".join(f"{imports.as_code(path)}\n" for path in options.imports)
     report = Report(backend, tuple(_with_preamble(result, preamble) for result in results))
     if options.json:
@@ -54,17 +45,6 @@ def run(options: argparse.Namespace) -> int:
     else:
         print(report)
     return 0 if report else 1
-
-
-def _checks(backend: str, options: argparse.Namespace) -> list[tuple[str, bool]]:
-    """Each kernel to check, and whether through the compile hook."""
-    named = [op_named(name).name for name in options.kernels]
-    names = named or default_kernels(backend, options.any_route, options.compiled)
-    checks = [(name, options.compiled) for name in names]
-    if not options.compiled and has_hook(backend):
-        accepted = default_kernels(backend, any_route=False, compiled=True)
-        checks += [(name, True) for name in accepted if not named or name in named]
-    return checks
 
 
 def _with_preamble(result: KernelResult, preamble: str) -> KernelResult:

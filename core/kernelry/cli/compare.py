@@ -16,7 +16,7 @@ from kernelry.cli.progress import progress
 from kernelry.cli.tables import print_table
 from kernelry.engine.spec import map_inputs
 from kernelry.formats.noise import keys_of_run
-from kernelry.graph import Value
+from kernelry.graph import Graph, Value
 from kernelry.testing.comparison import Precision
 from kernelry.testing.divergence import MODEL_TOLERANCES, Comparison, Divergence
 
@@ -41,20 +41,43 @@ def run(options: argparse.Namespace) -> int:
         inputs = [x.numpy() for x in model._signature.bind(feeds, copy=False)[1]]
         if model._is_random:
             inputs.append(keys_of_run(0).numpy())
-        found = Comparison(graph, inputs, backend, reference, precision).first_divergence(
+        outcome = Comparison(graph, inputs, backend, reference, precision).run(
             lambda index, node: step(f"{node.op}, node {index + 1} of {count}")
         )
+    found, on_device = outcome.divergence, outcome.on_device
     if options.json:
-        result = {"backend": backend, "reference": reference, "nodes": count, "ok": not found}
-        print_json(options, result | {"divergence": found and _as_json(found)})
+        result = {
+            "backend": backend,
+            "reference": reference,
+            "nodes": count,
+            "on_device": on_device,
+            "ok": bool(outcome),
+            "divergence": found and _as_json(found),
+        }
+        print_json(options, result)
     elif found:
         print(
             f"{backend!r} first diverges from {reference!r} at node {found.index + 1} of {count}."
         )
         _explain(found, backend)
+    elif not on_device:
+        print(f"Nothing ran on {backend!r}, so nothing was compared. {_why_idle(graph)}")
+    elif on_device < count:
+        print(
+            f"{backend!r} agrees with {reference!r}, alone and together, on the {on_device} of "
+            f"{count} nodes that it ran. `kernelry profile` shows where the others go."
+        )
     else:
         print(f"{backend!r} agrees with {reference!r} on all {count} nodes, alone and together.")
-    return 1 if found else 0
+    return 0 if outcome else 1
+
+
+def _why_idle(graph: Graph) -> str:
+    if not graph.nodes:
+        return "Once optimized, the model computes nothing from its inputs. Use another model."
+    if not any(value.spec.size for node in graph.nodes for value in node.outputs):
+        return "Every result is empty. Give inputs that have elements."
+    return "Every node was forwarded: `kernelry profile` says why, and names the kernels to write."
 
 
 def _as_json(found: Divergence) -> dict[str, Any]:

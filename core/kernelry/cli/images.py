@@ -59,7 +59,7 @@ def read_image(path: str, info: TensorInfo, normalization: str | None) -> Array:
 def _decode(path: str, mode: str, height: int | None, width: int | None) -> Array:
     """Pixels from 0 to 255."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
         raise ArgumentError("--image needs Pillow: pip install 'kernelry[all]'") from None
     try:
@@ -72,7 +72,7 @@ def _decode(path: str, mode: str, height: int | None, width: int | None) -> Arra
             ends = _black_and_white(opened)
         size = (width or image.width, height or image.height)
         return _from_bytes(image, mode, size) if ends is None else _deep(image, ends, mode, size)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         reason: object = (
             "Pillow does not know its format or its pixels, as with a TIFF of float64 or of float "
             f"colours. Save it as a PNG, or scale it {_USE_AN_ARRAY}"

@@ -1,6 +1,7 @@
 """Kernels: how one backend computes one op."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from kernelry.engine import plugins
 from kernelry.engine.backends import entry_of
 from kernelry.engine.dtypes import ALL, DType, as_dtype
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, choices
-from kernelry.engine.op_registry import op_named
+from kernelry.engine.op_registry import Samples, op_named
 from kernelry.engine.spec import Attrs, Inputs, Spec, each_input
 
 
@@ -33,14 +34,18 @@ class Kernel:
     supports: Callable[[Call], bool] | None
     # A user put it here, so neither the small route nor a compiled plan may go around it.
     overrides: bool
+    samples: Samples | None = None
+
+    def refused_dtype(self, inputs: Inputs, outputs: tuple[Spec, ...]) -> DType | None:
+        given = [spec.dtype for spec in [*each_input(inputs)] or outputs]
+        # Beside floating-point data, integers and booleans are indices and conditions.
+        data = [dtype for dtype in given if dtype.kind in "fc"] or given
+        return next((dtype for dtype in data if dtype not in self.dtypes), None)
 
     def refusal(self, call: Call) -> str | None:
         """Why this kernel does not take the call, if it does not."""
-        given = [spec.dtype for spec in [*each_input(call.inputs)] or call.outputs]
-        # Beside floating-point data, integers and booleans are indices and conditions.
-        for dtype in [dtype for dtype in given if dtype.kind in "fc"] or given:
-            if dtype not in self.dtypes:
-                return f"does not take {dtype}"
+        if (dtype := self.refused_dtype(call.inputs, call.outputs)) is not None:
+            return f"does not take {dtype}"
         if self.supports is not None and not self.supports(call):
             return "does not support these shapes or attributes"
         return None
@@ -52,13 +57,20 @@ def register_kernel(
     dtypes: Iterable[Any] | None = None,
     supports: Callable[[Call], bool] | None = None,
     override: bool = False,
+    samples: Samples | None = None,
 ) -> Callable[[Function], Function]:
     """Decorate `function(call)`, which returns a handle or a tuple of them, as a kernel.
 
     It gets the calls whose dtype is in `dtypes` and that `supports(call)` accepts. With
     `override` it goes before earlier registrations, which keep the calls that it declines.
+    `samples(rng)` yields more `(inputs, attrs)` to check it on, if it declines the op's own.
     """
     op_named(name)
+    if samples is not None and not callable(samples):
+        raise ArgumentError(
+            f"register_kernel: samples of {name} is a {type(samples).__name__}. "
+            "Pass a function of a random generator, as in lambda rng: [(inputs, attrs)]."
+        )
     entry = entry_of(backend)
     overrides = override or plugins.caller_is_foreign(backend)
     if isinstance(dtypes, str):
@@ -72,7 +84,7 @@ def register_kernel(
                 f"register_kernel: {name} is already registered on {backend!r}. "
                 "Pass override=True to go before it, or call kr.unregister_kernel first."
             )
-        entry.kernels[name] = (Kernel(function, taken, supports, overrides), *earlier)
+        entry.kernels[name] = (Kernel(function, taken, supports, overrides, samples), *earlier)
         entry.announce_change()
         return function
 
@@ -89,6 +101,19 @@ def unregister_kernel(name: str, backend: str) -> None:
         )
     kernels[name] = kernels[name][1:]
     entry_of(backend).announce_change()
+
+
+@contextmanager
+def newest_set_aside(name: str, backend: str, count: int) -> Iterator[None]:
+    """Lets the conformance suite reach a registration that later ones hide from its samples."""
+    entry = entry_of(backend)
+    aside, entry.kernels[name] = entry.kernels[name][:count], entry.kernels[name][count:]
+    entry.announce_change()
+    try:
+        yield
+    finally:
+        entry.kernels[name] = (*aside, *entry.kernels[name])
+        entry.announce_change()
 
 
 def list_kernels(backend: str) -> list[str]:

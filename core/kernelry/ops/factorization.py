@@ -248,6 +248,8 @@ def _declare(
             yield {"x": _positive_definite(values(rng, shape, dtype))}, {}
         if option:
             yield {"x": values(rng, (3, 3))}, {option: True}
+        if name == "SlogDet":  # whose sign is 1 for all the others
+            yield {"x": -_positive_definite(values(rng, (3, 3)))}, {}
 
     attrs = {option: False} if option else {}
     register_op(name, ("x",), attrs, infer=infer, grad=grad, samples=samples, doc=doc)

@@ -42,6 +42,20 @@ def converted(array: Array, dtype: DType) -> Array:
         return array.astype(dtype)
 
 
+def in_phase(name: str, got: list[Array], want: list[Array]) -> list[Array]:
+    """An eigenvector or a pair of singular vectors is as right with any other sign or phase."""
+
+    def phases(i: int) -> Array:
+        overlap = np.sum(got[i].conj() * want[i], axis=-2, keepdims=True)
+        return np.asarray(np.where(overlap == 0, 1, overlap / np.abs(overlap)))
+
+    if name in ("Eigh", "Eig"):
+        return [got[0], got[1] * phases(1)]
+    if name == "Svd" and got[0].shape[-1] == got[2].shape[-2]:
+        return [got[0] * phases(0), got[1], got[2] * phases(0).conj().mT]
+    return got
+
+
 def disagreement(
     got: Array, want: Array, tolerance: float, typical: float | None = None
 ) -> str | None:

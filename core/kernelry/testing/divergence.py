@@ -34,6 +34,17 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """True if the two agree. `on_device` counts the nodes that the backend computed any of."""
+
+    divergence: Divergence | None
+    on_device: int
+
+    def __bool__(self) -> bool:
+        return self.divergence is None and self.on_device > 0
+
+
+@dataclass(frozen=True)
 class Comparison:
     """A graph to be run on `backend` and on `reference`."""
 
@@ -43,26 +54,34 @@ class Comparison:
     reference: str
     precision: Precision
 
-    def first_divergence(self, on_node: Callable[[int, Node], None]) -> Divergence | None:
+    def run(self, on_node: Callable[[int, Node], None]) -> Outcome:
         with flags.override(small_route=False, strict=True, check_numerics=False, fallback="allow"):
-            return self._node_by_node(on_node) or self._together()
+            alone = self._node_by_node(on_node)
+            return Outcome(self._together(), alone.on_device) if alone else alone
 
-    def _node_by_node(self, on_node: Callable[[int, Node], None]) -> Divergence | None:
+    def _node_by_node(self, on_node: Callable[[int, Node], None]) -> Outcome:
         """Each node gets the reference's inputs, so that no error is inherited."""
         known = dict(zip(self.graph.inputs, self.inputs, strict=True))
+        on_device = 0
         for index, node in enumerate(self.graph.nodes):
             on_node(index, node)
             inputs = [value for value in dict.fromkeys(node.operands()) if not value.is_constant]
             part, given = Graph(inputs, [node], node.outputs), [known[v] for v in inputs]
             expected = self._expected(part, given)
             problem, records = self._judge(part, given, expected)
+            on_device += self._was_computed_here(node, records)
             if problem:
-                return Divergence(index, node, problem, records, alone=True)
+                return Outcome(Divergence(index, node, problem, records, alone=True), on_device)
             known.update(zip(node.outputs, expected, strict=True))
             for value in inputs:
                 if self.graph.consumers(value)[-1] is node:
                     del known[value]
-        return None
+        return Outcome(None, on_device)
+
+    def _was_computed_here(self, node: Node, records: Sequence[Record]) -> bool:
+        """A decomposed call is recorded under the backend wherever its pieces go."""
+        ran = any(r.backend == self.backend and r.route != "decomposed" for r in records)
+        return ran and any(value.spec.size for value in node.outputs)
 
     def _together(self) -> Divergence | None:
         """A backend that fuses nodes or reuses buffers can be right on each and wrong on all."""

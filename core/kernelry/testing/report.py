@@ -14,13 +14,17 @@ class Failure:
 
 @dataclass(frozen=True)
 class KernelResult:
-    """One kernel's samples. `declined` ones did not run, and `failures` are smallest first."""
+    """One kernel's samples. `declined` ones did not run, and `failures` are smallest first.
+
+    A sample counts once, in however many dtypes it ran. `unchecked` says what none reached.
+    """
 
     name: str
     passed: int
     declined: int
     failures: tuple[Failure, ...]
     compiled: bool = False
+    unchecked: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> str:
@@ -28,19 +32,19 @@ class KernelResult:
         if self.failures:
             return "FAILED"
         if self.passed:
-            return "ok"
+            return "unchecked: not all reached" if self.unchecked else "ok"
         return "unchecked: all declined" if self.declined else "unchecked: no samples"
 
 
 @dataclass(frozen=True)
 class Report:
-    """True if no call failed. Prints as a table, then each kernel's smallest failing call."""
+    """True if every kernel is ok. Prints as a table, then what is wrong with each."""
 
     backend: str
     kernels: tuple[KernelResult, ...]
 
     def __bool__(self) -> bool:
-        return not any(kernel.failures for kernel in self.kernels)
+        return all(kernel.verdict == "ok" for kernel in self.kernels)
 
     def __repr__(self) -> str:
         if not self.kernels:
@@ -56,6 +60,8 @@ class Report:
                 lines += ["", f"{_label(kernel)}: {failure.problem}"]
                 lines += ["The smallest failing call:", ""]
                 lines += [f"    {line}" for line in failure.code.splitlines()]
+            for reason in kernel.unchecked:
+                lines += ["", f"{_label(kernel)}: {reason}"]
         return "\n".join(lines)
 
 

@@ -10,16 +10,20 @@ _MAX_WRITTEN_OUT = 64
 
 
 def call_as_code(
-    backend: str, name: str, inputs: Inputs, attrs: Attrs, source: str, compiled: bool
+    backend: str, name: str, inputs: Inputs, attrs: Attrs, source: str, compiled: bool, hidden: int
 ) -> str:
-    """`source` is an expression for `inputs`, used where they are too long to write out."""
+    """`source` is an expression for `inputs`, used where they are too long to write out.
+
+    `hidden` counts the later registrations that would take the call.
+    """
     written_out = sum(array.size for array in each_input(inputs)) <= _MAX_WRITTEN_OUT
     lines = ["import numpy as np", "import kernelry as kr"]
     if written_out:
         lines += ["inputs = {", *(f"    {k!r}: {_code(x)}," for k, x in inputs.items()), "}"]
     else:
         shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in each_input(inputs))
-        lines += ["import kernelry.testing", f"inputs = {source}  # {shapes}"]
+        lines += ["import kernelry.testing.cases", f"inputs = {source}  # {shapes}"]
+    lines += [f"kr.unregister_kernel({name!r}, {backend!r})"] * hidden
     call = run = f"kr.run_kernel({name!r}, inputs, attrs)"
     if compiled and inputs:
         first = next(iter(inputs))

@@ -1,13 +1,13 @@
 """Running the ops' samples on a backend and on the oracle."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from kernelry.engine.backend import Backend
 from kernelry.engine.backends import device_of, use_backend
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.device import Device
@@ -15,17 +15,26 @@ from kernelry.engine.dispatch import as_tuple, run_kernel
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import DTypeError, KernelNotFoundError
 from kernelry.engine.flags import flags
-from kernelry.engine.kernel_registry import list_kernels
+from kernelry.engine.kernel_registry import kernels_for, list_kernels, newest_set_aside
 from kernelry.engine.op_registry import list_ops, op_named
 from kernelry.engine.routing import Request, main_route
-from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
-from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.plan import Plan, can_compile
+from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
+from kernelry.graph.plan import Plan
 from kernelry.testing.blame import described
-from kernelry.testing.comparison import Precision, converted, disagreement
+from kernelry.testing.cases import Case, cases
+from kernelry.testing.comparison import Precision, converted, disagreement, in_phase
+from kernelry.testing.compile_hook import as_graph, as_node, has_hook, hook_takes
+from kernelry.testing.coverage import Coverage
 from kernelry.testing.report import Failure, KernelResult, Report
 from kernelry.testing.reproduction import call_as_code
 from kernelry.testing.side_effects import leak_of, was_changed
+
+# Its whole effect is on the last digit of its own dtype.
+_EXACT = "NextAfter"
+_NOTHING_COMPILED = (
+    "`can_compile` accepts no sample that has elements. Check `compile` on a model that it takes, "
+    "with `kernelry compare MODEL`, and name the kernels to check them alone."
+)
 
 
 def check_backend(
@@ -40,135 +49,200 @@ def check_backend(
 ) -> Report:
     """Check kernels against `reference` in float64: `assert kr.testing.check_backend("npu")`.
 
-    By default these are all that `backend` registered, and a sample that its own kernel does not
-    take is declined. With `any_route` they are all ops, decomposed or forwarded as need be.
-    With `compiled` they are all ops too, and each sample that `can_compile` accepts goes to
-    `compile` as a graph of one node, in which every input but the first is a constant. That is
-    also the default for a backend that has a `compile` hook and no kernels.
+    By default these are all that `backend` registered, in every dtype that they take, and then its
+    `compile` hook. A sample that its own kernel does not take is declined, and a kernel that no
+    sample reaches does not pass. With `any_route` they are all ops, decomposed or forwarded as need
+    be. With `compiled` only the hook is checked: each sample that `can_compile` accepts goes to
+    `compile` as a graph of one node, in which every input but the first is a constant.
 
     `tolerances` replaces the relative error allowed for a dtype. A device that keeps floats in a
     narrower dtype names it in `stored_as`: inputs and expected results are then rounded to that.
     """
-    device = device_of(backend)
-    if kernels is None:
-        compiled = compiled or (not any_route and has_hook(backend) and not list_kernels(backend))
-        kernels = default_kernels(backend, any_route, compiled)
-    checker = _Checker(device, any_route, compiled, Precision(tolerances, stored_as), seed)
-    settings = flags.override(
-        small_route=False, strict=True, check_numerics=False, fallback="allow"
-    )
-    # The samples hold NaN and infinity on purpose, so a NumPy kernel's warnings are no fault.
-    with use_backend(backend), settings, np.errstate(all="ignore"):
-        names = [kernels] if isinstance(kernels, str) else kernels
-        return Report(backend, tuple(map(checker.check_kernel, names)))
-
-
-def has_hook(backend: str) -> bool:
-    instance = device_of(backend).backend
-    return getattr(instance.can_compile, "__func__", None) is not Backend.can_compile
-
-
-def default_kernels(backend: str, any_route: bool, compiled: bool) -> list[str]:
-    if any_route or not compiled:
-        return list_ops() if any_route else list_kernels(backend)
-    device = device_of(backend)
-    with use_backend(backend):
-        return [
-            name
-            for name in list_ops()
-            if any(_compiles(device, name, *sample) for sample in samples(name))
-        ]
-
-
-def _one_node_graph(name: str, tensors: Inputs, attrs: Attrs) -> Graph:
-    """The call as in a model: its first operand is the graph's input, and the rest are weights."""
-    first = [*each_input(tensors)][:1]
-    inputs = [Value(x._storage.spec) for x in first]
-    values = map_inputs(
-        lambda x: inputs[0] if x is first[0] else Value(x._storage.spec, x._storage), tensors
-    )
-    outputs = tuple(map(Value, Request.of_tensors(name, tensors, attrs).outputs))
-    return Graph(inputs, [Node(name, values, attrs, outputs)], outputs)
-
-
-def _compiles(device: Device, name: str, inputs: Inputs, attrs: Attrs) -> bool:
-    graph = _one_node_graph(name, map_inputs(partial(as_tensor, name), inputs), attrs)
-    return can_compile(graph.nodes[0], device)
-
-
-def samples(name: str, seed: int = 0) -> list[tuple[Inputs, Attrs]]:
-    """The calls that op `name` declares: its inputs as arrays, and all its attributes."""
-    op = op_named(name)
-    return [
-        (op.bind_inputs(inputs, lambda x: np.array(as_tensor(name, x))), op.bind_attrs(attrs))
-        for inputs, attrs in (op.samples(np.random.default_rng(seed)) if op.samples else ())
-    ]
+    checker = Checker(device_of(backend), any_route, Precision(tolerances, stored_as), seed)
+    names = None if kernels is None else [kernels] if isinstance(kernels, str) else list(kernels)
+    return checker.report(names, compiled, hook_too=names is None and not any_route)
 
 
 @dataclass(frozen=True)
-class _Checker:
+class Checker:
     device: Device
     any_route: bool
-    compiled: bool
     precision: Precision
     seed: int
+    on_kernel: Callable[[str], None] = lambda label: None
 
-    def check_kernel(self, name: str) -> KernelResult:
-        passed, declined, failures = 0, 0, []
-        for index, (given, attrs) in enumerate(samples(name, self.seed)):
-            inputs = map_inputs(self.precision.rounded, given)
-            try:
-                request = Request(name, map_inputs(lambda x: Spec(x.shape, x.dtype), inputs), attrs)
-                if not self._takes(request, inputs):
-                    declined += 1
-                    continue
-                problem = self._problem(request, inputs)
-            except Exception as error:
-                problem = described(error)
-            if problem is None:
-                passed += 1
-                continue
-            source = f"kr.testing.samples({name!r}, seed={self.seed})[{index}][0]"
-            code = call_as_code(self.device.name, name, inputs, attrs, source, self.compiled)
-            failures.append(Failure(sum(x.size for x in each_input(inputs)), problem, code))
+    def report(self, names: Sequence[str] | None, compiled: bool, hook_too: bool) -> Report:
+        """`names` of None are all that apply. `hook_too` checks `compile` after the kernels."""
+        settings = flags.override(
+            small_route=False, strict=True, check_numerics=False, fallback="allow"
+        )
+        # The samples hold NaN and infinity on purpose, so a NumPy kernel's warnings are no fault.
+        with use_backend(self.device.name), settings, np.errstate(all="ignore"):
+            checks = self._checks(names, compiled, hook_too)
+            results = []
+            for i, (name, through_hook) in enumerate(checks):
+                self.on_kernel(f"{name}, {i + 1} of {len(checks)}")
+                results.append(_KernelCheck(self, name, through_hook).result())
+        wants_hook = names is None and (compiled or (hook_too and has_hook(self.device)))
+        if wants_hook and not any(result.compiled for result in results):
+            results.append(KernelResult("compile", 0, 0, (), True, (_NOTHING_COMPILED,)))
+        return Report(self.device.name, tuple(results))
+
+    def _checks(
+        self, names: Sequence[str] | None, compiled: bool, hook_too: bool
+    ) -> list[tuple[str, bool]]:
+        """Each kernel to check, and whether through the compile hook."""
+        own = list_kernels(self.device.name)
+        if names is not None:
+            chosen = [op_named(name).name for name in names]
+        elif self.any_route:
+            chosen = [name for name in list_ops() if op_named(name).samples or name in own]
+        else:
+            chosen = list(filter(self._hook_takes, list_ops())) if compiled else own
+        if compiled:
+            return [(name, True) for name in chosen]
+        # A name that has no kernel can only mean the hook.
+        eager = [n for n in chosen if self.any_route or n in own or not self._hook_takes(n)]
+        hooked = [name for name in chosen if name not in eager]
+        if hook_too:
+            hooked = list(filter(self._hook_takes, list_ops() if names is None else chosen))
+        return [(name, False) for name in eager] + [(name, True) for name in hooked]
+
+    def _hook_takes(self, name: str) -> bool:
+        return has_hook(self.device) and any(
+            case.has_elements and hook_takes(self.device, case)
+            for case in chain.from_iterable(cases(name, self.device.name, self.seed))
+        )
+
+
+class _KernelCheck:
+    """One row of the report."""
+
+    def __init__(self, checker: Checker, name: str, compiled: bool) -> None:
+        self._checker, self._name, self._compiled = checker, name, compiled
+        self._device, self._precision = checker.device, checker.precision
+        self._samples = cases(name, self._device.name, checker.seed)
+        kernels = () if compiled else kernels_for(name, self._device.name)
+        self._coverage = Coverage(name, self._device, kernels, [*chain(*self._samples)])
+        # By sample: each case that ran, with its failure if it had one.
+        self._outcomes: list[list[tuple[Case, Failure | None]]] = [[] for _ in self._samples]
+
+    def result(self) -> KernelResult:
+        self._run_cases(lambda case: True)
+        for place in range(1, len(self._coverage.kernels)):
+            # Real calls can reach it even if a later registration takes all of the samples.
+            if missed := self._coverage.missed(place):
+                with newest_set_aside(self._name, self._device.name, place):
+                    self._run_cases(lambda case: case.dtype in missed, hidden=place)
+        failures = list(filter(None, map(_first_failure, self._outcomes)))
         # A call with no elements shows the least, so it comes last.
         failures.sort(key=lambda failure: (failure.size == 0, failure.size))
-        return KernelResult(name, passed, declined, tuple(failures), self.compiled)
+        declined = self._outcomes.count([])
+        passed = len(self._samples) - declined - len(failures)
+        gaps = () if failures else self._gaps()
+        return KernelResult(self._name, passed, declined, tuple(failures), self._compiled, gaps)
 
-    def _takes(self, request: Request, inputs: Inputs) -> bool:
-        if self.compiled and not self.any_route:
-            return _compiles(self.device, request.op.name, inputs, request.attrs)
+    def _gaps(self) -> tuple[str, ...]:
+        if self._coverage.kernels:
+            return tuple(self._coverage.gaps())
+        if any(case.has_elements for case, _ in chain(*self._outcomes)):
+            return ()
+        if not self._samples:
+            return (f"{self._name} declares no samples. Pass samples= to register_op.",)
+        if self._compiled:
+            return (_NOTHING_COMPILED,)
+        other_routes = "check its other routes with any_route=True or --any-route"
+        fix = "give it a decomposition" if self._checker.any_route else other_routes
+        return (f"{self._device.name!r} has no such kernel. Register one, or {fix}.",)
+
+    def _run_cases(self, is_wanted: Callable[[Case], bool], hidden: int = 0) -> None:
+        for i, forms in enumerate(self._samples):
+            for j, case in enumerate(forms):
+                try:
+                    if not is_wanted(case) or not (taken := self._route(case, hidden))[0]:
+                        continue
+                    inputs = map_inputs(self._precision.rounded, case.inputs())
+                    if (expected := self._expected(case, inputs)) is None:
+                        continue
+                    problem = self._problem(case.request, inputs, expected)
+                    if taken[1] is not None and case.has_elements:
+                        self._coverage.ran.add((taken[1], case.dtype))
+                except Exception as error:
+                    problem = described(error)
+                failure = None if problem is None else self._failure(i, j, problem, hidden)
+                self._outcomes[i].append((case, failure))
+
+    def _route(self, case: Case, hidden: int) -> tuple[bool, int | None]:
+        """Whether to run the case, and the place of the registration that gets it, if one does."""
+        # Other dtypes are for the backend's own code; forwarded, they would only cost time.
+        by_any_route = self._checker.any_route and case.is_declared and not hidden
+        if self._compiled and not by_any_route:
+            return hook_takes(self._device, case), None
+        kernels, specs = self._coverage.kernels, (case.request.inputs, case.request.outputs)
+        if not by_any_route and all(k.refused_dtype(*specs) is not None for k in kernels):
+            return False, None
         try:
-            route = main_route(request, self.device, frozenset())
+            route = main_route(case.request, self._device, frozenset())
         except KernelNotFoundError:
-            return False
-        return self.any_route or route.hop == "native"
+            return False, None
+        place = next((i for i, kernel in enumerate(kernels) if kernel is route.action), None)
+        return by_any_route or place is not None, place
 
-    def _problem(self, request: Request, inputs: Inputs) -> str | None:
-        name, attrs = request.op.name, request.attrs
-        expected = _oracle(name, inputs, attrs)
+    def _expected(self, case: Case, inputs: Inputs) -> list[Array] | None:
+        """None where the op turns out not to exist for a dtype or values that it never declared."""
+        try:
+            return _oracle(self._name, inputs, case.attrs)
+        except Exception:
+            if case.is_declared:
+                raise
+            self._coverage.without_oracle.add(case.dtype)
+            return None
+
+    def _failure(self, i: int, j: int, problem: str, hidden: int) -> Failure:
+        case, backend, seed = self._samples[i][j], self._device.name, self._checker.seed
+        inputs = map_inputs(self._precision.rounded, case.inputs())
+        source = f"kr.testing.cases.cases({self._name!r}, {backend!r}, {seed})[{i}][{j}].inputs()"
+        code = call_as_code(backend, self._name, inputs, case.attrs, source, self._compiled, hidden)
+        where = f"in {case.dtype}, " if inputs else ""
+        if hidden:
+            where += "in an earlier registration, which gets the calls that later ones decline, "
+        return Failure(sum(x.size for x in each_input(inputs)), where + problem, code)
+
+    def _problem(self, request: Request, inputs: Inputs, expected: list[Array]) -> str | None:
+        name = request.op.name
         tensors = map_inputs(partial(as_tensor, name), inputs)
         involved = (spec.dtype for spec in (*each_input(inputs), *request.outputs))
-        tolerance = self.precision.tolerance(involved)
-        run = self._prepared(name, tensors, attrs)
+        tolerance = self._precision.tolerance(() if name == _EXACT else involved)
+        run = self._prepared(request, tensors)
         # The second call finds whatever the first one cached or left in a pool.
         for when in ("", "on a second call, "):
-            results = as_tuple(run())
+            results = in_phase(name, [y.numpy() for y in as_tuple(run())], expected)
             for i, (result, exact) in enumerate(zip(results, expected, strict=True)):
-                want = self.precision.rounded(converted(exact, result.dtype))
-                if wrong := disagreement(result.numpy(), want, tolerance):
+                want = self._precision.rounded(converted(exact, result.dtype))
+                if wrong := disagreement(result, want, tolerance):
                     return when + (f"in output {i}, " if len(results) > 1 else "") + wrong
             for key in inputs:
                 pairs = zip(as_tuple(tensors[key]), as_tuple(inputs[key]), strict=True)
-                if any(was_changed(x, np.asarray(array), self.device) for x, array in pairs):
+                if any(was_changed(x, np.asarray(array), self._device) for x, array in pairs):
                     return f"the call changed its input {key!r}."
         fresh = partial(map_inputs, partial(as_tensor, name), inputs)
-        return leak_of(lambda: self._prepared(name, fresh(), attrs)(), self.device)
+        return leak_of(lambda: self._prepared(request, fresh())(), self._device)
 
-    def _prepared(self, name: str, tensors: Inputs, attrs: Attrs) -> Callable[[], Any]:
-        if not self.compiled:
-            return partial(run_kernel, name, tensors, attrs)
-        return partial(Plan(_one_node_graph(name, tensors, attrs)), [*each_input(tensors)][:1])
+    def _prepared(self, request: Request, tensors: Inputs) -> Callable[[], Any]:
+        if not self._compiled:
+            return partial(run_kernel, self._name, tensors, request.attrs)
+        node = as_node(request, (x._storage for x in each_input(tensors)))
+        return partial(Plan(as_graph(node)), [*each_input(tensors)][:1])
+
+
+def _first_failure(outcomes: list[tuple[Case, Failure | None]]) -> Failure | None:
+    """It names the other dtypes in which the sample fails."""
+    failed = [(case.dtype.name, failure) for case, failure in outcomes if failure is not None]
+    if not failed:
+        return None
+    first, others = failed[0][1], [*dict(failed)][1:]
+    also = f" It fails in {', '.join(others)} too." if others else ""
+    return replace(first, problem=first.problem + also)
 
 
 def _oracle(name: str, inputs: Inputs, attrs: Attrs) -> list[Array]:
@@ -177,7 +251,7 @@ def _oracle(name: str, inputs: Inputs, attrs: Attrs) -> list[Array]:
 
     with use_backend("reference"):
         # A custom op may exist in its samples' dtype only.
-        for given in (map_inputs(widened, inputs), inputs):
+        for given in (inputs,) if name == _EXACT else (map_inputs(widened, inputs), inputs):
             try:
                 return [y.numpy() for y in as_tuple(run_kernel(name, given, attrs))]
             except (DTypeError, KernelNotFoundError):
