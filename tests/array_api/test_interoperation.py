@@ -125,3 +125,13 @@ def test_scipy_takes_and_returns_tensors():
         SCIPY_ARRAY_API="1",
     )
     assert printed.split() == ["softmax", "whiten", "logsumexp"]
+
+
+def test_matplotlib_reads_a_table_by_columns():
+    from matplotlib.figure import Figure
+
+    table, axes = np.arange(12.0).reshape(4, 3), Figure().subplots()
+    counts = axes.hist(kr.asarray(table), bins=[0, 4, 12])[0]
+    assert counts.tolist() == [[2, 2], [1, 3], [1, 3]]
+    medians = [line.get_ydata()[0] for line in axes.boxplot(kr.asarray(table))["medians"]]
+    assert medians == [4.5, 5.5, 6.5]

@@ -38,3 +38,11 @@ def test_a_million_repeated_indices_add_up(backend):
     indices = np.zeros(10**6, np.int32)
     found = kr.grad(lambda x: kr.sum(x[indices] * 0.1))(np.float32([1, 2]))
     np.testing.assert_allclose(found.numpy(), [1e5, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("f", "a", "b"), [(kr.pow, 0.5, np.inf), (kr.pow, np.inf, -1), (kr.atan2, np.inf, 1)]
+)
+def test_a_function_that_has_flattened_out_has_no_gradient(f, a, b):
+    slopes = kr.grad(f, (0, 1))(np.float32(a), np.float32(b))
+    assert [slope.item() for slope in slopes] == [0, 0]

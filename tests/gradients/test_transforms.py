@@ -1,6 +1,7 @@
 """`grad`, `value_and_grad` and `stop_gradient`: arguments, nesting, memory and errors."""
 
 import gc
+import math
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -267,4 +268,22 @@ def test_mistakes_are_named(call, error, message):
 
 def test_reading_the_data_on_purpose_gives_a_constant():
     assert kr.grad(lambda x: kr.sum(X * x * x.numpy()))(X).tolist() == [1, 4, 9]
-    assert kr.grad(lambda x: np.float32(2) * x * float(x))(3.0).item() == 6
+    assert kr.grad(lambda x: x * float(kr.stop_gradient(x)))(3.0).item() == 3
+
+
+@pytest.mark.parametrize("x", [3.0, np.float32(3)])
+@pytest.mark.parametrize(
+    "read", [float, math.fabs, lambda x: complex(x).real, lambda x: x.item(), lambda x: x.tolist()]
+)
+def test_a_python_number_warns_that_the_gradient_stops(read, x):
+    with pytest.warns(UserWarning, match="gradient stops here") as told:
+        assert kr.grad(lambda x: np.float32(2) * x * read(x))(x).item() == 6
+    assert [warning.filename for warning in told] == [__file__]
+
+
+def test_branching_and_printing_do_not_warn():
+    def f(x):
+        assert (f"{x:.1f}", int(x), round(x)) == ("3.0", 3, 3)
+        return x * x if x > 0 and x else x
+
+    assert float(kr.grad(f)(3.0)) == 6

@@ -10,15 +10,16 @@ from kernelry.engine.errors import ArgumentError, DTypeError
 from kernelry.engine.scope import changed, current_scope
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor
-from kernelry.graph.arguments import is_array
-from kernelry.graph.trees import Tree, flatten, unflatten
+from kernelry.engine.weak import Weak, exact_of, on_exact, weakened
+from kernelry.graph.trees import Tree, contents, flatten, is_array, unflatten
 from kernelry.ops.stop_gradient import held_constant
 
 
 def stop_gradient(x: Any, /) -> Any:
     """`x`, as a constant to every `grad` around it. It may be nested lists, tuples and dicts."""
     leaves, tree = flatten(x, is_array)
-    return unflatten(tree, [held_constant(as_tensor("stop_gradient", leaf)) for leaf in leaves])
+    tensors = (as_tensor("stop_gradient", leaf) for leaf in leaves)
+    return unflatten(tree, [on_exact(held_constant, tensor) for tensor in tensors])
 
 
 def custom_grad(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,23 +37,27 @@ def custom_grad(f: Callable[..., Any]) -> Callable[..., Any]:
         kwargs = {key: _snapshot(value) for key, value in kwargs.items()}
         tapes = active_tapes()
         if not tapes:
-            own = [Tensor(x._storage, x.device) if type(x) is Tensor else x for x in tensors]
+            own = [x.copy() for x in tensors]
             return _checked(name, f(*unflatten(tree, own), **kwargs))[0]
         # Outer tapes follow the forward pass, since they differentiate `backward`, which may use
         # its intermediate values. The innermost has no need to.
         with changed(interceptors=current_scope().interceptors[:-1]):
-            own = [distinct(x) for x in tensors]
-        passed, marks = storages_of(own), [len(tape.entries) for tape in tapes]
+            own = [on_exact(distinct, x) for x in tensors]
+        passed, marks = (
+            storages_of([*own, *map(exact_of, own)]),
+            [len(tape.entries) for tape in tapes],
+        )
         value, backward = _checked(name, f(*unflatten(tree, own), **kwargs))
         results, result_tree = flatten(value, is_array)
         results = [as_tensor(name, y) for y in results]
         for tape, mark in zip(tapes, marks, strict=True):
             _require_closed(name, tape, mark, passed, storages_of(results))
-        outputs = [distinct(y) for y in results]
-        pullback = functools.partial(_pull_back, name, backward, tree, result_tree)
+        weak = [type(y) is Weak for y in results]
+        outputs = [exact_of(on_exact(distinct, y)) for y in results]
+        pullback = functools.partial(_pull_back, name, backward, tree, result_tree, weak)
         for tape in tapes:
-            tape.record(name, storages_of(tensors), storages_of(outputs), pullback)
-        return unflatten(result_tree, outputs)
+            tape.record(name, storages_of(map(exact_of, tensors)), storages_of(outputs), pullback)
+        return unflatten(result_tree, weakened(outputs, weak))
 
     return call
 
@@ -60,7 +65,7 @@ def custom_grad(f: Callable[..., Any]) -> Callable[..., Any]:
 def _snapshot(value: Any) -> Any:
     """`value` with arrays that a later update in place, by the caller, does not reach."""
     leaves, tree = flatten(value, is_array)
-    own = [Tensor(x._storage, x.device) if isinstance(x, Tensor) else x.copy() for x in leaves]
+    own = [x.copy() for x in leaves]
     return unflatten(tree, own) if own else value
 
 
@@ -89,9 +94,14 @@ def _require_closed(
 
 
 def _pull_back(
-    name: str, backward: Callable[[Any], Any], arguments: Tree, result: Tree, dys: Sequence[Tensor]
+    name: str,
+    backward: Callable[[Any], Any],
+    arguments: Tree,
+    result: Tree,
+    weak: Sequence[bool],
+    dys: Sequence[Tensor],
 ) -> list[Any]:
-    shares, trees = backward(unflatten(result, dys)), arguments.children or ()
+    shares, trees = backward(unflatten(result, weakened(dys, weak))), arguments.children or ()
     if len(trees) == 1 and not _is_wrapped(shares, trees[0]):
         shares = (shares,)
     if not isinstance(shares, tuple | list) or len(shares) != len(trees):
@@ -107,7 +117,7 @@ def _is_wrapped(shares: Any, argument: Tree) -> bool:
     """Whether `shares` is a lone argument's gradient inside a sequence of one."""
     if not isinstance(shares, tuple | list) or len(shares) != 1:
         return False
-    if argument.children is None or len(argument.children) != 1 or issubclass(argument.kind, dict):
+    if argument.children is None or len(argument.children) != 1 or argument.static is not None:
         return True
     return _is_wrapped(shares[0], argument.children[0])
 
@@ -118,7 +128,8 @@ def _aligned(name: str, tree: Tree, shares: Any) -> list[Any]:
         return [shares] if tree.kind is None else []
     if shares is None:
         shares = [None] * len(tree.children)
-    elif issubclass(tree.kind, dict):
+    elif tree.static is not None:
+        shares = contents(shares)
         fits = isinstance(shares, dict) and set(shares) == set(tree.static)
         shares = [shares[key] for key in tree.static] if fits else None
     if not isinstance(shares, tuple | list) or len(shares) != len(tree.children):

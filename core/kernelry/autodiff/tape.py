@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from kernelry.engine.backends import get_backend
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dispatch import as_tuple, dispatch
-from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, TraceError
+from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError
 from kernelry.engine.op_registry import op_named
 from kernelry.engine.scope import changed, current_scope
 from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
@@ -59,14 +59,6 @@ class Tape:
             stored = map_inputs(lambda x: x._storage, inputs)
             self.record(name, given, made, partial(_apply_rule, name, stored, made, attrs))
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
-
-    def check_conversion(self, x: Tensor) -> None:
-        if x._storage in self.watched:
-            raise TraceError(
-                f"grad: this {x._storage.spec} tensor is being differentiated, and turning it into "
-                "a NumPy array or an op's fixed number would drop its gradient. Use kernelry's "
-                "functions (kr.stack for a list of tensors), or x.numpy() to get a constant."
-            )
 
     def record(
         self,

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelry.autodiff.tape import Tape, distinct, storages_of
-from kernelry.engine.backends import get_backend
 from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
 from kernelry.engine.scope import intercept
 from kernelry.engine.tensor import Tensor
-from kernelry.graph.arguments import is_array
-from kernelry.graph.trees import flatten, unflatten
+from kernelry.engine.weak import Weak, exact_of, on_exact, weakened
+from kernelry.graph.trees import flatten, is_array, is_container, unflatten
 from kernelry.ops.arguments import integers
 
 
@@ -20,8 +19,9 @@ def grad(
 ) -> Callable[..., Any]:
     """The gradient of `f`, which returns a scalar, with respect to argument `argnums`.
 
-    The argument may be nested lists, tuples and dicts, and its gradient is nested alike. Several
-    `argnums` give a tuple. If `has_aux`, `f` returns `(loss, aux)`, and this `(gradient, aux)`.
+    The argument may be nested lists, tuples, dicts and dataclasses, and its gradient is nested
+    alike. Several `argnums` give a tuple. If `has_aux`, `f` returns `(loss, aux)`, and this
+    `(gradient, aux)`.
     """
     both = value_and_grad(f, argnums, has_aux)
 
@@ -46,15 +46,17 @@ def value_and_grad(
         positions = _positions(numbers, len(args))
         chosen = tuple([_as_sources(position, args[position]) for position in positions])
         leaves, tree = flatten(chosen, is_array)
-        sources = storages_of(leaves)
-        arguments = dict(enumerate(args)) | dict(zip(positions, chosen, strict=True))
-        tape = Tape(sources)
+        sources = storages_of(map(exact_of, leaves))
+        weak, tape = [type(leaf) is Weak for leaf in leaves], Tape(sources)
         with intercept(tape):
+            # Made again, so that the tape sees a Python float turn into float32.
+            own = unflatten(tree, weakened(map(exact_of, leaves), weak))
+            arguments = dict(enumerate(args)) | dict(zip(positions, own, strict=True))
             result = f(*arguments.values(), **kwargs)
         loss = _loss_of(result, has_aux)
-        value = Tensor(loss._storage, loss.device)
-        found = tape.gradients(loss._storage, as_tensor("grad", 1, loss.dtype), sources)
-        gradients = unflatten(tree, [Tensor(dx._storage, get_backend()) for dx in found])
+        value, root = loss.copy(), exact_of(loss)
+        found = tape.gradients(root._storage, as_tensor("grad", 1, root.dtype), sources)
+        gradients = unflatten(tree, weakened(found, weak))
         return (
             (value, result[1]) if has_aux else value,
             gradients if isinstance(argnums, Sequence) else gradients[0],
@@ -78,10 +80,10 @@ def _positions(numbers: tuple[int, ...], count: int) -> list[int]:
 
 def _as_sources(position: int, argument: Any) -> Any:
     """Each leaf gets a storage of its own, as one tensor may be passed twice or closed over."""
-    leaves, tree = flatten(argument, lambda x: not isinstance(x, list | tuple | dict | None))
+    leaves, tree = flatten(argument, lambda x: x is not None and not is_container(x))
     tensors = []
     for leaf in leaves:
-        x = as_tensor("grad", leaf) if is_array(leaf) or type(leaf) in PYTHON_NUMBERS else None
+        x = _as_tensor(leaf) if is_array(leaf) or type(leaf) in PYTHON_NUMBERS else None
         if x is None or x.dtype.kind != "f":
             found = x._storage.spec if x is not None and is_array(leaf) else repr(leaf)
             kind = "an integer, " if x is not None and x.dtype.kind in "iu" else ""
@@ -89,8 +91,12 @@ def _as_sources(position: int, argument: Any) -> Any:
                 f"grad: argument {position} holds {kind}{found}, and only real floating-point "
                 "values have gradients. Convert it to a float, or leave it out of argnums."
             )
-        tensors.append(distinct(x))
+        tensors.append(on_exact(distinct, x))
     return unflatten(tree, tensors)
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return Weak.of(x) if type(x) is float else as_tensor("grad", x)
 
 
 def _loss_of(result: Any, has_aux: bool) -> Tensor:
@@ -105,7 +111,7 @@ def _loss_of(result: Any, has_aux: bool) -> Tensor:
             f"grad: the loss is a {type(given).__name__}, not a scalar. Return one number, or "
             "(loss, aux) with has_aux=True."
         )
-    loss = as_tensor("grad", given)
+    loss = _as_tensor(given)
     if loss.shape:
         raise ShapeError(
             f"grad: the loss has shape {loss.shape}, but must be a scalar, of shape (). "

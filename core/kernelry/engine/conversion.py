@@ -7,20 +7,43 @@ import numpy as np
 from kernelry.engine import dtypes
 from kernelry.engine.backends import current_device, get_backend
 from kernelry.engine.dtypes import Array, DType
-from kernelry.engine.errors import ArgumentError, DTypeError, KernelryError, ShapeError
+from kernelry.engine.errors import ArgumentError, DTypeError, KernelryError, ShapeError, TraceError
 from kernelry.engine.scope import current_scope
 from kernelry.engine.spec import Spec
 from kernelry.engine.storage import Lent, Storage
 from kernelry.engine.tensor import Tensor
 
 PYTHON_NUMBERS = frozenset({bool, int, float, complex})
-_PYTHON_DEFAULTS = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+PYTHON_DEFAULTS = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+
+
+class StandIn:
+    """Another library's array, inside `jit`. Ops take it as a tensor; any other use raises."""
+
+    __slots__ = ("_kind", "_tensor")
+
+    def __init__(self, tensor: Tensor, kind: type) -> None:
+        self._tensor, self._kind = tensor, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind  # so that `isinstance` takes the branch that the array would
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tensor, name) if name in ("shape", "ndim") else self._refuse()
+
+    def _refuse(self, *_: object) -> Any:
+        raise TraceError(f"jit: a {self._kind.__name__} is being traced. Convert it by kr.asarray.")
+
+    __bool__ = __eq__ = __ne__ = __hash__ = _refuse
 
 
 def as_tensor(op: str, data: Any, dtype: DType | None = None) -> Tensor:
     """`data` itself if it is a Tensor, else a copy of it with `dtype`. Errors name `op`."""
     if isinstance(data, Tensor):
         return data
+    if type(data) is StandIn:
+        return data._tensor if dtype is None else data._tensor.astype(dtype)
     if isinstance(data, list | tuple) and _holds_tensors(data):
         return Tensor._from_nested(op, data, dtype)
     try:
@@ -28,7 +51,7 @@ def as_tensor(op: str, data: Any, dtype: DType | None = None) -> Tensor:
         if dtype is None:
             dtype = dtypes.as_dtype(op, array.dtype)
             if _only_python_numbers(data):
-                dtype = _PYTHON_DEFAULTS.get(dtype, dtype)
+                dtype = PYTHON_DEFAULTS.get(dtype, dtype)
         elif array.dtype.kind not in "biufc" and not _only_python_numbers(data):
             dtypes.as_dtype(op, array.dtype)
         if array.dtype.kind == "c" and dtype.kind not in "cb":

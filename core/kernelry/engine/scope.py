@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from kernelry.engine.spec import Attrs, Inputs
 
 # Stands in for a kernel call. Ops that it calls reach only the interceptors pushed before it.
-# If it has a method `check_conversion(tensor)`, that may refuse to let NumPy take a tensor.
+# If it has a set `watched`, those storages are being differentiated.
 Interceptor: TypeAlias = Callable[[str, Inputs, Attrs], Any]
 
 

@@ -1,6 +1,7 @@
 """The array type."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import kernelry  # the operators reach the ops: the one import against the layers' direction
 from kernelry.engine.backends import device_of
 from kernelry.engine.dtypes import Array, DType
-from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError, choices
+from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError, TraceError, choices
 from kernelry.engine.scope import current_scope
 from kernelry.engine.spec import Shape
 from kernelry.engine.storage import Absent, Storage
@@ -129,15 +130,37 @@ class Tensor:
 
     def item(self) -> Any:
         """The only element, as a Python number."""
+        self._leave_tapes()
+        return self._number()
+
+    def _number(self) -> Any:
         if self.size != 1:
             raise ShapeError(
                 f"A tensor of shape {self.shape} is not one number. Reduce or index it first."
             )
-        return self.numpy().item()
+        return self._all_digits().item()
+
+    def _all_digits(self) -> Array:
+        """The data that Python and NumPy get. A Python float has more of it than its dtype."""
+        return self.numpy()
+
+    def _is_differentiated(self) -> bool:
+        tapes = current_scope().interceptors
+        return bool(tapes) and any(self._storage in getattr(tape, "watched", ()) for tape in tapes)
+
+    def _leave_tapes(self) -> None:
+        if self._is_differentiated():
+            warnings.warn(
+                "grad: a tensor that is being differentiated became a Python number, so its "
+                "gradient stops here. Use kernelry's functions in place of math's, or "
+                "kr.stop_gradient(x) if a constant is what you mean.",
+                stacklevel=3,
+            )
 
     def tolist(self) -> Any:
         """The data as nested lists of Python numbers."""
-        return self.numpy().tolist()
+        self._leave_tapes()
+        return self._all_digits().tolist()
 
     def copy(self) -> "Tensor":
         """The same value, to assign to without changing this tensor. No data is copied."""
@@ -192,6 +215,10 @@ class Tensor:
         """The data as a read-only array. `numpy.array(x)` gives a writable copy."""
         return self._storage.read().view()
 
+    def to_numpy(self) -> Array:
+        """`numpy.asarray(x)`, under the name by which matplotlib knows a table from a list."""
+        return np.asarray(self)
+
     def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
         """The same value, with a copy placed on backend `device`."""
         if stream is not None:
@@ -202,10 +229,14 @@ class Tensor:
         return Tensor(self._storage, device)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        for interceptor in current_scope().interceptors:
-            if hasattr(interceptor, "check_conversion"):
-                interceptor.check_conversion(self)
-        return np.array(self.numpy(), dtype, copy=copy)
+        if self._is_differentiated():
+            raise TraceError(
+                f"grad: this {self._storage.spec} tensor is being differentiated, and turning it "
+                "into a NumPy array or an op's fixed number would drop its gradient. Use "
+                "kernelry's functions (kr.stack for a list of tensors), or x.numpy() to get a "
+                "constant."
+            )
+        return np.array(self._all_digits(), dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -261,24 +292,26 @@ class Tensor:
         return self
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self._number())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._number())
 
     def __float__(self) -> float:
-        return float(self.item())
+        self._leave_tapes()
+        return float(self._number())
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        self._leave_tapes()
+        return complex(self._number())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(self._number(), spec) if spec else str(self)
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
             raise DTypeError(f"A {self._storage.spec} tensor is no index. Use a 0-d integer.")
-        return operator.index(self.item())
+        return operator.index(self._number())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -305,7 +338,7 @@ class Tensor:
         return bool((self == value).any())
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return round(self.item(), ndigits)
+        return round(self._number(), ndigits)
 
     def __neg__(self) -> "Tensor":
         return kernelry.negative(self)

@@ -2,7 +2,7 @@
 
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.optimizer import optimize
+from kernelry.graph.recording import trace
 from kernelry.graph.rewriting import rewrite
-from kernelry.graph.tracing import trace
 
 __all__ = ["Graph", "Node", "Value", "optimize", "rewrite", "trace"]

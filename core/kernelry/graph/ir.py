@@ -12,8 +12,9 @@ from kernelry.engine.lazy import lazy
 from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor
+from kernelry.engine.weak import Weak
 from kernelry.graph import digits, printing
-from kernelry.graph.arguments import split_arguments
+from kernelry.graph.arguments import ARGUMENTS, Arguments
 from kernelry.graph.trees import Tree, sequence_of, unflatten
 
 
@@ -136,15 +137,20 @@ class Graph:
 
     def __call__(self, *arguments: Any) -> Any:
         """Run the nodes one by one on the current backend."""
-        tensors, _, tree = split_arguments("graph", arguments)
+        leaves, tree = ARGUMENTS.flatten(arguments)
+        if tree != self._trees[0]:
+            leaves, tree = ARGUMENTS._replace(opens_objects=False).flatten(arguments)
         if tree != self._trees[0]:
             expected = unflatten(self._trees[0], (value.spec for value in self.inputs))
             raise ArgumentError(
                 f"graph: the arguments do not match those it was traced for, {expected}. "
                 "Pass the same structure and static values, or trace again."
             )
+        tensors = Arguments.of("graph", leaves, tree).tensors
         for i, (tensor, value) in enumerate(zip(tensors, self.inputs, strict=True)):
-            if tensor._storage.spec != value.spec:
+            if type(leaves[i]) is Weak and leaves[i]._storage.spec == value.spec:
+                tensors[i] = leaves[i]  # as the float32 tensor that it also is
+            elif tensor._storage.spec != value.spec:
                 raise (ShapeError if tensor.shape != value.shape else DTypeError)(
                     f"graph: input {i} is {tensor._storage.spec}, but the graph was traced for "
                     f"{value.spec}. Trace again, or use kr.jit, which does so by itself."

@@ -7,17 +7,14 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from kernelry.engine.conversion import as_tensor
-from kernelry.engine.errors import ArgumentError
 from kernelry.engine.lazy import lazy
 from kernelry.engine.scope import current_scope
-from kernelry.graph.arguments import is_array, split_arguments
-from kernelry.graph.collector import collector_paused
-from kernelry.graph.optimizer import optimize
+from kernelry.engine.weak import Weak
+from kernelry.graph.arguments import JITTED, RESULTS, Arguments, is_foreign
 from kernelry.graph.plan_cache import PlanCache
-from kernelry.graph.python_floats import Runner, plan_with_floats
-from kernelry.graph.tracing import trace_specs
-from kernelry.graph.trees import Tree, flatten, unflatten
-from kernelry.ops.promotion import WeakFloat, fresh
+from kernelry.graph.statics import hashable
+from kernelry.graph.trees import flatten, is_array, is_record, unflatten
+from kernelry.graph.variants import UNCOMPILED, Variants
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -26,46 +23,63 @@ Result = TypeVar("Result")
 def jit(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`f`, traced and optimized once for each combination of shapes, dtypes and static values.
 
-    Arrays and Python floats are traced, also inside lists, tuples and dicts. Anything else is
-    static, and must be hashable. Arrays that `f` closes over are read when it is traced.
+    Arrays and Python floats are traced, also inside lists, tuples and dicts, as are the arrays of a
+    dataclass. Anything else is static. Objects are watched, so a change to one takes effect. Arrays
+    that `f` closes over are read when it is traced.
     """
     return Jitted(f)
 
 
-def _own(array: Any) -> Any:
+def _own(leaf: Any) -> Any:
     """An argument that the function can assign to without changing its caller's."""
-    return array if isinstance(array, WeakFloat) else fresh(as_tensor("jit", array))
+    return as_tensor("jit", leaf).copy() if is_array(leaf) else leaf
+
+
+def _as_traced(leaf: Any) -> Any:
+    return Weak.of(leaf) if type(leaf) is float else _own(leaf)
 
 
 class Jitted:
     def __init__(self, f: Callable[..., Any]) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f = f
-        self._plans = PlanCache[tuple[Runner, Tree]]()
+        self._plans = PlanCache[Variants]()
+        self._new_variants = functools.partial(Variants, f)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_scope().interceptors:
             # Inside another trace, which takes these ops in with its own.
-            arrays, tree = flatten((args, kwargs), is_array)
-            args, kwargs = unflatten(tree, map(_own, arrays))
-            return self._f(*args, **kwargs)
-        tensors, weak, tree = split_arguments("jit", (args, kwargs))
-        specs = tuple([tensor._storage.spec for tensor in tensors])
+            return self._inline(args, kwargs, _own)
+        result = self._compiled(args, kwargs)
+        if result is not UNCOMPILED:
+            return result
+        leaves, tree = RESULTS.flatten(self._inline(args, kwargs, _as_traced))
+        return unflatten(tree, map(_own, leaves))
+
+    def _compiled(self, args: Any, kwargs: Any) -> Any:
+        leaves, tree = JITTED.flatten((args, kwargs))
         try:
-            hash(tree)
-        except TypeError as error:
-            raise ArgumentError(
-                f"jit: a static argument is not hashable ({error}). Pass arrays, numbers, "
-                "strings and None, in lists, tuples and dicts."
-            ) from None
+            arguments = Arguments.of("jit", leaves, tree)
+        except Exception:  # another library's array may hold text, or refuse to be read
+            if any(is_foreign(type(leaf)) for leaf in leaves):
+                return UNCOMPILED
+            raise
+        # The key has only the number, since an object's hash may change.
+        try:
+            number = hash(tree)
+        except TypeError:
+            number = hash(tree := hashable(tree))
+        specs = tuple([tensor._storage.spec for tensor in arguments.tensors])
+        variants = self._plans.get((number, specs, arguments.kinds), self._new_variants)
+        return variants.call(arguments, tree, self._plans.lock)
 
-        def build() -> tuple[Runner, Tree]:
-            graph = trace_specs(lambda args, kwargs: self._f(*args, **kwargs), specs, weak, tree)
-            with collector_paused():
-                return plan_with_floats(optimize(graph), weak), graph._trees[1]
-
-        plan, result_tree = self._plans.get((tree, specs, weak), build)
-        return unflatten(result_tree, plan(tensors))
+    def _inline(self, args: Any, kwargs: Any, convert: Callable[[Any], Any]) -> Any:
+        """A dataclass is passed as it is, so that what the function does to it lasts."""
+        leaves, tree = flatten(
+            (args, kwargs), lambda x: type(x) is float or is_array(x) or is_record(x)
+        )
+        args, kwargs = unflatten(tree, map(convert, leaves))
+        return self._f(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -1,5 +1,6 @@
 """The stored form of a graph. Pickles name `restore`, so it stays here and reads every version."""
 
+from collections.abc import Callable
 from typing import Any
 
 from kernelry.engine.conversion import borrow
@@ -10,7 +11,8 @@ from kernelry.engine.spec import Spec, map_inputs
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.trees import Tree
 
-_VERSION = 1
+# Form 2 adds the attributes to each branch of a tree.
+_VERSION = 2
 
 
 def require_version(kind: str, found: int, newest: int) -> None:
@@ -55,10 +57,15 @@ def restore(version: int, state: dict[str, Any]) -> Graph:
 
 
 def _plain(tree: Tree) -> tuple[Any, ...]:
-    kind, static, children = tree
-    return kind, static, None if children is None else tuple(map(_plain, children))
+    kind, static, children, attributes = tree
+    below = None if children is None else tuple(map(_plain, children))
+    return kind, static, below, _each(_plain, attributes)
 
 
 def _tree(plain: tuple[Any, ...]) -> Tree:
-    kind, static, children = plain
-    return Tree(kind, static, children and tuple(map(_tree, children)))
+    kind, static, children, attributes = (*plain, None)[:4]
+    return Tree(kind, static, children and tuple(map(_tree, children)), _each(_tree, attributes))
+
+
+def _each(convert: Callable[[Any], Any], attributes: Any) -> Any:
+    return attributes and tuple((k, v if isinstance(v, str) else convert(v)) for k, v in attributes)

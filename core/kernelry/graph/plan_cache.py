@@ -40,6 +40,11 @@ class PlanCache(Generic[Item]):
                     del self._items[old]
             return item
 
+    @property
+    def lock(self) -> "threading.RLock":
+        """Held while an item is built, and by whoever adds to an item."""
+        return self._building
+
     def clear(self) -> None:
         with self._building:
             self._items.clear()

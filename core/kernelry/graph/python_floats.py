@@ -8,34 +8,65 @@ from collections.abc import Callable, Sequence
 from kernelry.engine.dtypes import float64
 from kernelry.engine.scope import changed
 from kernelry.engine.tensor import Tensor
-from kernelry.graph.ir import Graph, Node, Schedule
+from kernelry.engine.weak import HOST
+from kernelry.graph.ir import Graph, Node, Schedule, Value
 from kernelry.graph.plan import Plan
 from kernelry.ops.elementwise import ELEMENTWISE
 
 Runner = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-def plan_with_floats(graph: Graph, weak: Sequence[bool]) -> Runner:
-    """A plan of `graph`, whose inputs are Python floats where `weak` says so."""
-    known = {value for value, is_weak in zip(graph.inputs, weak, strict=True) if is_weak}
-    on_host: list[Node] = []
-    rest: list[Node] = []
-    for node in graph.nodes:
-        is_scalar = node.op in ELEMENTWISE and node.output.shape == ()
-        if is_scalar and all(value in known or value.is_constant for value in node.operands()):
-            known.update(value for value in node.outputs if value.dtype is float64)
-            on_host.append(node)
-        else:
-            rest.append(node)
-    if not on_host:
+def plan_with_floats(graph: Graph, given: Sequence[bool], returned: Sequence[bool]) -> Runner:
+    """A plan of `graph`, whose inputs and outputs are Python numbers where these two say so."""
+    before = _leading(graph, given)
+    after = _trailing(graph, returned, set(before))
+    if not before and not after:
         return Plan(graph)
-    results = [node.output for node in on_host]
-    first = Schedule(Graph(graph.inputs, on_host, results), on_host)
-    plan = Plan(Graph([*graph.inputs, *results], rest, graph.outputs))
+    inputs = [*graph.inputs, *(node.output for node in before)]
+    made = {node.output for node in after}
+    needed = [*graph.outputs, *(value for node in after for value in node.operands())]
+    outputs = [value for value in dict.fromkeys(needed) if value not in made] if after else needed
+    on_host = {*before, *after}
+    first = Schedule(Graph(graph.inputs, before, inputs[len(graph.inputs) :]), before)
+    plan = Plan(Graph(inputs, [node for node in graph.nodes if node not in on_host], outputs))
+    last = Schedule(Graph(outputs, after, graph.outputs), after)
 
-    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-        with changed(backend="reference"):
-            scalars = first.run(inputs)
-        return plan([*inputs, *scalars])
+    def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+        with changed(backend=HOST):
+            scalars = first.run(tensors)
+        results = plan([*tensors, *scalars])
+        if not after:
+            return results
+        device = results[0].device
+        with changed(backend=HOST):
+            return [Tensor(y._storage, device) for y in last.run(results)]
 
     return run
+
+
+def _is_scalar(node: Node) -> bool:
+    return node.op in ELEMENTWISE and node.output.shape == ()
+
+
+def _leading(graph: Graph, given: Sequence[bool]) -> list[Node]:
+    """The nodes that need nothing but Python numbers."""
+    known = {value for value, is_weak in zip(graph.inputs, given, strict=True) if is_weak}
+    nodes = []
+    for node in graph.nodes:
+        if _is_scalar(node) and all(x in known or x.is_constant for x in node.operands()):
+            if node.output.dtype is float64 or node.output.dtype.kind in "bi":
+                known.add(node.output)
+            nodes.append(node)
+    return nodes
+
+
+def _trailing(graph: Graph, returned: Sequence[bool], taken: set[Node]) -> list[Node]:
+    """The nodes in float64 that lead to nothing but Python numbers, such as a float's gradient."""
+    wanted: set[Value] = {y for y, is_weak in zip(graph.outputs, returned, strict=True) if is_weak}
+    nodes: dict[Node | None, None] = {None: None}  # None is the use as an output
+    for node in reversed(graph.nodes):
+        is_wanted = node.output in wanted and node.output.dtype is float64 and node not in taken
+        if is_wanted and _is_scalar(node) and nodes.keys() >= set(graph.consumers(node.output)):
+            wanted.update(node.operands())
+            nodes[node] = None
+    return [node for node in reversed(nodes) if node]

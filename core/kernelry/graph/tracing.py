@@ -1,27 +1,21 @@
-"""Recording a function's kernel calls as a graph."""
+"""Recording kernel calls as a graph."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
-from weakref import ref
 
 from kernelry.engine.backends import get_backend
-from kernelry.engine.conversion import as_tensor
 from kernelry.engine.dtypes import Array
 from kernelry.engine.errors import TraceError
 from kernelry.engine.routing import Request
 from kernelry.engine.scope import current_scope, intercept
-from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.storage import Absent, Storage
-from kernelry.engine.tensor import Tensor, assignments
+from kernelry.engine.tensor import Tensor
 from kernelry.graph import constants
-from kernelry.graph.arguments import is_array, split_arguments
-from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.trees import Tree, flatten, unflatten
-from kernelry.ops.promotion import WeakFloat
+from kernelry.graph.ir import Node, Value
 
 _NO_DATA = (
     "is being traced, so it has a shape and a dtype but no data: Python cannot branch on it or "
@@ -40,15 +34,17 @@ class DataNeeded(TraceError):
 class Symbol(Absent):
     """The storage of a traced tensor. It can be read if it derives from constants alone."""
 
-    __slots__ = ("derived", "owner", "value")
+    __slots__ = ("derived", "owner", "value", "was_read")
 
     def __init__(self, value: Value, owner: object, derived: Storage | None = None) -> None:
         super().__init__(value.spec, DataNeeded, _NO_DATA)
         self.value, self.owner, self.derived = value, owner, derived
+        self.was_read = False
 
     def fetch(self) -> Array:
         if self.derived is None:
             raise self._data_needed()
+        self.was_read = True
         return self.derived.read()
 
     def _data_needed(self) -> DataNeeded:
@@ -90,6 +86,7 @@ class Trace:
         if isinstance(storage, Symbol) and storage.owner is self._token:
             return storage.value
         if isinstance(storage, Symbol) and storage.derived is not None:
+            storage.was_read = True
             storage = storage.derived
         if isinstance(storage, Absent):
             storage.fetch()  # raises: it was disposed, or belongs to another trace
@@ -125,58 +122,3 @@ def is_tracing() -> bool:
     """Whether ops called now are recorded, to be run again later."""
     owners = (getattr(each, "__self__", None) for each in current_scope().interceptors)
     return any(isinstance(owner, Trace) for owner in owners)
-
-
-class _FunctionTrace(Trace):
-    """Graphs for different shapes share the weights that a function closes over."""
-
-    def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
-        shared = map_inputs(lambda x: Tensor(constants.shared_copy(x._storage), x.device), inputs)
-        return super().call(request, shared)
-
-
-def trace(f: Callable[..., Any], *example_inputs: Any) -> Graph:
-    """The graph of `f` for arguments like these. Arrays that `f` closes over are constants."""
-    tensors, weak, tree = split_arguments("trace", example_inputs)
-    return trace_specs(f, [tensor._storage.spec for tensor in tensors], weak, tree)
-
-
-def trace_specs(
-    f: Callable[..., Any], specs: Sequence[Spec], weak: Sequence[bool], tree: Tree
-) -> Graph:
-    """`trace`, for arguments that `split_arguments` has taken apart."""
-    with _leaving_outer_tensors_alone():
-        return _record(f, specs, weak, tree)
-
-
-@contextmanager
-def _leaving_outer_tensors_alone() -> Iterator[None]:
-    """Undoes and refuses assignments to tensors that outlive the trace: a plan repeats none."""
-    log: list[tuple[ref[Tensor], Storage]] = []
-    token = assignments.set(log)
-    try:
-        yield
-        if any(tensor() is not None for tensor, _ in log):
-            gc.collect()  # the function's own tensor may only be caught in a cycle
-    finally:
-        assignments.reset(token)
-        outer = [(x, storage) for tensor, storage in log if (x := tensor()) is not None]
-        for x, storage in reversed(outer):
-            x._storage = storage
-    if outer:
-        raise TraceError(
-            f"jit: the function assigns to a {outer[0][1].spec} tensor from outside it, which "
-            "later calls would not repeat. Pass the tensor in, and return its new value."
-        )
-
-
-def _record(
-    f: Callable[..., Any], specs: Sequence[Spec], weak: Sequence[bool], tree: Tree
-) -> Graph:
-    recorder, inputs = _FunctionTrace(), [Value(spec) for spec in specs]
-    with recorder.recording():
-        tensors = map(recorder.tensor_of, inputs)
-        leaves = [WeakFloat(x) if is_weak else x for x, is_weak in zip(tensors, weak, strict=True)]
-        results, result_tree = flatten(f(*unflatten(tree, leaves)), is_array)
-    outputs = [recorder.value_of(as_tensor("trace", result)) for result in results]
-    return Graph(inputs, recorder.nodes, outputs, (tree, result_tree))

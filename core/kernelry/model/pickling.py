@@ -27,8 +27,9 @@ def reduce(model: Model) -> tuple[Any, ...]:
         "metadata": model.metadata,
         "optimize": model._optimize,
         "backend": model._backend,
+        "passes": model._passes,
     }
-    return restore, (2, {**state, "passes": model._passes}) if model._passes else (1, state)
+    return restore, (_VERSION, state)
 
 
 def restore(version: int, state: dict[str, Any]) -> Model:

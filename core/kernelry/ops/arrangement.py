@@ -146,7 +146,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
             return pad_with_constant(y, pad_width, constant_values=constant_values)
         # As an input, not an attribute, so that it can be traced and differentiated.
         inside = pad_with_constant(broadcast_to(True, y.shape), pad_width)
-        fill = constant_values.reshape(()).astype(y.dtype)
+        fill = constant_values.astype(y.dtype).reshape(())
         return where(inside, pad_with_constant(y, pad_width), fill)
     for axis, pair in enumerate(arguments.pad_pairs("pad", pad_width, y.ndim)):
         if any(pair) and not y.shape[axis]:

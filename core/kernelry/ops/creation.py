@@ -18,7 +18,7 @@ from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import checked_shape, real_number, require_canonical, shape_from_data
 from kernelry.ops.arrangement import diagonals_from, stack
 from kernelry.ops.manipulation import broadcast_to
-from kernelry.ops.promotion import cast, fresh, promote
+from kernelry.ops.promotion import cast, fresh, in_dtype, promote
 from kernelry.ops.sample_data import Rng, values
 
 
@@ -78,7 +78,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """`x` converted to `dtype`. Floats become integers by rounding toward zero."""
-    y = cast(as_tensor("astype", x), dtypes.as_dtype("astype", dtype))
+    y = in_dtype("astype", x, as_tensor("astype", x), dtypes.as_dtype("astype", dtype))
     if device not in (None, y.device):
         return y.to_device(device)
     return fresh(y) if copy else y
@@ -206,6 +206,8 @@ def linspace(
     first, last = promote("linspace", start, stop, inexact=True)
     dtype = first.dtype if dtype is None else dtype
     if isinstance(start, Tensor) or isinstance(stop, Tensor):
+        wide = np.result_type(first.dtype, dtypes.as_dtype("linspace", dtype))
+        first, last = astype(start, wide), astype(stop, wide)
         share = np.linspace(0, 1, count, endpoint).reshape(-1, *[1] * max(first.ndim, last.ndim))
         y = first * asarray(1 - share, first.dtype) + last * asarray(share, first.dtype)
         return astype(y, dtype, device=device)

@@ -66,7 +66,7 @@ def diff(
         raise ArgumentError(f"diff: n is {n}. Use 0 or more.")
     if prepend is not None or append is not None:
         edge = (*y.shape[:axis], 1, *y.shape[axis + 1 :])
-        parts = promote("diff", *(part for part in (prepend, y, append) if part is not None))
+        parts = promote("diff", *(part for part in (prepend, x, append) if part is not None))
         y = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis=axis)
     for _ in range(min(n, y.shape[axis])):
         later, earlier = along(y, axis, slice(1, None)), along(y, axis, slice(-1))

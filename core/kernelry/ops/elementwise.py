@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor
+from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import ALL, FLOATING, INEXACT, NUMERIC, ORDERED, REAL, DType
 from kernelry.engine.op_registry import Decomposition, register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
+from kernelry.engine.weak import Weak
 from kernelry.ops.arguments import broadcast_shapes
 from kernelry.ops.elementwise_family import (
     BINARY_SHAPES,
@@ -52,13 +53,15 @@ def _sign_grad(dy: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 def _base_grad(dy: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
     known = b._storage.host
-    # 0 ** 0 is flat, where the formula gives 0 * inf. A known exponent spares the test.
-    base = a if known is not None and known.all() else where((a == 0) & (b == 0), 1, a)
-    return dy * b * base ** (b - 1)
+    if known is not None and known.all() and np.isfinite(known).all():
+        return dy * b * a ** (b - 1)
+    # 0 ** 0 and 0.5 ** inf are flat, where the formula gives 0 * inf.
+    power = where((a == 0) & (b == 0), 1, a) ** (b - 1)
+    return dy * where((power == 0) & (abs(b) == math.inf), 0, b) * power
 
 
 def _exponent_grad(dy: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
-    return dy * y * log(where(a == 0, 1, a))
+    return dy * y * log(where((a == 0) | (y == 0), 1, a))
 
 
 def _if_larger(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -178,12 +181,17 @@ def reciprocal(x: Any, /) -> Tensor:
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     """`x` limited to the range from `min` to `max`, either of which may be None."""
-    y = as_tensor("clip", x)
+    arrays = [b for b in (min, max) if b is not None and type(b) not in (*PYTHON_NUMBERS, Weak)]
+    y = promote("clip", x, *arrays)[0]
     if y.dtype in FLOATING and {type(min), type(max)} <= {int, float, type(None)}:
         low, high = -math.inf if min is None else min, math.inf if max is None else max
         if not math.isnan(low) and not math.isnan(high):
             bounds = {"min": float(low), "max": float(high)}
             return dispatch("ClipByValue", {"x": y}, bounds)
+    if y.dtype in FLOATING and not arrays:
+        # At a traced Python float, as at any other, x has no gradient.
+        y = y if min is None else where(y <= min, min, maximum(y, min))
+        return y if max is None else where(y >= max, max, minimum(y, max))
     y = fresh(y) if min is None else _bounded(maximum, y, min)
     return y if max is None else _bounded(minimum, y, max)
 

@@ -15,7 +15,7 @@ from kernelry.engine.op_registry import register_op
 from kernelry.engine.spec import Attrs, Inputs, Spec
 from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import broadcast_shapes, require_float
-from kernelry.ops.promotion import WeakFloat, promote, shared_dtype
+from kernelry.ops.promotion import promote, shared_dtype
 from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, extremes, values
 
@@ -113,8 +113,6 @@ def unary(
 
     def function(x: Any, /) -> Tensor:
         if type(x) is not Tensor or (inexact and x._storage.spec.dtype.kind not in "fc"):
-            if isinstance(x, WeakFloat) and kernel in _PYTHON_ARITHMETIC:
-                return WeakFloat(function(x.exact))
             (x,) = promote(kernel, x, inexact=inexact)
         return dispatch(kernel, {"x": x}, _NO_ATTRS)
 
@@ -141,19 +139,8 @@ def binary(
             or (dtype := a._storage.spec.dtype) is not b._storage.spec.dtype
             or (inexact and dtype.kind not in "fc")
         ):
-            if kernel in _PYTHON_ARITHMETIC and _would_be_python_floats(a, b):
-                return WeakFloat(function(getattr(a, "exact", a), getattr(b, "exact", b)))
             a, b = promote(kernel, a, b, inexact=inexact)
         return dispatch_binary(kernel, a, b)
 
     _named(function, name, doc)
     return function
-
-
-# Outside `jit`, Python computes `1 - rate` in float64 and the result is still a Python float.
-_PYTHON_ARITHMETIC = {"Add", "Sub", "Multiply", "RealDiv", "FloorDiv", "Mod", "Pow", "Neg", "Abs"}
-
-
-def _would_be_python_floats(a: Any, b: Any) -> bool:
-    types = {type(a), type(b)}
-    return WeakFloat in types and types <= {WeakFloat, float, int, bool}

@@ -14,10 +14,11 @@ from kernelry.engine.errors import (
     BackendError,
 )
 from kernelry.engine.tensor import Tensor
+from kernelry.engine.weak import Weak
 from kernelry.ops.arguments import (
     one_of,
 )
-from kernelry.ops.promotion import WeakFloat, common_dtype
+from kernelry.ops.promotion import common_dtype
 
 _KINDS = {
     "bool": "b",
@@ -84,7 +85,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not arrays_and_dtypes:
         raise ArgumentError("result_type: there is nothing to promote. Pass arrays or dtypes.")
     given = [
-        x if type(x) in (*PYTHON_NUMBERS, WeakFloat) else _dtype_of("result_type", x)
+        x if type(x) in (*PYTHON_NUMBERS, Weak) else _dtype_of("result_type", x)
         for x in arrays_and_dtypes
     ]
     strong = {x for x in given if isinstance(x, np.dtype)}

@@ -126,7 +126,8 @@ def pad(x: Any, /, pad_width: Any, *, constant_values: Any = 0) -> Tensor:
         raise ArgumentError(f"PadV2: constant_values has shape {fill.shape}. Use one number.")
     attrs = {
         "paddings": arguments.pad_pairs("PadV2", pad_width, x.ndim),
-        "constant_value": fill.numpy().item(),
+        # Through NumPy, so that a tensor which is being differentiated is refused.
+        "constant_value": np.asarray(fill).item(),
     }
     return dispatch("PadV2", {"x": x}, attrs)
 

@@ -5,31 +5,33 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine import dtypes
-from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor, lend
+from kernelry.engine.conversion import PYTHON_DEFAULTS, PYTHON_NUMBERS, as_tensor, lend
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import DTypeError
 from kernelry.engine.spec import Inputs, each_input
 from kernelry.engine.tensor import Tensor
+from kernelry.engine.weak import Weak
 
-
-class WeakFloat(Tensor):
-    """A Python float under `jit`. Alone it is float32; beside a tensor it takes that dtype."""
-
-    __slots__ = ("exact",)
-
-    def __init__(self, exact: Tensor) -> None:
-        super().__init__(cast(exact, dtypes.float32)._storage, exact.device)
-        self.exact = exact
-
-    def _update(self, op: str, result: Tensor) -> Tensor:
-        return result  # `rate *= 2` makes a new float
+_WIDE = {narrow: wide for wide, narrow in PYTHON_DEFAULTS.items()}
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    if isinstance(x, WeakFloat):
-        x = Tensor(x._storage, x.device) if dtype is dtypes.float32 else x.exact
+    if type(x) is Weak:
+        return fresh(x) if dtype is x.dtype else x.converted(dtype)
     return x if x.dtype is dtype else dispatch("Cast", {"x": x}, {"dtype": dtype})
+
+
+def in_dtype(op: str, data: Any, x: Tensor, dtype: DType) -> Tensor:
+    """`x`, which was made of `data`, in `dtype`. Python's floats are rounded once at most."""
+    if (
+        x.dtype is not dtype
+        and x.dtype in _WIDE
+        and (type(data) in PYTHON_NUMBERS or isinstance(data, list | tuple))
+    ):
+        direct = np.can_cast(x.dtype, dtype, "same_kind")
+        x = as_tensor(op, data, dtype if direct else _WIDE[x.dtype])
+    return cast(x, dtype)
 
 
 def fresh(x: Tensor) -> Tensor:
@@ -42,12 +44,15 @@ def promote(op: str, *operands: Any, inexact: bool = False) -> list[Tensor]:
     given = [x if type(x) in PYTHON_NUMBERS else as_tensor(op, x) for x in operands]
     strong = {x.dtype for x in given if type(x) is Tensor}
     dtype = common_dtype(op, strong, [x for x in given if type(x) is not Tensor], inexact)
-    return [cast(x, dtype) if isinstance(x, Tensor) else as_tensor(op, x, dtype) for x in given]
+    return [
+        in_dtype(op, data, x, dtype) if isinstance(x, Tensor) else as_tensor(op, x, dtype)
+        for data, x in zip(operands, given, strict=True)
+    ]
 
 
 def common_dtype(op: str, strong: set[DType], numbers: list[Any], inexact: bool = False) -> DType:
     """The dtype for arrays of the `strong` dtypes together with Python `numbers`."""
-    weak = [0.0 if isinstance(x, WeakFloat) else x for x in numbers]
+    weak = [x.dtype.type(0).item() if type(x) is Weak else x for x in numbers]
     if not strong:
         dtype = as_tensor(op, weak).dtype
         return dtypes.float32 if inexact and dtype.kind not in "fc" else dtype

@@ -23,7 +23,7 @@ from kernelry.ops.arguments import (
     require_canonical,
     with_rank,
 )
-from kernelry.ops.promotion import cast, fresh, promote, shared_dtype
+from kernelry.ops.promotion import cast, fresh, in_dtype, promote, shared_dtype
 from kernelry.ops.sample_data import Rng, values, with_one
 
 
@@ -44,9 +44,9 @@ def prod(x: Any, /, *, axis: Any = None, dtype: Any = None, keepdims: bool = Fal
 
 
 def accumulable(op: str, x: Any, dtype: Any) -> Tensor:
-    x = as_tensor(op, x)
-    wide = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}.get(x.dtype.kind, x.dtype)
-    return cast(x, wide if dtype is None else dtypes.as_dtype(op, dtype))
+    y = as_tensor(op, x)
+    wide = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}.get(y.dtype.kind, y.dtype)
+    return in_dtype(op, x, y, wide if dtype is None else dtypes.as_dtype(op, dtype))
 
 
 def sum_to(dy: Tensor, shape: Shape) -> Tensor:

@@ -22,7 +22,7 @@ def _acosh_grad(dy: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 def _over_squared_radius(side: Tensor, a: Tensor, b: Tensor) -> Tensor:
     radius = hypot(a, b)
-    return side / radius / radius
+    return where(radius == math.inf, 0, side) / radius / radius
 
 
 def _share_of_radius(side: Tensor, radius: Tensor) -> Tensor:

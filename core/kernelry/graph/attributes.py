@@ -1,0 +1,38 @@
+"""What an object stores, read without running any code of its own."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from types import MemberDescriptorType
+from typing import Any, TypeVar
+
+Answer = TypeVar("Answer")
+
+
+def per_class(f: Callable[[type], Answer]) -> Callable[[type], Answer]:
+    """`f`, which remembers its answers."""
+    return lru_cache(maxsize=1024)(f)
+
+
+def attributes_of(item: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots, by name."""
+    found = dict(vars(item)) if type(item).__dictoffset__ else {}
+    for name, slot in _slots(type(item)):
+        with suppress(AttributeError):  # it is not set
+            found[name] = slot.__get__(item)
+    return found
+
+
+def has_attributes(kind: type) -> bool:
+    return bool(kind.__dictoffset__ or _slots(kind))
+
+
+@per_class
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    return [
+        (name, member)
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member) is MemberDescriptorType
+    ]

@@ -1,0 +1,378 @@
+"""A jitted function gives the eager result, whatever has happened to the objects that it reads."""
+
+import array
+import enum
+import functools
+import itertools
+import logging
+import random
+import threading
+from collections import UserDict, deque
+from dataclasses import dataclass
+from decimal import Decimal
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+
+X = kr.asarray([1.0, 2.0, 3.0])
+traces = []
+
+
+@pytest.fixture(autouse=True)
+def no_traces_yet():
+    traces.clear()
+
+
+def assert_equal(got, want):
+    np.testing.assert_array_equal(np.asarray(got), np.asarray(want), strict=True)
+
+
+class Dense:
+    gain = 1
+
+    def __init__(self):
+        self.w, self.b, self.rate = kr.ones(3), np.zeros(3, "f"), 0.5
+        self.history = []
+
+    def __call__(self, x):
+        traces.append(1)
+        return (x * self.w + self.b) * self.rate * self.gain
+
+
+class Net:
+    __slots__ = ("_last", "layers", "training")
+
+    def __init__(self):
+        self.layers, self._last, self.training = [Dense()], {"out": Dense()}, False
+
+    @property
+    def last(self):
+        return self._last["out"]
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.last(-x if self.training else x)
+
+    __call__ = forward
+    compiled = kr.jit(forward)
+
+
+WAYS = {
+    "a method": lambda net: net.compiled,
+    "a bound method": lambda net: kr.jit(net.forward),
+    "a callable object": kr.jit,
+    "an argument": lambda net: functools.partial(kr.jit(lambda net, x: net(x)), net),
+    "a nested argument": lambda net: functools.partial(kr.jit(lambda d, x: d[0](x)), {0: net}),
+    "a method as an argument": lambda net: functools.partial(
+        kr.jit(lambda f, x: f(x)), net.forward
+    ),
+    "closed over": lambda net: kr.jit(lambda x: net(x)),
+    "in a list closed over": lambda net: (lambda nets: kr.jit(lambda x: nets[0](x)))([net]),
+    "a default": lambda net: kr.jit(lambda x, net=net: net(x)),
+    "a partial": lambda net: kr.jit(functools.partial(Net.forward, net)),
+    "inside another jit": lambda net: (lambda f: kr.jit(lambda x: f(x)))(kr.jit(net)),
+}
+
+
+def double_in_place(net):
+    net.last.w *= 2
+
+
+CHANGES = {
+    "in place": double_in_place,
+    "an element": lambda net: net.last.w.__setitem__(1, net.last.w[1] + 1),
+    "a new tensor": lambda net: setattr(net.last, "w", net.last.w + X),
+    "another dtype": lambda net: setattr(net.last, "w", kr.astype(net.last.w, kr.float64)),
+    "tied weights": lambda net: setattr(net.last, "w", net.layers[0].w),
+    "a NumPy array": lambda net: net.last.b.__iadd__(1),
+    "a float": lambda net: setattr(net.last, "rate", net.last.rate * 3),
+    "a flag": lambda net: setattr(net, "training", not net.training),
+    "over a class attribute": lambda net: setattr(net.last, "gain", net.last.gain + 1),
+    "one more layer": lambda net: net.layers.append(Dense()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_change_takes_effect(way):
+    net = Net()
+    f = WAYS[way](net)
+    for change in [lambda net: None, *CHANGES.values()] * 2:
+        change(net)
+        assert_equal(f(X), net(X))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_histories_of_changes_and_shapes(seed):
+    pick, net = random.Random(seed).choice, Net()
+    f = pick(list(WAYS.values()))(net)
+    for _ in range(25):
+        pick([*CHANGES.values(), *[lambda net: None] * 5])(net)
+        x = pick([X, X[None], 0.1])
+        assert_equal(f(x), net(x))
+
+
+def test_training_steps_trace_twice():
+    layer = Dense()
+    gradient = kr.jit(kr.grad(lambda x: kr.sum(layer(x))))
+    for step in range(30):
+        assert gradient(X).tolist() == [(1 + step) / 2] * 3
+        layer.w += 1
+        layer.history.append(step)  # which the function does not read
+    assert len(traces) == 2
+
+
+def test_each_state_keeps_its_plan():
+    net = Net()
+    for net.training in [False, True] * 20:
+        assert net.compiled(X)[0] == (-0.25 if net.training else 0.25)
+    assert len(traces) == 4  # two layers
+
+
+def test_a_number_that_settles_is_compiled_again():
+    layer = Dense()
+    f = kr.jit(layer)
+    for layer.rate in range(30):
+        assert f(X)[0] == layer.rate
+    f(X)
+    traces.clear()
+    assert (f(X)[0], traces) == (29, [])
+
+
+def test_a_class_attribute_and_a_replaced_method(monkeypatch):
+    f = kr.jit(Net())
+    assert f(X)[0] == 0.25
+    monkeypatch.setattr(Dense, "gain", 2)
+    assert f(X)[0] == 1
+    monkeypatch.setattr(Dense, "__call__", lambda self, x: x + self.w)
+    assert f(X)[0] == 3
+
+
+@pytest.mark.parametrize(
+    "read", [float, lambda t: float(t * 2) / 2, lambda t: t.numpy(), lambda t: 1 if t < 2 else t]
+)
+def test_python_may_read_a_tensor_that_changes(read):
+    box = SimpleNamespace(t=kr.asarray(1.0))
+    f = kr.jit(lambda box, x: x * read(box.t))
+    for step in range(1, 15):
+        assert f(box, X)[0] == step
+        box.t += 1
+
+
+def test_a_tensor_that_is_also_closed_over_is_not_confused_with_its_successor():
+    box = SimpleNamespace(w=kr.ones(3))
+    first = box.w
+    f = kr.jit(lambda: box.w - first)
+    f()
+    first *= 2
+    assert f()[0] == 0
+    box.w = kr.full(3, 7.0)
+    assert f()[0] == 5
+
+
+def test_names_that_are_computed():
+    box = SimpleNamespace(w0=X, w1=X)
+    f = kr.jit(lambda box: sum(getattr(box, f"w{i}") for i in range(2)))
+    f(box)
+    box.w1 = X * 2
+    assert_equal(f(box), X * 3)
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict, list, deque])
+def test_containers_in_objects(kind):
+    held = kind({0: X}) if kind in (dict, UserDict) else kind([X])
+    f, box = kr.jit(lambda box: box.held[0] * 2), SimpleNamespace(held=held)
+    f(box)
+    held[0] = -X
+    assert_equal(f(box), X * -2)
+
+
+def test_a_dict_of_tensors_that_is_closed_over():
+    parameters = {"layer": {"w": X}}
+    f = kr.jit(lambda x: x * parameters["layer"]["w"])
+    f(X)
+    parameters["layer"]["w"] = -X
+    assert_equal(f(X), -X * X)
+
+
+class Stateful:
+    def __init__(self):
+        self.h, self.count, self.outputs = kr.zeros(3), 0, []
+        self.rng, self.ticks = np.random.default_rng(0), itertools.count()
+
+    def rebind(self, x):
+        self.h = self.h + x
+        return self.h
+
+    def in_place(self, x):
+        self.h += x
+        return x * 1
+
+    def counted(self, x):
+        self.count += 1
+        return x * self.count
+
+    def logged(self, x):
+        self.outputs.append(x * 2)
+        return x * len(self.outputs)
+
+    def noisy(self, x):
+        return x + self.rng.random(3, np.float32)
+
+    def ticking(self, x):
+        return x * next(self.ticks)
+
+    def wrapped(self, x):
+        return SimpleNamespace(y=x * 2)
+
+
+@pytest.mark.parametrize("name", ["rebind", "in_place", "counted", "logged", "noisy", "ticking"])
+def test_a_function_that_changes_its_object_does_so_at_every_call(name):
+    ours, eager = Stateful(), Stateful()
+    f = kr.jit(getattr(ours, name))
+    for i in range(6):
+        assert_equal(f(X + i), getattr(eager, name)(X + i))
+        assert_equal([ours.h, *ours.outputs], [eager.h, *eager.outputs])
+        assert ours.count == eager.count
+
+
+def test_an_object_as_the_result():
+    f = kr.jit(Stateful().wrapped)
+    assert [f(X * i).y[0].item() for i in range(5)] == [0, 2, 4, 6, 8]
+
+
+def test_weights_made_by_the_first_call():
+    class Lazy:
+        w = None
+
+        @kr.jit
+        def __call__(self, x):
+            traces.append(1)
+            if self.w is None:
+                self.w = kr.ones(x.shape) * 2
+            return x * self.w
+
+    lazy = Lazy()
+    assert [lazy(X)[2].item() for _ in range(5)] == [6] * 5
+    assert (len(traces), lazy.w.tolist()) == (2, [2, 2, 2])
+
+
+def test_an_object_that_never_changes_is_traced_once():
+    class Busy(Dense):
+        def __call__(self, x):
+            with self.lock:
+                self.log.debug("%s", self.mode)
+                return super().__call__(x) * len(self.words) * vars(self)["me"].gain
+
+    busy = Busy()
+    busy.lock, busy.log, busy.me = threading.Lock(), logging.getLogger("busy"), busy
+    busy.mode, busy.words = enum.Enum("Mode", "A B").A, {str(i): i for i in range(50_000)}
+    f = kr.jit(busy)
+    assert [f(X)[0].item() for _ in range(3)] == [25_000] * 3
+    assert len(traces) == 1
+
+
+def test_an_object_whose_hash_changes():
+    @dataclass(unsafe_hash=True)
+    class Options:
+        n: int
+
+    options, f = Options(0), kr.jit(lambda options: X * options.n)
+    for options.n in [*range(70), 0]:
+        assert f(options)[0] == options.n
+
+
+@dataclass(frozen=True)
+class Frozen:
+    value: object
+
+
+@pytest.mark.parametrize(
+    ("read", "values"),
+    [
+        (lambda v: v.value, [Frozen(1), Frozen(1.0), Frozen(True)]),
+        (lambda v: v.value[0], [Frozen((1,)), Frozen((1.0,))]),
+        (lambda v: 1 / kr.asarray(v.value), [Frozen(0.0), Frozen(-0.0)]),
+        (lambda v: next(iter(v)), [{1: X}, {1.0: X}, {True: X}]),
+        (lambda v: next(iter(v))[0], [{(1,): X}, {(1.0,): X}]),
+        (lambda v: next(iter(v)), [frozenset([1]), frozenset([1.0])]),
+        (lambda v: len(str(v)), [Decimal("1.0"), Decimal("1.00")]),
+        (lambda v: v.start, [range(0), range(2, 2)]),
+        (lambda v: v, [-1, -2]),  # whose hashes are equal
+    ],
+)
+def test_static_values_that_are_equal_but_differ(read, values):
+    def f(value):
+        return kr.asarray(read(value))
+
+    jitted = kr.jit(f)
+    for value in values * 2:
+        assert_equal(jitted(value), f(value))
+
+
+class Foreign:
+    """Hashed by identity, as a torch.Tensor is."""
+
+    def __init__(self, data):
+        self.data = np.float32(data)
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.data, dtype)
+
+    def mean(self):
+        return self.data.mean(axis=0)  # as in pandas
+
+
+def test_another_librarys_array_is_an_input():
+    f = kr.jit(lambda x: traces.append(1) or X * x + kr.asarray(x))
+    x = Foreign([1, 1, 1])
+    f(x)
+    x.data[:] = 2
+    assert f(x).tolist() == [4, 6, 8]
+    assert f(Foreign([0, 1, 2])).tolist() == [0, 3, 8]
+    assert len(traces) == 1
+    assert f(array.array("f", [1, 0, 0])).tolist() == [2, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: X * x.mean(),
+        lambda x: X * np.asarray(x),
+        lambda x: X * (x.data if isinstance(x, Foreign) else 0),
+        lambda x: X * (x.data if hasattr(x, "data") else 0),
+    ],
+)
+def test_another_librarys_array_keeps_its_own_methods(f):
+    jitted, x = kr.jit(f), Foreign([[1, 2, 3], [5, 6, 7]])
+    for _ in range(3):
+        assert_equal(jitted(x), f(x))
+        x.data += 1
+
+
+def test_another_librarys_array_in_an_object():
+    box = SimpleNamespace(w=Foreign([1, 1, 1]))
+    f = kr.jit(lambda x: x * box.w)
+    f(X)
+    box.w.data *= 2
+    assert_equal(f(X), X * 2)
+
+
+def test_other_threads_can_use_a_tensor_while_it_is_traced():
+    box, seen = SimpleNamespace(w=kr.ones(3)), deque()
+
+    def use():
+        seen.append((box.w * 2).tolist())
+
+    @kr.jit
+    def f(x):
+        thread = threading.Thread(target=use)
+        thread.start(), thread.join()
+        return x * box.w
+
+    f(X)
+    box.w += 1
+    assert (f(X).tolist(), seen[-1]) == ([2, 4, 6], [4, 4, 4])

@@ -1,0 +1,173 @@
+"""Dataclasses, and subclasses of dict, list and tuple, as arguments and results."""
+
+import pickle
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+
+X = kr.asarray([1.0, 2.0, 3.0])
+
+
+@dataclass
+class Layer:
+    w: object
+    rate: float = 0.5
+    sizes: list = field(default_factory=lambda: [3])
+
+    def __call__(self, x):
+        return x * self.w * (self.rate if self.rate > 0 else self.sizes[0])
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    layers: tuple
+    name: str = "stack"
+
+    def __post_init__(self):
+        assert len(self.layers) == 2
+
+
+def test_a_dataclass_has_traced_arrays_and_static_numbers():
+    traces = []
+    f = kr.jit(lambda layer: traces.append(1) or layer(X))
+    assert [f(Layer(X * i))[2].item() for i in range(3)] == [0, 4.5, 9]
+    assert len(traces) == 1
+    assert f(Layer(np.ones(3, "f"), -1.0)).tolist() == [3, 6, 9]
+
+
+def test_a_training_step_on_dataclasses():
+    def loss(stack):
+        return kr.sum(stack.layers[1](stack.layers[0](X)))
+
+    @kr.jit
+    def step(stack):
+        return kr.tree_map(lambda p, g: p - g, stack, kr.grad(loss)(stack))
+
+    new = step(Stack((Layer(kr.ones(3)), Layer(kr.ones(3) * 2, 2.0))))
+    assert [layer.w.tolist() for layer in new.layers] == [[-1, -3, -5], [1, 0, -1]]
+    assert (new.name, new.layers[1].rate, new.layers[1].sizes) == ("stack", 2.0, [3])
+
+
+def test_custom_and_stopped_gradients_of_a_dataclass():
+    @kr.custom_grad
+    def total(layer):
+        return kr.sum(layer.w), lambda dy: replace(layer, w=dy * X)
+
+    assert kr.grad(total)(Layer(X)).w.tolist() == [1, 2, 3]
+    assert kr.grad(lambda a: kr.sum(a.w * kr.stop_gradient(a).w))(Layer(X)).w.tolist() == [1, 2, 3]
+
+
+def test_a_dataclass_without_arrays_is_a_leaf_of_tree_map_and_static_in_jit():
+    assert kr.tree_map(lambda layer: layer.rate, [Layer(1), Layer(2, 0.25)]) == [0.5, 0.25]
+    assert kr.tree_map(lambda x, layer: layer.rate, [X], [Layer(X)]) == [0.5]
+    layer, f = Layer(2), kr.jit(lambda layer: layer(X))
+    assert f(layer)[0] == 1
+    layer.w = 4
+    assert f(layer)[0] == 2
+
+
+def test_a_dataclass_that_the_function_changes():
+    @kr.jit
+    def grow(layer):
+        layer.w = layer.w * 2
+        return kr.sum(layer.w)
+
+    layer = Layer(X)
+    assert [grow(layer).item() for _ in range(3)] == [12, 24, 48]
+
+
+def test_a_dataclass_known_by_identity_may_be_read_by_python():
+    @dataclass(eq=False)
+    class Picker:
+        mask: np.ndarray
+        parent: object = None
+
+    picker = Picker(np.array([True, False, True]))
+    picker.parent = picker
+    f = kr.jit(lambda picker, x: x[picker.parent.mask] * len(np.flatnonzero(picker.mask)))
+    assert f(picker, X).tolist() == [2, 6]
+    picker.mask[0] = False
+    assert f(picker, X).tolist() == [3]
+
+
+class Scaled(dict):
+    def __init__(self, scale, **items):
+        super().__init__(items)
+        self.scale = scale
+
+
+class Row(list):
+    pass
+
+
+class Pair(tuple):
+    __slots__ = ()
+
+
+def row(scale):
+    made = Row([X])
+    made.scale = scale
+    return made
+
+
+@pytest.mark.parametrize("make", [lambda scale: Scaled(scale, w=X), row])
+def test_attributes_of_a_subclass(make):
+    def f(held):
+        return kr.asarray(held.scale) * held["w" if isinstance(held, dict) else 0], held
+
+    jitted = kr.jit(f)
+    for scale in (2, 3, 3.0, X, -X, [1, 2, 3], [3, 2, 1], np.float64(0.1)):
+        y, returned = jitted(make(scale))
+        np.testing.assert_array_equal(y, f(make(scale))[0], strict=True)
+        np.testing.assert_array_equal(returned.scale, scale)
+
+
+def test_grad_and_tree_map_carry_attributes_along():
+    held = Scaled(np.arange(3), w=X)
+    gradient = kr.grad(lambda held: kr.sum(held["w"] * held.scale))(held)
+    assert gradient["w"].tolist() == [0, 1, 2]
+    assert kr.tree_map(kr.add, held, gradient).scale is held.scale
+
+
+class Itself(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Mirrored(OrderedDict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+@pytest.mark.parametrize("kind", [Itself, Mirrored])
+def test_items_that_are_also_attributes(kind):
+    gradient = kr.grad(lambda held: kr.sum(held.w * held["w"]))
+    for f in (gradient, kr.jit(gradient)):
+        found = f(kind(w=X))
+        assert (type(found), found.w.tolist(), found["w"].tolist()) == (kind, [2, 4, 6], [2, 4, 6])
+
+
+def test_other_subclasses():
+    f = kr.jit(lambda held: held["missing"] + held["pair"][0])
+    assert f(defaultdict(lambda: 1, pair=Pair([X])))[0] == 2
+    assert f(defaultdict(lambda: 2, pair=Pair([X])))[0] == 3
+
+
+def test_a_graph_of_such_arguments_can_be_pickled():
+    graph = kr.graph.trace(lambda a, b: Layer(a(b["w"]) * b.scale), Layer(X), Scaled(X, w=X))
+    restored = pickle.loads(pickle.dumps(graph))
+    assert restored(Layer(-X), Scaled(X * 2, w=X)).w.tolist() == [-1, -8, -27]
+
+
+def test_a_graph_pickled_in_form_1_takes_the_arguments_that_it_took():
+    restore, (_, state) = kr.graph.trace(kr.negative, X).__reduce__()
+    leaf = None, None, None
+    arguments = tuple, None, ((OrderedDict, ("w",), (leaf,)), (Layer, Layer(2), None))
+    graph = restore(1, {**state, "nesting": (arguments, leaf)})
+    assert graph(OrderedDict(w=X), Layer(2)).tolist() == [-1, -2, -3]
