@@ -1,5 +1,6 @@
 """Ordinary files go in, and no command writes over a file that it reads."""
 
+import gzip
 import json
 import os
 import shutil
@@ -150,6 +151,35 @@ def test_an_earlier_result_is_replaced(kernelry, files, model):
     assert kernelry("run", model, "--input", "x.npy", "--output", "web/y.npz").status == 0
     with np.load("web/y.npz") as saved:
         assert saved["y"][0, 0, 0].tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run web --input x.npy --output web/model.json.gz",
+        "run web --input x.npy --output web/group1-shard1of1.bin.gz",
+        "convert web web",
+    ],
+)
+def test_a_gzipped_model_is_not_written_either(kernelry, files, command):
+    for file in list(Path("web").iterdir()):
+        Path(f"{file}.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    before = files()
+    done = kernelry(*command.split())
+    assert (done.status, "Name another" in done.err, files()) == (1, True, before)
+
+
+def test_a_full_disk_leaves_the_earlier_result(kernelry, files, monkeypatch):
+    def fail(member, array):
+        member.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    Path("y.npz").write_text("old")
+    before = files()
+    monkeypatch.setattr(np.lib.format, "write_array", fail)
+    done = kernelry("run", "m.onnx", "--input", "x.npy", "--output", "y.npz")
+    assert (done.status, "No space left" in done.err, files()) == (1, True, before)
 
 
 def test_convert_keeps_the_shards_of_its_source(kernelry, files):

@@ -8,6 +8,7 @@ import kernelry as kr
 from kernelry.cli.model_inputs import read_shapes
 from kernelry.cli.sources import model_file, weight_files
 from kernelry.engine.errors import ArgumentError
+from kernelry.formats.tfjs.compression import json_text, stored_as
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     model, target = kr.load(options.source), options.folder / "model.json"
-    if target.exists():
-        _check_replaceable(target, model, model_file(options.source))
+    if stored_as(target).exists():
+        _check_replaceable(stored_as(target), model, model_file(options.source))
     model.save(options.folder, read_shapes(model, options.shape), quantize=options.quantize)
     print(f"Wrote {target}")
     return 0
@@ -40,9 +41,9 @@ def _check_replaceable(target: Path, model: kr.Model, source: Path) -> None:
     """Saving replaces `target`, and removes its shards unless a JSON file beside it names them."""
     if target.samefile(source):
         raise ArgumentError(f"{str(target)!r} is the source. Name another folder.")
-    if source.suffix == ".json" and source.parent.samefile(target.parent):
+    if source.name.endswith((".json", ".json.gz")) and source.parent.samefile(target.parent):
         return
-    text = target.read_bytes()
+    text = json_text(target.read_bytes())
     for file in map(Path.resolve, weight_files(model, source)):
         if target.parent.samefile(file.parent) and os.fsencode(f'"{file.name}"') in text:
             raise ArgumentError(

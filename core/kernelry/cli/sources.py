@@ -8,6 +8,7 @@ from typing import Any
 
 import kernelry as kr
 from kernelry.cli.model_inputs import split_input
+from kernelry.formats.tfjs.compression import stored_as
 
 Sources = Iterator[tuple[str, Path]]
 
@@ -25,7 +26,7 @@ def sources_of_run(model: kr.Model, options: argparse.Namespace) -> Sources:
 
 
 def model_file(source: Path) -> Path:
-    return source / "model.json" if source.is_dir() else source
+    return stored_as(source / "model.json") if source.is_dir() else source
 
 
 def weight_files(model: kr.Model, file: Path) -> list[Path]:
@@ -36,7 +37,7 @@ def weight_files(model: kr.Model, file: Path) -> list[Path]:
     if source is not None and source.format == "tfjs":
         manifest = json.loads(source.document)["weightsManifest"]
         paths = [PureWindowsPath(path) for group in manifest for path in group["paths"]]
-        return [file.parent.joinpath(*path.parts) for path in paths]
+        return [stored_as(file.parent.joinpath(*path.parts)) for path in paths]
     from kernelry.formats.onnx.messages import parse_model
 
     with file.open("rb") as stream:
