@@ -8,6 +8,7 @@ import pytest
 
 from fresh_process import output_of
 from onnx_models import parsed
+from requirements import require_backend
 
 # Linux's PR_SET_MDWE, which cannot be undone, so each test has a process of its own.
 LOCK = "assert ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0"
@@ -86,3 +87,14 @@ except kr.BackendError as error:
 """
     printed = output_of(START + code)
     assert printed.startswith(chosen) and "make memory executable" in printed
+
+
+def test_gpu_computes_or_gives_way():
+    require_backend("gpu")
+    code = """
+lock()
+warnings.simplefilter("ignore")
+kr.set_backend(["gpu", "cpu"])
+print(kr.matmul(x, x).numpy()[0, 0])
+"""
+    assert output_of(START + code) == "99.0"
