@@ -57,6 +57,12 @@ def test_a_tiff_may_say_that_zero_is_white(read, dtype, white):
     assert_allclose(read(), 1 - pixels / white, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "i2", "i4"])
+def test_bytes_that_are_stored_in_a_wider_type(read, dtype):
+    write_tiff(np.array([[0, 51, 255]], dtype))
+    assert_allclose(read(), [0, 0.2, 1], rtol=1e-6)
+
+
 def test_a_tiff_of_12_bits(read):
     write_tiff(np.uint8([[0xFF, 0xF3, 0x33, 0]]), {256: 2, 258: 12})
     assert_allclose(read(), [1, 0x333 / 0xFFF], rtol=1e-6)
@@ -90,7 +96,8 @@ def test_a_16_bit_png_with_a_transparent_grey(read):
         (np.float32(RAMP - 0.5), "from -0.5 to 0.5"),
         (np.float32([[0.5, np.nan]]), "nan"),
         (RAMP, "float64"),
-        *(((RAMP * 99).astype(dtype), "signed or 32-bit") for dtype in ("i1", "i2", "i4", "u4")),
+        ((RAMP * 99).astype("i1"), "signed or 32-bit"),
+        *(((RAMP * 999).astype(dtype), "signed or 32-bit") for dtype in ("i2", "i4", "u4")),
     ],
 )
 def test_pixels_with_no_known_white_are_refused(read, pixels, words):

@@ -99,10 +99,12 @@ def _black_and_white(file: Any) -> tuple[int, int] | None:
     tags = getattr(file, "tag_v2", {})
     signed = _SIGNED in tags.get(_SAMPLE_FORMAT, ())
     if file.mode == "F":
-        white = 1
+        white = 255 if _holds_bytes(file) else 1
     # For some formats Pillow calls 16 bits "I".
     elif file.mode.startswith("I;16") or (file.mode == "I" and file.format in ("PNG", "PPM")):
         white = 2 ** tags.get(_BITS, (16,))[0] - 1
+    elif file.mode == "I" and _holds_bytes(file):
+        white = 255
     elif file.mode == "I" or signed:
         raise ValueError(
             "its pixels are signed or 32-bit integers, which do not say what is black and white. "
@@ -111,6 +113,12 @@ def _black_and_white(file: Any) -> tuple[int, int] | None:
     else:
         return None
     return (white, 0) if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else (0, white)
+
+
+def _holds_bytes(file: Any) -> bool:
+    """Whether it is an 8-bit picture that was only stored in a wider type."""
+    pixels = np.asarray(file)
+    return bool(pixels.min() >= 0 and 1 < pixels.max() <= 255 and not (pixels % 1).any())
 
 
 def _from_bytes(image: "Image", mode: str, size: tuple[int, int]) -> Array:
