@@ -52,7 +52,7 @@ def test_layers_match_float64(target, name, rng):
 @pytest.mark.parametrize("target", NATIVE_TARGETS)
 def test_conformance(target):
     with kr.flags.override(cpu_target=target):
-        report = check_backend("cpu")
+        report = check_backend("cpu", kr.list_kernels("cpu"))
     assert report, report
 
 

@@ -1,5 +1,6 @@
 """Real models on devices with few kernels."""
 
+import gc
 import runpy
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def test_under_30_lines_run_resnet18_in_batch_matmul(resnet18):
 
 def test_an_awkward_device_runs_resnet18(resnet18):
     path, images, expected = resnet18
+    gc.collect()  # or earlier tests' tensors may go while this one counts
     device, before = awkward_device.register(), kr.memory()
     model = kr.load(path, backend="awkward")
     for rows in (slice(0, 1), slice(1, 2), slice(0, 2)):
