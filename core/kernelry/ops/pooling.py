@@ -17,7 +17,8 @@ from kernelry.engine.tensor import Tensor
 from kernelry.ops import windows
 from kernelry.ops.arguments import require_canonical
 from kernelry.ops.gating import where_greater
-from kernelry.ops.promotion import shared_dtype
+from kernelry.ops.promotion import cast, shared_dtype
+from kernelry.ops.reduction import widened
 from kernelry.ops.sample_data import Rng, values, with_one
 from kernelry.ops.window_gradients import pool_cells, spread
 
@@ -68,7 +69,8 @@ def _avg_pool_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> In
         return {}
     shape = inputs["x"].shape
     counts = np.outer(*(_real_cells(i, shape[1 + i], dy.shape[1 + i], attrs) for i in (0, 1)))
-    dx = dy * as_tensor("AvgPool", 1 / counts[..., None], dy.dtype)
+    wide = widened(dy)  # a count may be beyond float16
+    dx = cast(wide / as_tensor("AvgPool", counts[..., None], wide.dtype), dy.dtype)
     for axis in (1, 2):
         dx = spread([dx] * attrs["window"][axis - 1], axis, shape[axis], attrs)
     return {"x": dx}
