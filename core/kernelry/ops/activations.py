@@ -22,13 +22,19 @@ from kernelry.ops.gating import where_greater
 from kernelry.ops.promotion import promote
 from kernelry.ops.reduction import sum_to
 
+
+def _times_slope(dy: Tensor, slope: Tensor) -> Tensor:
+    """0 where the slope has vanished, even for the infinite `dy` that a gate's `x * f(x)` sends."""
+    return where_greater(slope, 0, dy, 0) * slope
+
+
 # The gradient before an activation from the one after it, where the output is enough to tell.
 # The slope at relu's and relu6's kinks is 0, as in TensorFlow and PyTorch.
 GRADIENTS_FROM_OUTPUT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda dy, y: where_greater(y, 0, dy, 0),
     "relu6": lambda dy, y: where_greater(y, 0, where_greater(6, y, dy, 0), 0),
     "elu": lambda dy, y: where_greater(y, 0, dy, dy * (y + 1)),
-    "sigmoid": lambda dy, y: dy * (y * (1 - y)),
+    "sigmoid": lambda dy, y: _times_slope(dy, y * (1 - y)),
 }
 
 
@@ -129,7 +135,7 @@ erf = unary(
     "Erf",
     FLOATING,
     "The error function.",
-    lambda dy, x, y: dy * exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+    lambda dy, x, y: _times_slope(dy, exp(-(x * x))) * (2 / math.sqrt(math.pi)),
 )
 
 
