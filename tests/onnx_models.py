@@ -16,7 +16,7 @@ def parsed(text, opset=17, ir_version=8, **weights):
         f'<ir_version: {ir_version}, opset_import: ["": {opset}{local}]> graph {text}'
     )
     model.graph.initializer.extend(
-        numpy_helper.from_array(_array(value), name) for name, value in weights.items()
+        numpy_helper.from_array(as_operand(value), name) for name, value in weights.items()
     )
     return model.SerializeToString()
 
@@ -24,7 +24,7 @@ def parsed(text, opset=17, ir_version=8, **weights):
 def one_node(op, *operands, opset=17, fed=1, outputs=1, domain="", **attrs):
     """The bytes of a model, and its feeds: the first `fed` operands. The rest are initializers."""
     names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
-    arrays = {name: _array(x) for name, x in zip(names, operands, strict=True) if name}
+    arrays = {name: as_operand(x) for name, x in zip(names, operands, strict=True) if name}
     feeds = {name: arrays.pop(name) for name in names[:fed] if name}
     results = [f"y{i}" for i in range(outputs)]
     graph = helper.make_graph(
@@ -42,13 +42,17 @@ def one_node(op, *operands, opset=17, fed=1, outputs=1, domain="", **attrs):
     return model.SerializeToString(), feeds
 
 
-def onnx_runtime(data, feeds):
+def runtime_session(data):
     import onnxruntime  # not above, since the newest Python may not have it yet
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(data, options).run(None, feeds)
+    return onnxruntime.InferenceSession(data, options)
+
+
+def onnx_runtime(data, feeds):
+    return runtime_session(data).run(None, feeds)
 
 
 def floats(*shape):
@@ -68,7 +72,7 @@ def assert_matches(op, *operands, **settings):
                 np.testing.assert_array_equal(got, want, err_msg=context, strict=True)
 
 
-def _array(value):
+def as_operand(value):
     array = np.asarray(value)
     python_floats = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
     return array.astype(np.float32) if python_floats else array

@@ -5,18 +5,22 @@ import math
 import numpy as np
 
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.activations import scaled_elu, softplus, softsign
 from kernelry.formats.onnx.importers.operands import wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.graph.tracing import constant_storage
 from kernelry.ops import activations
 from kernelry.ops.creation import astype
-from kernelry.ops.elementwise import abs, clip, exp, expm1, log1p, tanh, where
+from kernelry.ops.elementwise import clip, expm1, tanh, where
+from kernelry.ops.gating import where_greater
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 imports("Relu")(activations.relu)
 imports("Sigmoid")(activations.sigmoid)
 imports("Tanh")(tanh)
+imports("Softplus")(softplus)
+imports("Softsign")(softsign)
 
 
 @imports("PRelu", since=7)
@@ -31,19 +35,20 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @imports("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return activations.elu(x) if alpha == 1 else where(x < 0, expm1(x) * alpha, x)
+    return scaled_elu(x, alpha)
 
 
 @imports("Selu", since=6)
 def selu(
     x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
 ) -> Tensor:
-    return elu(x, alpha=alpha) * gamma
+    return scaled_elu(x, alpha, gamma)
 
 
 @imports("Celu")
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return where(x < 0, expm1(x / alpha) * alpha, x)
+    below = where_greater(x, 0, 0, x)  # or expm1 could overflow, and make the gradient NaN
+    return activations.relu(x) + expm1(below / alpha) * alpha
 
 
 @imports("ThresholdedRelu")
@@ -66,19 +71,9 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return x * activations.sigmoid(x if alpha == 1 else x * alpha)
 
 
-@imports("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    return activations.relu(x) + log1p(exp(-abs(x)))  # so that exp cannot overflow
-
-
-@imports("Softsign")
-def softsign(x: Tensor) -> Tensor:
-    return x / (abs(x) + 1)
-
-
 @imports("Mish")
 def mish(x: Tensor) -> Tensor:
-    return x * tanh(softplus(x))
+    return x * tanh(softplus(clip(x, max=40)))  # flat by then; at inf its gradient would be NaN
 
 
 @imports("Gelu", only={"approximate": ("none", "tanh")})
@@ -87,13 +82,16 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     if approximate == "none":
         return astype(activations.gelu(y), x.dtype)
     # (1 + tanh(z)) / 2 is sigmoid(2 z), which keeps its digits for negative z.
-    doubled = y * (y * y * 0.044715 + 1) * math.sqrt(8 / math.pi)
+    # Far out it is flat without the cubic term, whose overflow would make the gradient NaN.
+    near, slope = where_greater(y * y, 1e4, 0, y), math.sqrt(8 / math.pi)
+    doubled = y * (near * near * (0.044715 * slope) + slope)
     return astype(y * activations.sigmoid(doubled), x.dtype)
 
 
 @imports("Shrink")
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    return astype(where(x < -lambd, x + bias, where(x > lambd, x - bias, 0)), x.dtype)
+    y = x if x.dtype.kind == "f" else wide(x)
+    return astype(where(y < -lambd, y + bias, where(y > lambd, y - bias, 0)), x.dtype)
 
 
 @imports("Clip")

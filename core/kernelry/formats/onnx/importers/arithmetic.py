@@ -72,7 +72,10 @@ for _op, _function in _VARIADIC.items():
 
 @imports("Mean")
 def mean(first: Tensor, *rest: Tensor) -> Tensor:
-    return _combine(elementwise.add, first, *rest) / (1 + len(rest))
+    """Each term is first divided by a power of two, which is exact, so that no sum overflows."""
+    share = 0.5 ** len(rest).bit_length()
+    total = _combine(elementwise.add, *(wide(x) * share for x in (first, *rest)))
+    return astype(total / ((1 + len(rest)) * share), first.dtype)
 
 
 @imports("BitShift", only={"direction": ("LEFT", "RIGHT")})
@@ -84,7 +87,9 @@ def bit_shift(x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     """With the sign of `b`, or with `fmod` that of `a`."""
     if fmod and a.dtype.kind == "f":
-        return rounding.copysign(abs(a) % abs(b), a)
+        # Not by abs, whose slope at 0 is 0: that of the result is 1 there, and at each multiple.
+        sign = rounding.copysign(1, a)
+        return (a * sign) % abs(b) * sign
     rest = a % b
     return where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest) if fmod else rest
 

@@ -17,6 +17,7 @@ from kernelry.formats.onnx.importers.windows import (
     as_image,
     from_nhwc,
     geometry_of,
+    require_one_padding,
     to_nhwc,
     window_axes,
 )
@@ -120,6 +121,8 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Tensor:
     rank = x.ndim - 2
+    if not output_shape:  # which overrides pads
+        require_one_padding(auto_pad, pads)
     axes = window_axes(x.shape, _window(w, kernel_shape), strides, dilations, pads, "NOTSET")
     if x.shape[1] != len(w):
         raise ModelError(f"x {x.shape} has {x.shape[1]} channels, but w {w.shape} needs {len(w)}.")

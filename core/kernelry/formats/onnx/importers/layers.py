@@ -8,7 +8,7 @@ from kernelry.engine.dtypes import bool_, float16
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import wide
-from kernelry.formats.onnx.importers.reduction import shifted_log_sum_exp
+from kernelry.formats.onnx.importers.reduction import held_maximum, shifted_log_sum_exp
 from kernelry.formats.onnx.registry import imports
 from kernelry.linalg import det
 from kernelry.ops import reduction
@@ -65,8 +65,9 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     """Slower than kr.nn's, but a result near 0 keeps its digits."""
-    top, rest = shifted_log_sum_exp(wide(x), axis)
-    return astype(wide(x) - top - rest, x.dtype)
+    y = wide(x)
+    y = y - held_maximum(y, axis)
+    return astype(y - shifted_log_sum_exp(y, axis), x.dtype)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

@@ -17,6 +17,10 @@ _BLOCK_ORDERS = {"mode": ("DCR", "CRD")}
 @imports("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     lengths = [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(ints(shape))]
+    if -1 in lengths and 0 in lengths and not allowzero:
+        # An empty batch fits any length. Take the one that a batch of 1 would get.
+        have, taken = (math.prod(n for n in each if n > 0) for each in (x.shape, lengths))
+        lengths[lengths.index(-1)] = have // taken
     return manipulation.reshape(x, lengths)
 
 

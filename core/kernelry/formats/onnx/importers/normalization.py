@@ -5,12 +5,13 @@ import math
 from kernelry.engine.dtypes import float32
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
-from kernelry.formats.onnx.importers.operands import per_channel, wide
+from kernelry.formats.onnx.importers.norms import normalized, root_mean_square
+from kernelry.formats.onnx.importers.operands import Ints, per_channel, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
-from kernelry.ops.arguments import normalize_axis
+from kernelry.ops.arguments import normalize_axes, normalize_axis
 from kernelry.ops.creation import astype
-from kernelry.ops.elementwise import abs, sqrt, where
+from kernelry.ops.elementwise import sqrt
 from kernelry.ops.manipulation import pad_along, reshape
 from kernelry.ops.normalization import batch_norm, layer_norm
 
@@ -18,7 +19,7 @@ from kernelry.ops.normalization import batch_norm, layer_norm
 _STASH = {"stash_type": (1,)}
 
 
-@imports("BatchNormalization", since=7, only={"spatial": (1,)})
+@imports("BatchNormalization", since=7, only={"spatial": (0, 1)})
 def batch_normalization(
     x: Tensor,
     scale: Tensor,
@@ -30,8 +31,11 @@ def batch_normalization(
     momentum: float = 0.9,  # acts in training only
     spatial: int = 1,
 ) -> Tensor:
-    y = batch_norm(x, mean, variance, offset, scale, epsilon=epsilon, axis=min(1, x.ndim - 1))
-    return astype(y, x.dtype)
+    """Without `spatial`, the parameters may have an entry for each activation of a sample."""
+    given, sample = [mean, variance, offset, scale], x.shape[1:]
+    if not spatial:
+        given = [reshape(p, sample) if p.size == math.prod(sample) else p for p in given]
+    return astype(batch_norm(x, *given, epsilon=epsilon, axis=min(1, x.ndim - 1)), x.dtype)
 
 
 @imports("BatchNormalization", since=14, max_outputs=3)
@@ -127,9 +131,17 @@ def group_normalization(
 
 @imports("LpNormalization", only={"p": (1, 2)})
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    y = wide(x)
-    total = reduction.sum(abs(y) if p == 1 else y * y, axis=axis, keepdims=True)
-    return astype(y / where(total == 0, math.inf, total if p == 1 else sqrt(total)), x.dtype)
+    return astype(normalized(wide(x), p, axis=axis), x.dtype)
+
+
+@imports("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(
+    x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    """Not by the standard's function, whose `mean(x * x) - mean(x) ** 2` cancels far from 0."""
+    chosen = normalize_axes("MeanVarianceNormalization", axes or range(x.ndim), x.ndim)
+    centered = wide(x) - reduction.mean(wide(x), axis=chosen, keepdims=True)
+    return astype(centered / (root_mean_square(centered, axis=chosen) + epsilon), x.dtype)
 
 
 @imports("LRN")

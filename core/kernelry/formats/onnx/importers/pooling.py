@@ -8,6 +8,7 @@ import numpy as np
 
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.norms import norm
 from kernelry.formats.onnx.importers.operands import Ints, wide
 from kernelry.formats.onnx.importers.windows import (
     AUTO_PAD,
@@ -19,10 +20,10 @@ from kernelry.formats.onnx.importers.windows import (
 )
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
-from kernelry.ops.creation import astype
-from kernelry.ops.elementwise import abs
+from kernelry.ops.arrangement import moveaxis
+from kernelry.ops.creation import asarray, astype
 from kernelry.ops.indexing import take
-from kernelry.ops.manipulation import pad, reshape
+from kernelry.ops.manipulation import pad, pad_along, reshape
 from kernelry.ops.pooling import avg_pool, max_pool
 
 
@@ -42,12 +43,12 @@ def _window(
 def _pool(
     function: Callable[..., Tensor], x: Tensor, axes: list[Axis], ceil: int, count_padding: int = 0
 ) -> Tensor:
-    if len(axes) > 2:  # a maximum or a mean over a box can be taken one axis at a time
+    if len(axes) > 2:  # a maximum over a box can be taken one axis at a time
         (batch, channels, depth), rest = x.shape[:3], x.shape[3:]
         lines = reshape(x, (batch, channels, depth, math.prod(rest)))
-        y = _pool(function, lines, [axes[0], Axis(lines.shape[3])], ceil, count_padding)
+        y = _pool(function, lines, [axes[0], Axis(lines.shape[3])], ceil)
         planes = reshape(y, (batch, channels * y.shape[2], *rest))
-        planes = _pool(function, planes, axes[1:], ceil, count_padding)
+        planes = _pool(function, planes, axes[1:], ceil)
         return reshape(planes, y.shape[:3] + planes.shape[2:])
     images, geometry = to_nhwc(x), geometry_of(axes)
     padding = geometry.pop("padding")
@@ -104,13 +105,44 @@ def average_pool(x: Tensor, *, count_include_pad: int = 0, **attrs: Any) -> Tens
             "a dilated window overhangs the padding, and onnx and ONNX Runtime disagree on whether "
             "count_include_pad counts those cells. Clear it or ceil_mode, and pad explicitly."
         )
+    if len(axes) > 2:
+        return _box_means(x, axes, ceil, count_include_pad)
     return _pool(avg_pool, x, axes, ceil, count_include_pad)
+
+
+def _box_means(x: Tensor, axes: list[Axis], ceil: int, count_padding: int) -> Tensor:
+    """Sums one axis at a time, and one division: a mean of rounded means would not be exact."""
+    y, counts = wide(x), np.ones(())
+    for place, axis in enumerate(axes, 2):
+        y = reduction.sum(_written_out(y, place, axis, ceil), axis=place)
+        before, after = axis.padding if count_padding else (0, 0)
+        cells = axis.cells(ceil)
+        counted = ((cells >= -before) & (cells < axis.length + after)).sum(axis=0)
+        counts = counts[..., None] * counted
+    if not counts.all():
+        raise ModelError(f"a window over x {x.shape} holds only padding. Use smaller pads.")
+    return astype(y / asarray(counts, y.dtype), x.dtype)
+
+
+def _written_out(x: Tensor, place: int, axis: Axis, ceil: int) -> Tensor:
+    """Axis `place` becomes two, [window, outputs]. The padding is zero."""
+    cells = axis.cells(ceil)
+    if not cells.size:
+        raise ModelError(
+            f"a window of {axis.window} cells does not fit an axis of {axis.length}. "
+            "Use a smaller kernel_shape, or more padding."
+        )
+    cells = np.where((cells >= 0) & (cells < axis.length), cells, axis.length)
+    return take(pad_along(x, place, 0, 1), cells, axis=place)
 
 
 @imports("LpPool", since=2, like=_window, only=AUTO_PAD)
 def lp_pool(x: Tensor, *, p: int = 2, **attrs: Any) -> Tensor:
-    def total(images: Tensor, window: Ints, padding: Any, **geometry: Any) -> Tensor:
-        padded = pad(images, [(0, 0), *padding, (0, 0)])
-        return avg_pool(padded, window, **geometry) * math.prod(window)
-
-    return astype(_pool(total, abs(wide(x)) ** p, *_window(x, **attrs)) ** (1 / p), x.dtype)
+    """The windows are written out, since each needs its own unit for its powers to stay finite."""
+    (axes, ceil), rank = _window(x, **attrs), x.ndim - 2
+    y = moveaxis(wide(x), (0, 1), (-2, -1))  # so that whole rows are gathered and summed
+    for place in reversed(range(rank)):
+        y = _written_out(y, place, axes[place - rank], ceil)
+    y = moveaxis(y, tuple(range(0, 2 * rank, 2)), tuple(range(rank)))
+    y = norm(y, p, axis=range(rank), keepdims=False)
+    return astype(moveaxis(y, (-2, -1), (0, 1)), x.dtype)

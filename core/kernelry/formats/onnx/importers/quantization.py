@@ -10,11 +10,12 @@ from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.convolution import conv
 from kernelry.formats.onnx.importers.operands import per_channel, wide
+from kernelry.formats.onnx.importers.windows import AUTO_PAD
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.tensors import DTYPES
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
-from kernelry.ops.creation import astype
+from kernelry.ops.creation import astype, zeros
 from kernelry.ops.elementwise import clip, maximum, minimum, where
 from kernelry.ops.indexing import take
 from kernelry.ops.manipulation import reshape
@@ -83,7 +84,8 @@ def dequantize(
 
 @imports("DynamicQuantizeLinear", max_outputs=3)
 def quantize_dynamically(x: Tensor) -> list[Tensor]:
-    low, high = minimum(reduction.min(x), 0), maximum(reduction.max(x), 0)
+    seen = x if x.size else zeros(1, dtype=x.dtype)
+    low, high = minimum(reduction.min(seen), 0), maximum(reduction.max(seen), 0)
     scale = where(high == low, 1, (high - low) / 255)
     zero = _saturated(-low / scale, None, uint8)
     return [_saturated(x / scale, zero, uint8), scale, zero]
@@ -140,7 +142,7 @@ def quantized_matmul(
     return _saturated(sums * factor, _by_row(y_zero), y_zero.dtype)
 
 
-@imports("ConvInteger", like=conv)
+@imports("ConvInteger", like=conv, only=AUTO_PAD)
 def conv_integer(
     x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attrs: Any
 ) -> Tensor:
@@ -149,7 +151,7 @@ def conv_integer(
     return astype(conv(_centered(x, x_zero, exact), _centered(w, w_zero, exact), **attrs), int32)
 
 
-@imports("QLinearConv", like=conv)
+@imports("QLinearConv", like=conv, only=AUTO_PAD)
 def quantized_conv(
     x: Tensor,
     x_scale: Tensor,

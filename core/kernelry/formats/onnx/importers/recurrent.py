@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.activations import softplus, softsign
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers import activations as known
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import elementwise
 from kernelry.ops.activations import relu, sigmoid
 from kernelry.ops.arrangement import moveaxis, stack
-from kernelry.ops.creation import zeros
+from kernelry.ops.creation import arange, zeros
 from kernelry.ops.elementwise import tanh, where
 from kernelry.ops.matmul import fused_matmul
 
@@ -40,8 +41,8 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "scaledtanh": _scaled_tanh,
     "hardsigmoid": known.hard_sigmoid,
     "elu": known.elu,
-    "softsign": known.softsign,
-    "softplus": known.softplus,
+    "softsign": softsign,
+    "softplus": softplus,
 }
 _LAYOUTS = {"direction": ("forward", "reverse", "bidirectional"), "layout": (0, 1)}
 
@@ -93,6 +94,8 @@ def _unroll(
     functions = _functions(activations or [*defaults] * 2, activation_alpha, activation_beta)
     x, runs = moveaxis(x, layout, 0), []
     count_steps(len(x))
+    if lengths is not None:  # a NaN in the padding is dropped below, but would reach the gradient
+        x = where(arange(len(x))[:, None, None] < lengths[:, None], x, 0)
 
     def clipped(y: Tensor) -> Tensor:
         return y if clip is None else elementwise.clip(y, -clip, clip)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.tensor import Tensor
+from kernelry.formats.onnx.importers.norms import norm
 from kernelry.formats.onnx.importers.operands import Ints, ints, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
@@ -15,7 +16,7 @@ from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.arrangement import flip
 from kernelry.ops.creation import astype, full
 from kernelry.ops.cumulative import cumulative_prod, cumulative_sum
-from kernelry.ops.elementwise import abs, clip, exp, floor, log, log1p, minimum, sqrt, square
+from kernelry.ops.elementwise import abs, clip, exp, floor, log, log1p, minimum, square
 from kernelry.ops.manipulation import along
 from kernelry.ops.stop_gradient import held_constant
 
@@ -34,20 +35,26 @@ def _extreme(function: Reducer, sign: int, x: Tensor, **how: Any) -> Tensor:
     return full(reduction.sum(x, **how).shape, neutral, dtype=x.dtype)
 
 
-def shifted_log_sum_exp(x: Tensor, axis: Any) -> tuple[Tensor, Tensor]:
-    """Two terms that sum to `log(sum(exp(x)))`: the maximum, and the rest with all its digits."""
-    most = float(np.finfo(x.dtype).max)
-    top = clip(held_constant(_extreme(reduction.max, 1, x, axis=axis, keepdims=True)), -most, most)
-    powers = exp(x - top)
+def held_maximum(x: Tensor, axis: Any) -> Tensor:
+    """A shift that keeps exp from overflowing. Any would do, so no gradient passes through it."""
+    return held_constant(_extreme(reduction.max, 1, x, axis=axis, keepdims=True))
+
+
+def shifted_log_sum_exp(shifted: Tensor, axis: Any) -> Tensor:
+    """`log(sum(exp(shifted)))` with all its digits, where the largest of `shifted` is 0."""
+    powers = exp(shifted)
     # Each largest element adds exactly 1, which would swallow small terms if summed with them.
     largest = minimum(floor(held_constant(powers)), 1)
     small = reduction.sum(powers - largest, axis=axis, keepdims=True)
-    return top, log1p(small + (reduction.sum(largest, axis=axis, keepdims=True) - 1))
+    return log1p(small + (reduction.sum(largest, axis=axis, keepdims=True) - 1))
 
 
 def _log_sum_exp(x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
-    top, rest = shifted_log_sum_exp(wide(x), axis)
-    return top + rest if keepdims else reduction.sum(top + rest, axis=axis)
+    y = wide(x)
+    most = float(np.finfo(y.dtype).max)
+    top = clip(held_maximum(y, axis), -most, most)
+    y = top + shifted_log_sum_exp(y - top, axis)
+    return y if keepdims else reduction.sum(y, axis=axis)
 
 
 _REDUCERS: dict[str, Reducer] = {
@@ -57,7 +64,7 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceMax": partial(_extreme, reduction.max, 1),
     "ReduceMin": partial(_extreme, reduction.min, -1),
     "ReduceL1": lambda x, **how: reduction.sum(abs(x), **how),
-    "ReduceL2": lambda x, **how: sqrt(reduction.sum(square(wide(x)), **how)),
+    "ReduceL2": lambda x, **how: norm(wide(x), 2, **how),
     "ReduceSumSquare": lambda x, **how: reduction.sum(square(x), **how),
     "ReduceLogSum": lambda x, **how: log(reduction.sum(wide(x), **how)),
     "ReduceLogSumExp": _log_sum_exp,
@@ -94,11 +101,7 @@ imports("GlobalMaxPool")(partial(_global_pool, reduction.max))
 
 @imports("GlobalLpPool", since=2)
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    magnitudes = abs(wide(x))
-    # In units of the largest, so that the powers neither overflow nor vanish.
-    limits = np.finfo(magnitudes.dtype)
-    unit = clip(_global_pool(_REDUCERS["ReduceMax"], magnitudes), limits.tiny, limits.max)
-    return astype(_global_pool(reduction.sum, (magnitudes / unit) ** p) ** (1 / p) * unit, x.dtype)
+    return astype(norm(wide(x), p, axis=range(2, x.ndim)), x.dtype)
 
 
 def _running(
@@ -106,8 +109,10 @@ def _running(
 ) -> Tensor:
     chosen = normalize_axis("axis", axis.numpy().item(), x.ndim)
     y = flip(x, axis=chosen) if reverse else x
-    y = function(y, axis=chosen, include_initial=bool(exclusive))
-    y = along(y, chosen, slice(-1)) if exclusive else y
+    if exclusive and x.shape[chosen]:  # the last is in no result, so nor may it be in a gradient
+        y = function(along(y, chosen, slice(-1)), axis=chosen, include_initial=True)
+    else:
+        y = function(y, axis=chosen)
     return astype(flip(y, axis=chosen) if reverse else y, x.dtype)
 
 

@@ -44,10 +44,18 @@ _CHOICES = {
 _EARLY_MODES = {"mode": ("nearest", "linear")}
 
 
-def cubic_weight(distance: Any, a: float) -> Any:
-    """Keys' kernel, of an array or a Tensor of distances."""
-    near, far = distance.clip(0, 1), distance.clip(1, 2)
-    return ((a + 2) * near - (a + 3)) * near * near + 1 + a * (((far - 5) * far + 8) * far - 4)
+def cubic_near(distance: Any, a: float) -> Any:
+    """Keys' kernel for distances from 0 to 1, in an array or a Tensor."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: Any, a: float) -> Any:
+    """The same from 1 to 2."""
+    return a * (distance - 1) * (distance - 2) * (distance - 2)
+
+
+def _cubic_weight(distance: Array, a: float) -> Any:
+    return cubic_near(distance.clip(0, 1), a) + cubic_far(distance.clip(1, 2), a)
 
 
 def _sources(mode: str, length: int, count: int, scale: float, roi: Array) -> Array:
@@ -97,11 +105,22 @@ class _Axis:
         at, reach = self.sources(length, count), _reach(cubic, stretch)
         indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
         distance = np.abs(indices - at.astype(np.float64)) / stretch
-        weights = np.maximum(1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
+        weights = np.maximum(1 - distance, 0) if cubic is None else _cubic_weight(distance, cubic)
         inside = np.clip(indices, 0, length - 1)
         weights = weights * (inside == indices) if exclude_outside else weights
         total = weights.sum(axis=0)
-        return inside, weights / np.where(total == 0, 1, total)
+        return _without_idle_taps(inside, weights / np.where(total == 0, 1, total))
+
+
+def _without_idle_taps(indices: Array, weights: Array) -> tuple[Array, Array]:
+    """Taps of weight 0 share the work of the heaviest, since 0 times an infinite pixel is NaN."""
+    idle = weights == 0
+    if not idle.any():
+        return indices, weights
+    heaviest = weights.argmax(axis=0)[None]
+    index, weight = (np.take_along_axis(each, heaviest, axis=0) for each in (indices, weights))
+    np.put_along_axis(idle, heaviest, True, axis=0)
+    return np.where(idle, index, indices), np.where(idle, weight / idle.sum(axis=0), weights)
 
 
 def _reach(cubic: float | None, stretch: float) -> int:
@@ -171,6 +190,11 @@ def resize(
         length, how = x.shape[axis], _Axis(coordinate_transformation_mode, scale, region)
         if count == length and scale in (1, None) and tuple(region) == (0, 1):
             continue
+        if count and not length:
+            raise ModelError(
+                f"axis {axis} of x {x.shape} is empty, so it cannot get {count} entries. "
+                "Leave it out of axes, or give it the size 0."
+            )
         if crops:
             at = how.sources(length, count)
             beyond = (at < 0) | (at > length - 1)

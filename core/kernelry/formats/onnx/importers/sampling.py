@@ -13,15 +13,16 @@ from kernelry.engine.dtypes import int64
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
-from kernelry.formats.onnx.importers.operands import wide
-from kernelry.formats.onnx.importers.resizing import cubic_weight
+from kernelry.formats.onnx.importers.operands import ints, wide
+from kernelry.formats.onnx.importers.resizing import cubic_far, cubic_near
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
-from kernelry.ops.arrangement import moveaxis
+from kernelry.ops.arrangement import matrix_transpose, meshgrid, moveaxis, stack
 from kernelry.ops.creation import arange, astype, ones_like
 from kernelry.ops.elementwise import abs, clip, floor, maximum, where
 from kernelry.ops.indexing import take
 from kernelry.ops.manipulation import reshape
+from kernelry.ops.matmul import matmul
 from kernelry.ops.rounding import ceil, isnan, round
 
 # Along one axis: the whole coordinates of each neighbour, and its weight.
@@ -44,19 +45,46 @@ def _taps(at: Tensor, mode: str) -> Taps:
     left = floor(at)
     if "linear" in mode:
         return [(left, 1 - (at - left)), (left + 1, at - left)]
-    return [(left + i, cubic_weight(abs(at - left - i), -0.75)) for i in range(-1, 3)]
+    # Each by its own piece of the kernel: clipping to the pieces loses the slope where they meet.
+    t, pieces = at - left, (cubic_far, cubic_near, cubic_near, cubic_far)
+    distances = (1 + t, t, 1 - t, 2 - t)
+    return [(left + (i - 1), pieces[i](distances[i], -0.75)) for i in range(4)]
 
 
 def _terms(x: Tensor, images: Any, axes: Sequence[Taps]) -> Iterator[Tensor]:
     """Each neighbour's weighted pixels, channels last. Those outside the image are zero."""
-    rows = reshape(moveaxis(x, 1, -1), (-1, x.shape[1]))
+    rows = reshape(moveaxis(x, 1, -1), (len(x) * math.prod(x.shape[2:]), x.shape[1]))
     for taps in product(*axes):
-        place, weights = images, []
+        place, weights, real = images, [], []
         for (at, weight), length in zip(taps, x.shape[2:], strict=True):
             inside = clip(where(isnan(at), 0, at), 0, length - 1)
             place = astype(inside, int64) + place * length
-            weights.append(weight * (inside == at))
-        yield take(rows, place, axis=0) * reduce(operator.mul, weights)[..., None]
+            weights.append(weight)
+            real.append(inside == at)
+        # Chosen, and not given the weight 0, since the nearest real pixel may be infinite.
+        pixels = where(reduce(operator.and_, real)[..., None], take(rows, place, axis=0), 0)
+        yield pixels * reduce(operator.mul, weights)[..., None]
+
+
+@imports("AffineGrid", since=20)
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    """Not by the standard's function, which fails for a batch of 1 and divides by 0 for a row."""
+    lengths, y = ints(size)[2:], wide(theta)
+    rank = len(lengths)
+    if theta.shape[1:] != (rank, rank + 1):
+        raise ModelError(
+            f"theta {theta.shape} does not fit size {ints(size)}. "
+            f"Give it the shape (batch, {rank}, {rank + 1})."
+        )
+
+    def line(n: int) -> Tensor:
+        steps = 2 * arange(n, dtype=y.dtype)
+        return steps / max(n - 1, 1) - 1 if align_corners else (steps + 1) / max(n, 1) - 1
+
+    lines = meshgrid(*map(line, lengths), indexing="ij")
+    points = reshape(stack([*lines[::-1], ones_like(lines[0])], axis=-1), (-1, rank + 1))
+    grid = matmul(points, matrix_transpose(y))
+    return astype(reshape(grid, (len(theta), *lengths, rank)), theta.dtype)
 
 
 @imports("GridSample", only=_GRID_MODES)
@@ -81,6 +109,8 @@ def grid_sample(
     for i, length in enumerate(x.shape[2:]):
         unit = wide(grid[..., -1 - i]) + 1
         at = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
+        if padding_mode != "reflection":  # no tap reaches in from further, and inf has no weights
+            at = clip(at, -3, length + 2)
         taps = _taps(at if "cubic" in mode else folded(at, length), mode)
         axes.append([(folded(place, length), weight) for place, weight in taps])
     count_steps(math.prod(map(len, axes)))
@@ -119,7 +149,7 @@ def roi_align(
             at = start + size * bins.astype(size.dtype) + size * (i + 0.5) / counts[-1]
             seen = (count > i) & (at >= -1) & (at <= length)
             taps = _taps(clip(at, 0, length - 1), "linear")
-            samples.append((counts[-1] > i, [(place, weight * seen) for place, weight in taps]))
+            samples.append((counts[-1] > i, [(where(seen, place, -1), w) for place, w in taps]))
         lines.append(samples)
     terms = (
         term if mode == "avg" else where((in_rows & in_columns)[..., None], term, -math.inf)

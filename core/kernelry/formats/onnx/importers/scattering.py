@@ -69,7 +69,9 @@ def _scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> T
     rows, updates = take(rows, order), take(updates, order, axis=0)
     for shift in (1 << n for n in range((len(rows) - 1).bit_length())):
         same, later = (rows[shift:] == rows[:-shift])[:, None], updates[shift:]
-        updates = concat([updates[:shift], where(same, combine(updates[:-shift], later), later)])
+        # Chosen first: a product with another row's infinity, though dropped, spoils the gradient.
+        earlier = where(same, updates[:-shift], 1 if reduction == "mul" else later)
+        updates = concat([updates[:shift], combine(earlier, later)])
     return scatter(x, rows, combine(take(x, rows, axis=0), updates))
 
 
@@ -156,22 +158,30 @@ def columns_to_image(
     windows = np.lib.stride_tricks.sliding_window_view(numbers, extents)
     places = windows[tuple(slice(None, None, step) for step in (*strides, *dilations))]
     cells = asarray(places.reshape(-1, math.prod(block)).T)
-    columns = reshape(x, (len(x), -1, *cells.shape))
+    columns = reshape(x, (len(x), x.shape[1] // len(cells), *cells.shape))
     y = scatter(zeros((*columns.shape[:2], size + 1), dtype=x.dtype), cells, columns, 2, add=True)
     return reshape(y[..., :size], (*y.shape[:2], *image))
 
 
 @imports("OneHot")
+def one_hot_from_zero(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    """A negative index is of no class."""
+    (classes,), chosen = map(int, ints(depth)), expand_dims(astype(indices, int64), -1)
+    return moveaxis(where(chosen == arange(classes), values[1], values[0]), -1, axis)
+
+
+@imports("OneHot", since=11)
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     (classes,), chosen = map(int, ints(depth)), astype(indices, int64)
-    chosen = expand_dims(where(chosen < 0, chosen + classes, chosen), -1)
-    return moveaxis(where(chosen == arange(classes), values[1], values[0]), -1, axis)
+    return one_hot_from_zero(where(chosen < 0, chosen + classes, chosen), depth, values, axis=axis)
 
 
 @imports("ReverseSequence", only={"batch_axis": (0, 1), "time_axis": (0, 1)})
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
+    if batch_axis == time_axis:
+        raise ModelError(f"batch_axis and time_axis are both {time_axis}. Make one 0 and one 1.")
     times = arange(x.shape[time_axis])[:, None]
     sources = where(times < lengths, lengths - 1 - times, times)
     y = moveaxis(x, time_axis, 0)[sources, arange(x.shape[batch_axis])]

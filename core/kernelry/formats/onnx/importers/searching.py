@@ -92,7 +92,7 @@ def _slice_ranks(x: Tensor) -> Tensor:
     return ranks
 
 
-@imports("NonMaxSuppression")
+@imports("NonMaxSuppression", only={"center_point_box": (0, 1)})
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
@@ -106,9 +106,10 @@ def non_max_suppression(
     if boxes.shape != (len(scores), scores.shape[2], 4):
         raise ModelError(f"boxes {boxes.shape} do not fit scores {scores.shape}.")
     count, overlap, least = (
-        default if x is None or not x.size else x.numpy().item()
-        for x, default in ((most, 0), (iou_threshold, 0), (score_threshold, -math.inf))
+        None if x is None or not x.size else x.numpy().item()
+        for x in (most, iou_threshold, score_threshold)
     )
+    limits = count or 0, overlap or 0, least
     first, second = np.split(boxes.numpy(), 2, axis=-1)
     if center_point_box:
         first, second = first - second / 2, first + second / 2
@@ -116,15 +117,15 @@ def non_max_suppression(
     chosen = [
         (batch, label, box)
         for batch, label in np.ndindex(table.shape[:2])
-        for box in _survivors(low[batch], high[batch], table[batch, label], count, overlap, least)
+        for box in _survivors(low[batch], high[batch], table[batch, label], *limits)
     ]
     return asarray(np.array(chosen, np.int64).reshape(-1, 3))
 
 
 def _survivors(
-    low: Array, high: Array, scores: Array, count: float, overlap: float, least: float
+    low: Array, high: Array, scores: Array, count: float, overlap: float, least: float | None
 ) -> list[int]:
-    left = np.flatnonzero(scores > least)
+    left = np.arange(len(scores)) if least is None else np.flatnonzero(scores > least)
     left, kept = left[np.argsort(-scores[left], kind="stable")], list[int]()
     while len(left) and len(kept) < count:
         kept.append(left[0])

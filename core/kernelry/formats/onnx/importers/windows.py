@@ -40,6 +40,11 @@ class Axis:
         return starts - self.padding[0] + np.arange(self.window)[:, None] * self.dilation
 
 
+def require_one_padding(auto_pad: str, pads: Ints) -> None:
+    if any(pads) and auto_pad not in ("NOTSET", ""):
+        raise ModelError(f"auto_pad={auto_pad!r} contradicts pads={list(pads)}. Remove one.")
+
+
 def window_axes(
     x: Shape, window: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
 ) -> list[Axis]:
@@ -55,8 +60,7 @@ def window_axes(
         per_axis("dilations", dilations, rank, 1),
     )
     pads, axes = per_axis("pads", pads, 2 * rank, 0), [Axis()]
-    if any(pads) and auto_pad not in ("NOTSET", ""):
-        raise ModelError(f"auto_pad={auto_pad!r} contradicts pads={pads}.")
+    require_one_padding(auto_pad, pads)
     for i, geometry in enumerate(zip(x[2:], window, strides, dilations, strict=True)):
         before, after = same_padding(*geometry) if "SAME" in auto_pad else pads[i::rank]
         axes.append(
