@@ -139,9 +139,10 @@ def test_whole_numbers_give_the_exact_result(backend, seed):
     np.testing.assert_array_equal(kr.jit(run)(x, 0).numpy(), run(x, 1), strict=True)
 
 
-def test_a_quotient_of_whole_numbers_is_exact_for_a_step_outside_the_graph(backend, rng):
+@pytest.mark.parametrize("scaled", [lambda y: y / 7, lambda y: y * 0.1])
+def test_a_scaled_sum_is_exact_for_a_step_outside_the_graph(backend, rng, scaled):
     x, w = whole(rng, 64, 16, low=0, high=10), whole(rng, 16, 32, low=0, high=5)
-    np.testing.assert_array_equal(kr.jit(lambda x: x @ w / 7)(x).numpy(), x @ w / 7)
+    np.testing.assert_array_equal(kr.jit(lambda x: scaled(x @ w))(x).numpy(), scaled(x @ w))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
@@ -164,18 +165,41 @@ WEIGHTS = {
     "from float16": (floats(normal(3, 3, 64, 64).astype("e")), True),
     "pruned": (SPARSE, True),
     "quantized": (np.round(normal(3, 3, 64, 64) * 40) * floats(0.013), True),
-    "counts": (np.round(normal(3, 3, 64, 64) * 4000), False),
-    "sixteenths": (np.round(normal(3, 3, 64, 64) * 40) / 16, False),
+    "signs": (np.sign(normal(3, 3, 64, 64)), False),
+    "sixteenths": (np.round(normal(3, 3, 64, 64)) / 16, False),
     "box filter": (np.full((3, 3, 64, 64), 1 / 576, "f"), False),
-    "zeros": (np.zeros((3, 3), "f"), False),
+    "zeros": (np.zeros((3, 3, 64, 64), "f"), False),
 }
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_which_weights_look_trained(name):
     weights, trained = WEIGHTS[name]
-    graph = kr.graph.optimize(kr.graph.trace(lambda: kr.asarray(weights).T * 2))
-    assert graph.outputs[0].looks_trained == trained
+    graph = kr.graph.trace(lambda x: conv2d(x, weights) * positive(64), normal(1, 4, 4, 64))
+    for each in (graph, kr.graph.optimize(graph)):
+        assert each.may_round(each.nodes[0]) == trained
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda: positive(3, 3, C, C),
+        lambda: kr.ones((3, 3, C, C)) * positive(C),
+        lambda: np.concatenate([np.ones((3, 3, C, C - 1), "f"), normal(3, 3, C, 1)], axis=3),
+    ],
+)
+def test_the_holes_of_a_mask_stay_zero(backend, weights):
+    mask = np.ones(SHAPE, "f")
+    mask[:, 3:10, 5:12] = 0
+    # The step in float64 is outside the compiled part of the plan.
+    holes = kr.jit(lambda x: conv2d(x, weights(), padding="same").astype(kr.float64) == 0)(mask)
+    assert holes.numpy().sum() == 5 * 5 * C
+
+
+def test_adding_and_subtracting_a_large_number_rounds(backend, rng):
+    x, w = whole(rng, 8, 16, low=0, high=9), whole(rng, 16, 8, low=0, high=9) / 8
+    rounded = kr.jit(lambda x: x @ w + 2.0**23 - 2.0**23)(x)
+    np.testing.assert_array_equal(rounded.numpy(), np.round(x @ w))
 
 
 CENTRED = {

@@ -95,7 +95,8 @@ def lower(
     graph: Graph, target: Target, threads: int, weights: Iterable[Value] = (), exact: bool = False
 ) -> Program:
     """If `exact`, the program must not depend on NumPy's arithmetic, which varies by machine."""
-    program = Program(target, threads, weights, winograd=kr.flags.winograd and not exact)
+    candidates = winograd.candidates(graph) if kr.flags.winograd and not exact else ()
+    program = Program(target, threads, weights, winograd=candidates)
     program.places = places_of(graph)
     _convert_sources(program, graph)
     groups = with_rows_joined(graph, groups_of(graph, _ELEMENTWISE, HEADS), _ELEMENTWISE)

@@ -1,13 +1,13 @@
 """A graph as a list of kernel launches over buffers."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from kernelry.graph import Value
+from kernelry.graph import Node, Value
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels.views import Buffer, Shape, View
 from kernelry_cpu.simd.kernel import Called, Kernel, Template
@@ -44,9 +44,13 @@ class Program:
     """`weights` are inputs that, like constants, keep a packed copy from call to call."""
 
     def __init__(
-        self, target: Target, threads: int, weights: Iterable[Value], winograd: bool
+        self,
+        target: Target,
+        threads: int,
+        weights: Iterable[Value],
+        winograd: Container[Node],
     ) -> None:
-        self.winograd = winograd
+        self.winograd = winograd  # the convolutions that may take that way
         self.target = target
         self.threads = threads
         self.steps: list[Step] = []

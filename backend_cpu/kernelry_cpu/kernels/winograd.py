@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelry.graph import Node
+from kernelry.graph import Graph, Node
 from kernelry_cpu.aligned import aligned_empty
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.kernels import elementwise, products
@@ -166,20 +166,25 @@ class _Choice(NamedTuple):
     job_patches: int
 
 
+def candidates(graph: Graph) -> set[Node]:
+    """Only those with trained weights, since the transforms would blur a count or a zero."""
+    return {
+        node
+        for node in graph.nodes
+        if node.op in ("Conv2D", "FusedConv2D")
+        and (node.attrs["strides"], node.attrs["groups"]) == ((1, 1), 1)
+        and node.inputs["filter"].shape[:2] == (3, 3)
+        and graph.may_round(node)
+    }
+
+
 def try_conv2d(program: Program, node: Node, finish: Finish) -> bool:
     """Launch the convolution, if Winograd's way applies and should beat the direct one."""
-    filter, attrs, lanes = node.inputs["filter"], node.attrs, program.target.lanes
-    *window, channels, columns = filter.shape
-    plain = attrs["strides"] == (1, 1) and attrs["groups"] == 1 and window == [3, 3]
-    if (
-        not (program.winograd and plain and filter.is_constant)
-        or channels % lanes + columns % lanes
-    ):
+    (channels, columns), lanes = node.inputs["filter"].shape[2:], program.target.lanes
+    if node not in program.winograd or channels % lanes + columns % lanes:
         return False
     best = min(_estimate(program, node, transform) for transform in TRANSFORMS)
     if best.cost >= 0.8 * node.output.spec.size * 9 * channels:
-        return False
-    if not filter.looks_trained:  # the transforms would blur a count or a zero
         return False
     _launch(program, node, finish, best)
     return True

@@ -13,7 +13,7 @@ from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, each_input, map_inp
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor
 from kernelry.engine.weak import Weak
-from kernelry.graph import digits, printing
+from kernelry.graph import printing
 from kernelry.graph.arguments import ARGUMENTS, Arguments
 from kernelry.graph.trees import Tree, sequence_of, unflatten
 
@@ -46,11 +46,6 @@ class Value:
     def data(self) -> Any:
         """A constant's handle on the current backend, uploaded once."""
         return self._constant_storage().handle_on(current_device())
-
-    @property
-    def looks_trained(self) -> bool:
-        """False for a mask, whole numbers or a box filter, whose products must stay exact."""
-        return self._storage is not None and digits.looks_trained(self._storage)
 
     def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """A handle made from a constant once for each key, and shared by all plans that use it."""
@@ -103,6 +98,8 @@ class Graph:
         self.outputs = tuple(outputs)
         # How the arguments and the result are nested.
         self._trees = trees or (sequence_of(len(self.inputs)), sequence_of(len(self.outputs)))
+        # The graph that this one is a part of, if it is one.
+        self._whole: Graph | None = None
 
     def replace(self, nodes: Sequence[Node], outputs: Sequence[Value] | None = None) -> "Graph":
         """A graph that is called in the same way, with other nodes."""
@@ -120,6 +117,21 @@ class Graph:
         """The node that uses `value`, if that is its only use."""
         uses = self.consumers(value)
         return uses[0] if len(uses) == 1 else None
+
+    def may_round(self, node: Node) -> bool:
+        """Whether `node` is a product with trained weights, which any algorithm may compute.
+
+        With a mask or whole numbers it has exact results, which Winograd's, for one, would blur.
+        """
+        from kernelry.graph.analysis.steps import is_trained
+
+        return is_trained(node, (self._whole or self)._before_steps)
+
+    @lazy
+    def _before_steps(self) -> set[Value]:
+        from kernelry.graph.analysis.steps import before_steps
+
+        return before_steps(self)
 
     @lazy
     def _producers(self) -> Mapping[Value, Node]:

@@ -135,7 +135,9 @@ def _subgraph(graph: Graph, nodes: list[Node], last_reader: Mapping[Value, Node 
         inputs = list(graph.inputs)
     if len(outputs) == len(graph.outputs) and set(outputs) == set(graph.outputs):
         outputs = list(graph.outputs)
-    return Graph(inputs, nodes, outputs)
+    part = Graph(inputs, nodes, outputs)
+    part._whole = graph
+    return part
 
 
 class _CompiledRun:

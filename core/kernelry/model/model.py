@@ -50,7 +50,7 @@ class Model:
         backend: str | None,
         passes: Sequence[str | Pass] = (),
     ) -> None:
-        listed = optimize if isinstance(optimize, list | tuple) else ()
+        listed = optimize if isinstance(optimize, list | tuple | set | Iterator) else ()
         listed = [optimize] if callable(optimize) else listed
         self._passes = [*resolve_passes("load", listed), *resolve_passes("load", passes)]
         self.inputs: list[TensorInfo] = list(program.inputs)

@@ -1,6 +1,5 @@
 """Which scales commute with a node, and which are safe to move."""
 
-from collections.abc import Container
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -12,8 +11,8 @@ from kernelry.engine.op_registry import op_named
 from kernelry.graph.analysis.axes import VIEWS, AxisMap
 from kernelry.graph.analysis.operands import peak, varying_axes
 from kernelry.graph.analysis.products import Product
-from kernelry.graph.digits import are_powers_of_two
-from kernelry.graph.ir import Node, Value
+from kernelry.graph.digits import are_powers_of_two, is_short
+from kernelry.graph.ir import Graph, Node, Value
 
 # float16 has too little range for this: its weights would underflow, and its sums overflow.
 FOLDABLE_DTYPES = (dtypes.float32, dtypes.float64)
@@ -34,14 +33,14 @@ class Rounding(IntEnum):
     """What weights can take, from the least to the most."""
 
     NONE = 0  # powers of two
-    FACTORS = 1  # any factor, but no reciprocal: 21 / 7 is 3, and 21 * (1 / 7) is not
+    SHORT = 1  # such as 3 or 2.5, but no reciprocal: 21 / 7 is 3, and 21 * (1 / 7) is not
     ANY = 2
 
     @staticmethod
-    def of(product: Product, before_steps: Container[Value]) -> "Rounding":
-        if product.w.looks_trained:
+    def of(product: Product, graph: Graph) -> "Rounding":
+        if graph.may_round(product.node):
             return Rounding.ANY
-        return Rounding.NONE if product.node.output in before_steps else Rounding.FACTORS
+        return Rounding.NONE if product.node.output in graph._before_steps else Rounding.SHORT
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,10 @@ class Capacity:
     nonzero: bool = False
     reach: float = REACH
 
-    def accepts(self, scale: Array, node: Node) -> bool:
-        """`node` is the multiplication or division that `scale` would replace."""
+    def accepts(self, scale: Array) -> bool:
         if not varying_axes(scale.shape) <= self.axes:
             return False
-        needed = Rounding.ANY if node.op == "RealDiv" else Rounding.FACTORS
+        needed = Rounding.SHORT if is_short(scale) else Rounding.ANY
         if self.rounding < needed and not are_powers_of_two(scale):
             return False
         magnitudes = np.abs(scale)

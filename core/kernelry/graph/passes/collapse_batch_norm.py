@@ -9,7 +9,6 @@ from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.analysis.operands import stays_small, with_constant
 from kernelry.graph.analysis.scaling import is_foldable
-from kernelry.graph.analysis.steps import before_steps
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 
@@ -20,8 +19,7 @@ _STEPS = {"mean": ("Add", "Sub"), "scale": ("Multiply", "Multiply"), "offset": (
 def collapse_batch_norm(graph: Graph) -> Graph:
     matches: dict[Node, Replacement] = {}
     # A kernel may round its scale and offset once, where the two ops round twice.
-    exact = before_steps(graph)
-    taken = {node for node in graph.nodes if node.output in exact}
+    taken = {node for node in graph.nodes if node.output in graph._before_steps}
     for last in reversed(graph.nodes):
         if last.op not in ("Add", "Sub", "Multiply") or last in taken or not is_foldable(last):
             continue

@@ -26,7 +26,6 @@ from kernelry.graph.analysis.scaling import (
     can_rescale,
     passage_of,
 )
-from kernelry.graph.analysis.steps import before_steps
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.recognize_activations import recognize_activations
@@ -62,17 +61,17 @@ def _survey(graph: Graph) -> tuple[dict[Node, Product | Passage], dict[Node, tup
     """The nodes that can absorb a scale or hand it back, and the scales that are to leave."""
     supply: dict[Value, Capacity] = {}
     routes: dict[Node, Product | Passage] = {}
-    leaving, exact = {}, before_steps(graph)
+    leaving = {}
     for node in graph.nodes:
         capacity = None
         if product := absorbing_product(node):
             routes[node], capacity = (
                 product,
-                _product_capacity(product, Rounding.of(product, exact)),
+                _product_capacity(product, Rounding.of(product, graph)),
             )
         elif not supply.keys().isdisjoint(node.operands()) and (passage := passage_of(node)):
             routes[node], capacity = passage, _passage_capacity(node, passage, supply)
-            if capacity and (found := as_scale(node)) and capacity.accepts(found[1], node):
+            if capacity and (found := as_scale(node)) and capacity.accepts(found[1]):
                 leaving[node], capacity = found, capacity.after(found[1])
         if capacity and graph.sole_consumer(node.output):
             supply[node.output] = capacity

@@ -20,7 +20,6 @@ from kernelry.graph.analysis.scaling import (
     can_rescale,
     passage_of,
 )
-from kernelry.graph.analysis.steps import before_steps
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.fold_shifts import fold_shifts
@@ -48,7 +47,7 @@ def fold_scale_axis_forward(graph: Graph) -> Graph:
         if (found := as_scale(node)) and (capacity := demand.get(node.output)):
             with np.errstate(all="ignore"):
                 total = found[1] if scale is None else found[1] * scale
-            if capacity.accepts(total, node):
+            if capacity.accepts(total):
                 lacking[node.output] = total
                 matches[node] = partial(Rewriter.renamed, old=found[0])
     return replace_matches(graph, matches)
@@ -57,9 +56,8 @@ def fold_scale_axis_forward(graph: Graph) -> Graph:
 def _demands(graph: Graph) -> dict[Value, Capacity | None]:
     """For each value, the scales that every one of its consumers would absorb or pass on."""
     demand: dict[Value, Capacity | None] = dict.fromkeys(graph.outputs)
-    exact = before_steps(graph)
     for node in reversed(graph.nodes):
-        x, capacity = _demand_of(node, demand, exact)
+        x, capacity = _demand_of(graph, node, demand)
         for value in node.operands():
             so_far = demand.get(value, capacity)
             demand[value] = so_far & capacity if value is x and so_far and capacity else None
@@ -67,10 +65,10 @@ def _demands(graph: Graph) -> dict[Value, Capacity | None]:
 
 
 def _demand_of(
-    node: Node, demand: dict[Value, Capacity | None], exact: set[Value]
+    graph: Graph, node: Node, demand: dict[Value, Capacity | None]
 ) -> tuple[Value, Capacity] | tuple[None, None]:
     if product := absorbing_product(node):
-        return product.x, Capacity(frozenset([product.input_axis]), Rounding.of(product, exact))
+        return product.x, Capacity(frozenset([product.input_axis]), Rounding.of(product, graph))
     if (after := demand.get(node.output)) and (passage := passage_of(node)):
         x, *others = passage.operands
         if not others and node.op != "Concat" and can_rescale(passage.constants):

@@ -12,7 +12,6 @@ from kernelry.graph.analysis.axes import POOLS, VIEWS, axis_map
 from kernelry.graph.analysis.operands import as_shift, varying_axes
 from kernelry.graph.analysis.products import Product, activation_of
 from kernelry.graph.analysis.scaling import REACH, Rounding, absorbing_product
-from kernelry.graph.analysis.steps import before_steps
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 from kernelry.ops import reduction
@@ -68,9 +67,8 @@ def _growing_shifts(graph: Graph) -> dict[Node, tuple[Value, Array]]:
 
 def _rooms(graph: Graph) -> dict[Value, _Room | None]:
     rooms: dict[Value, _Room | None] = dict.fromkeys(graph.outputs)
-    exact = before_steps(graph)
     for node in reversed(graph.nodes):
-        x, room = _room_before(node, rooms.get(node.output), exact)
+        x, room = _room_before(graph, node, rooms.get(node.output))
         for value in node.operands():
             so_far = rooms.get(value, room)
             rooms[value] = None
@@ -80,14 +78,14 @@ def _rooms(graph: Graph) -> dict[Value, _Room | None]:
 
 
 def _room_before(
-    node: Node, after: _Room | None, exact: set[Value]
+    graph: Graph, node: Node, after: _Room | None
 ) -> tuple[Value, _Room] | tuple[None, None]:
     if product := absorbing_product(node):
         # Padding stands for zeros after the shift, so the border would need a bias of its own.
         padded = node.attrs.get("padding", NO_PADDING) != NO_PADDING
         by_column = product.weights == "filter" or (product.data, product.w.shape[0]) == ("a", 1)
         bias = node.inputs.get("bias")
-        may_round = Rounding.of(product, exact) is not Rounding.NONE
+        may_round = Rounding.of(product, graph) is not Rounding.NONE
         if by_column and may_round and not padded and (bias is None or bias.is_constant):
             return product.x, frozenset([product.input_axis])
     elif after is None:

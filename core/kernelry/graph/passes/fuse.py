@@ -1,13 +1,16 @@
 """Make one kernel of a product, the bias after it and the activation after that."""
 
+import math
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from kernelry.engine.dispatch import dispatch
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.analysis.axes import VIEWS, axis_map
+from kernelry.graph.analysis.operands import peak
 from kernelry.graph.analysis.products import PRODUCTS, activation_of
-from kernelry.graph.analysis.steps import before_steps, is_trained
-from kernelry.graph.digits import is_short
+from kernelry.graph.digits import SHORT_BITS, is_short
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.passes.collapse_batch_norm import collapse_batch_norm
 from kernelry.graph.passes.fold_constants import fold_constants
@@ -24,8 +27,7 @@ _ACTIVATION_NAMES = {kernel: name for name, kernel in ACTIVATIONS.items() if ker
 def fuse(graph: Graph) -> Graph:
     graph = fold_padding(recognize_activations(fold_constants(graph)))
     products = (n for n in graph.nodes if n.op in PRODUCTS and activation_of(n) == "linear")
-    exact = before_steps(graph)
-    chains = (_Chain(node, node.output in exact).extended(graph) for node in products)
+    chains = (_Chain(node).extended(graph) for node in products)
     matches = {chain.last: chain.fused for chain in chains if chain.last}
     return collapse_batch_norm(replace_matches(graph, matches))
 
@@ -35,7 +37,6 @@ class _Chain:
     """A product, and the nodes after it that its kernel can take over."""
 
     product: Node
-    before_step: bool
     last: Node | None = None
     # Reshapes and transposes among those nodes, which are repeated after the fused kernel.
     views: list[Node] = field(default_factory=list)
@@ -75,16 +76,21 @@ class _Chain:
             return True
         is_residual = parameter.shape == y.shape and graph.producer(parameter) is not None
         can_join = not self.terms or (parameter.is_constant and self.terms[0][0].is_constant)
-        if not can_join or is_residual or self._would_blur(parameter):
+        if not can_join or is_residual or self._would_blur(graph, parameter):
             return False
         self.terms.append((parameter, node.op == "Sub"))
         return True
 
-    def _would_blur(self, term: Value) -> bool:
+    def _would_blur(self, graph: Graph, term: Value) -> bool:
         """A kernel's sums start from its bias, whose terms are added up first."""
-        if not (self.before_step or self.terms) or is_trained(self.product):
+        if not term.is_constant or term.dtype.kind != "f":
             return False
-        return term.constant is not None and not is_short(term.constant)
+        if 2**SHORT_BITS < peak(term) < math.inf:  # as in `y + 2**23 - 2**23`, which rounds y
+            return True
+        at_stake = self.terms or self.product.output in graph._before_steps
+        if not at_stake or graph.may_round(self.product):
+            return False
+        return not is_short(np.asarray(term.constant))
 
     def fused(self, new: Rewriter) -> Tensor:
         channels = self.product.output.shape[-1]
