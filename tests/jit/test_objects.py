@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import logging
+import operator
 import random
 import threading
 from collections import UserDict, deque
@@ -102,7 +103,8 @@ def test_every_change_takes_effect(way):
     f = WAYS[way](net)
     for change in [lambda net: None, *CHANGES.values()] * 2:
         change(net)
-        assert_equal(f(X), net(X))
+        for _ in range(3):  # a trace, a snapshot, and its guards alone
+            assert_equal(f(X), net(X))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -171,6 +173,94 @@ def test_a_tensor_that_is_also_closed_over_is_not_confused_with_its_successor():
     assert f()[0] == 0
     box.w = kr.full(3, 7.0)
     assert f()[0] == 5
+
+
+def test_a_changing_tensor_as_the_result():
+    box = SimpleNamespace(w=X)
+    f = kr.jit(lambda box: box.w)
+    for box.w in (X, -X, X * 2, X * 3):
+        assert_equal(f(box), box.w)
+
+
+class Mode(enum.IntEnum):
+    TRAIN, EVAL = 1, 2
+
+
+class Reader:
+    __match_args__ = ("w",)
+
+    @functools.cached_property
+    def cached(self):
+        return lambda: self.w
+
+    @functools.singledispatchmethod
+    def dispatched(self, x):
+        return self.w
+
+
+def matched(reader):
+    match reader:
+        case Reader(value):
+            return value
+
+
+GET = operator.attrgetter("w")
+
+
+@pytest.mark.parametrize("values", [(X, -X), tuple(Mode), (np.float32(1), np.float32(2))])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda reader: reader.cached(),
+        lambda reader: reader.dispatched(0),
+        lambda reader: getattr(reader, "w", None),
+        lambda reader: GET(reader),
+        lambda reader: vars(reader)["w"],
+        matched,
+    ],
+)
+def test_ways_to_read_an_attribute(read, values):
+    reader, f = Reader(), kr.jit(lambda reader: X * read(reader))
+    for reader.w in (values[0], values[0], values[0], values[1]):
+        assert_equal(f(reader), X * reader.w)
+
+
+def test_a_name_that_is_bound_anew():
+    layers = [Dense()]
+    f = kr.jit(lambda x: layers[0](x))
+    assert [f(X)[0].item() for _ in range(3)] == [0.5] * 3
+    layers[0] = Net()
+    assert [f(X)[0].item() for _ in range(3)] == [0.25] * 3
+    layers = [kr.negative]
+    assert f(X)[0] == -1
+
+
+def test_a_list_that_is_empty_at_first():
+    layers = []
+    f = kr.jit(lambda x: layers[0](x) if layers else x)
+    assert [f(X)[0].item() for _ in range(3)] == [1] * 3
+    layers.append(Dense())
+    assert f(X)[0] == 0.5
+
+
+def test_other_packages_and_unread_state_leave_it_compiled():
+    import scipy.signal
+
+    class Windowed(Dense):
+        def __init__(self):
+            super().__init__()
+            self.w = kr.asarray(scipy.signal.get_window("boxcar", 3))
+            self.batches, self.name = iter(range(9)), "relu"
+
+        def __call__(self, x):
+            return getattr(kr.nn, self.name)(super().__call__(x))
+
+    layer = Windowed()
+    f = kr.jit(layer)
+    for _ in layer.batches:
+        assert f(X)[0] == 0.5
+    assert len(traces) == 1
+    assert kr.jit(lambda x: x * scipy.signal.get_window("boxcar", 3))(X).tolist() == [1, 2, 3]
 
 
 def test_names_that_are_computed():
@@ -342,6 +432,7 @@ def test_another_librarys_array_is_an_input():
     [
         lambda x: X * x.mean(),
         lambda x: X * np.asarray(x),
+        lambda x: x,
         lambda x: X * (x.data if isinstance(x, Foreign) else 0),
         lambda x: X * (x.data if hasattr(x, "data") else 0),
     ],

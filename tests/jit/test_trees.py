@@ -3,6 +3,7 @@
 import pickle
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -153,6 +154,59 @@ def test_items_that_are_also_attributes(kind):
         assert (type(found), found.w.tolist(), found["w"].tolist()) == (kind, [2, 4, 6], [2, 4, 6])
 
 
+class Named(tuple):
+    def __init__(self, items):
+        self.w, self.doubled = self[0], self[0] * 2
+
+
+class Logged(dict):
+    def __init__(self, **items):
+        self.log = []
+        self.update(items.items())
+
+    def update(self, pairs):
+        for key, value in pairs:
+            self[key] = value
+            self.log.append(value)
+
+
+@pytest.mark.parametrize(
+    ("held", "read"),
+    [(Named([X]), lambda p: p.w + p.doubled), (Logged(w=X), lambda p: p.log[0] * 3)],
+)
+def test_attributes_that_a_constructor_makes_of_the_items(held, read):
+    gradient = kr.grad(lambda p: kr.sum(read(p)))
+    for f in (gradient, kr.jit(gradient)):
+        assert read(f(held)).tolist() == [9, 9, 9]
+
+
+def test_fields_that_no_tensor_can_stand_for():
+    f = kr.jit(lambda layer: layer.w * len(layer.sizes[0]) * layer.rate.sum())
+    masked = np.ma.array([1.0, 2.0], mask=[False, True])
+    assert f(Layer(X, masked, np.array(["cat", "dog"]))).tolist() == [3, 6, 9]
+
+
+def test_a_dataclass_as_a_key():
+    @dataclass(eq=False)
+    class Part:
+        w: object
+
+    a, b = Part(X), Part(X)
+    gains = {a: 2}
+    f = kr.jit(lambda part: part.w * gains.get(part, 0))
+    assert [f(part)[0].item() for part in (b, b, b, a, b)] == [0, 0, 0, 2, 0]
+    assert kr.jit(lambda one, other: X * (one is other))(a, a)[0] == 1
+
+
+def test_changing_a_dataclass_and_another_object_is_refused():
+    def f(layer, log):
+        log.calls += 1
+        layer.w = layer.w * 2
+
+    with pytest.raises(kr.KernelryError, match="Return the new values"):
+        kr.jit(f)(Layer(X), SimpleNamespace(calls=0))
+
+
 def test_other_subclasses():
     f = kr.jit(lambda held: held["missing"] + held["pair"][0])
     assert f(defaultdict(lambda: 1, pair=Pair([X])))[0] == 2
@@ -160,7 +214,7 @@ def test_other_subclasses():
 
 
 def test_a_graph_of_such_arguments_can_be_pickled():
-    graph = kr.graph.trace(lambda a, b: Layer(a(b["w"]) * b.scale), Layer(X), Scaled(X, w=X))
+    graph = kr.graph.trace(lambda a, b: Layer(a(b["w"]) * b.scale), Layer(X), Scaled(-X, w=X))
     restored = pickle.loads(pickle.dumps(graph))
     assert restored(Layer(-X), Scaled(X * 2, w=X)).w.tolist() == [-1, -8, -27]
 

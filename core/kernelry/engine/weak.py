@@ -47,6 +47,13 @@ class Weak(Tensor):
 
     __copy__ = __pos__ = copy
 
+    @property
+    def real(self) -> Tensor:
+        return on_exact(lambda x: x.real, self)
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
     def __neg__(self) -> Tensor:
         return on_exact(lambda x: -_counted(x), self)
 

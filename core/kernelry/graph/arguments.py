@@ -8,7 +8,16 @@ from kernelry.engine.dtypes import float64
 from kernelry.engine.tensor import Tensor
 from kernelry.engine.weak import Weak
 from kernelry.graph.attributes import per_class
-from kernelry.graph.trees import ARRAYS, Leaves, Tree, is_array, unflatten
+from kernelry.graph.trees import (
+    ARRAYS,
+    Leaves,
+    Tree,
+    extras,
+    is_array,
+    is_plain_array,
+    is_record,
+    unflatten,
+)
 
 
 @per_class
@@ -24,14 +33,25 @@ def _is_input(kind: type) -> bool:
     return kind is float or issubclass(kind, ARRAYS) or is_foreign(kind)
 
 
-def _is_data(item: Any) -> bool:
-    return type(item) is not float and _is_input(type(item))
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, Tensor)
 
 
-# A graph's arguments and results, and the arguments of a jitted function.
-ARGUMENTS = Leaves(lambda item: type(item) is float or is_array(item), attributes=is_array)
-RESULTS = Leaves(lambda item: type(item) is StandIn or is_array(item), attributes=is_array)
-JITTED = Leaves(lambda item: _is_input(type(item)), _is_data, _is_data)
+def _is_object(item: Any) -> bool:
+    return is_record(item) or (isinstance(item, list | tuple | dict) and bool(extras(item)))
+
+
+# A graph's arguments and results.
+ARGUMENTS = Leaves(lambda item: type(item) is float or is_array(item), attributes=_is_tensor)
+FORM_1_ARGUMENTS = Leaves(ARGUMENTS.items, keeps=is_record, has_attributes=False)
+RESULTS = Leaves(is_array, attributes=_is_tensor)
+# Those of a jitted function, and of one that needs the very objects that it is given.
+OPENED = Leaves(
+    lambda item: _is_input(type(item)),
+    fields=lambda item: is_plain_array(item) or is_foreign(type(item)),
+    attributes=_is_tensor,
+)
+UNOPENED = Leaves(ARGUMENTS.items, keeps=_is_object)
 
 
 class Arguments(NamedTuple):

@@ -17,18 +17,24 @@ def per_class(f: Callable[[type], Answer]) -> Callable[[type], Answer]:
 def attributes_of(item: Any) -> dict[str, Any]:
     """Those in its `__dict__` and in its slots, by name."""
     found = dict(vars(item)) if type(item).__dictoffset__ else {}
-    for name, slot in _slots(type(item)):
+    for name, slot in slots_of(type(item)):
         with suppress(AttributeError):  # it is not set
             found[name] = slot.__get__(item)
     return found
 
 
+def has_identity(item: Any) -> bool:
+    """Whether it is equal to itself alone, so that a copy cannot stand for it."""
+    kind: Any = type(item)
+    return kind.__eq__ is object.__eq__
+
+
 def has_attributes(kind: type) -> bool:
-    return bool(kind.__dictoffset__ or _slots(kind))
+    return bool(kind.__dictoffset__ or slots_of(kind))
 
 
 @per_class
-def _slots(kind: type) -> list[tuple[str, Any]]:
+def slots_of(kind: type) -> list[tuple[str, Any]]:
     return [
         (name, member)
         for base in kind.__mro__

@@ -14,7 +14,7 @@ from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor
 from kernelry.engine.weak import Weak
 from kernelry.graph import printing
-from kernelry.graph.arguments import ARGUMENTS, Arguments
+from kernelry.graph.arguments import ARGUMENTS, FORM_1_ARGUMENTS, Arguments
 from kernelry.graph.trees import Tree, sequence_of, unflatten
 
 
@@ -151,7 +151,7 @@ class Graph:
         """Run the nodes one by one on the current backend."""
         leaves, tree = ARGUMENTS.flatten(arguments)
         if tree != self._trees[0]:
-            leaves, tree = ARGUMENTS._replace(opens_objects=False).flatten(arguments)
+            leaves, tree = FORM_1_ARGUMENTS.flatten(arguments)
         if tree != self._trees[0]:
             expected = unflatten(self._trees[0], (value.spec for value in self.inputs))
             raise ArgumentError(

@@ -10,11 +10,12 @@ from kernelry.engine.conversion import as_tensor
 from kernelry.engine.lazy import lazy
 from kernelry.engine.scope import current_scope
 from kernelry.engine.weak import Weak
-from kernelry.graph.arguments import JITTED, RESULTS, Arguments, is_foreign
+from kernelry.graph.arguments import OPENED, RESULTS, UNOPENED, Arguments
+from kernelry.graph.attributes import has_identity
 from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.statics import hashable
-from kernelry.graph.trees import flatten, is_array, is_record, unflatten
-from kernelry.graph.variants import UNCOMPILED, Variants
+from kernelry.graph.trees import Flat, Leaves, is_array, unflatten
+from kernelry.graph.variants import UNCOMPILED, Call, NeedsOriginals, Variants
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -39,45 +40,61 @@ def _as_traced(leaf: Any) -> Any:
     return Weak.of(leaf) if type(leaf) is float else _own(leaf)
 
 
+def _call(rules: Leaves, given: Any) -> Call:
+    try:
+        flat = Flat(rules, given)
+        arguments = Arguments.of("jit", flat.leaves, flat.tree)
+    except Exception as error:  # another library's array may hold text, or refuse to be read
+        if rules is UNOPENED:
+            raise
+        raise NeedsOriginals from error
+    if not flat.opened:
+        return Call(arguments, flat.tree, flat.statics, flat.opened)
+    by_identity = [id(x) for x in flat.opened if has_identity(x)]
+    if len(set(by_identity)) < len(by_identity):  # its two copies would be two objects
+        raise NeedsOriginals
+    return Call(arguments, hashable(flat.tree), flat.statics, flat.opened)
+
+
 class Jitted:
     def __init__(self, f: Callable[..., Any]) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f = f
         self._plans = PlanCache[Variants]()
         self._new_variants = functools.partial(Variants, f)
+        self._rules = OPENED
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_scope().interceptors:
             # Inside another trace, which takes these ops in with its own.
             return self._inline(args, kwargs, _own)
-        result = self._compiled(args, kwargs)
+        try:
+            return self._run(self._rules, args, kwargs)
+        except NeedsOriginals:
+            pass
+        result = self._run(UNOPENED, args, kwargs)
+        self._rules = UNOPENED
+        return result
+
+    def _run(self, rules: Leaves, args: Any, kwargs: Any) -> Any:
+        call = _call(rules, (args, kwargs))
+        # The key has only the number, since an object's hash may change.
+        try:
+            number = hash(call.key)
+        except TypeError:
+            call = call._replace(key=hashable(call.key))
+            number = hash(call.key)
+        specs = tuple([tensor._storage.spec for tensor in call.arguments.tensors])
+        variants = self._plans.get((number, specs, call.arguments.kinds), self._new_variants)
+        result = variants.run(call, self._plans.lock)
         if result is not UNCOMPILED:
             return result
         leaves, tree = RESULTS.flatten(self._inline(args, kwargs, _as_traced))
         return unflatten(tree, map(_own, leaves))
 
-    def _compiled(self, args: Any, kwargs: Any) -> Any:
-        leaves, tree = JITTED.flatten((args, kwargs))
-        try:
-            arguments = Arguments.of("jit", leaves, tree)
-        except Exception:  # another library's array may hold text, or refuse to be read
-            if any(is_foreign(type(leaf)) for leaf in leaves):
-                return UNCOMPILED
-            raise
-        # The key has only the number, since an object's hash may change.
-        try:
-            number = hash(tree)
-        except TypeError:
-            number = hash(tree := hashable(tree))
-        specs = tuple([tensor._storage.spec for tensor in arguments.tensors])
-        variants = self._plans.get((number, specs, arguments.kinds), self._new_variants)
-        return variants.call(arguments, tree, self._plans.lock)
-
     def _inline(self, args: Any, kwargs: Any, convert: Callable[[Any], Any]) -> Any:
-        """A dataclass is passed as it is, so that what the function does to it lasts."""
-        leaves, tree = flatten(
-            (args, kwargs), lambda x: type(x) is float or is_array(x) or is_record(x)
-        )
+        """Objects are passed as they are, so that what the function does to them lasts."""
+        leaves, tree = UNOPENED.flatten((args, kwargs))
         args, kwargs = unflatten(tree, map(convert, leaves))
         return self._f(*args, **kwargs)
 

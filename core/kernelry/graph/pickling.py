@@ -68,4 +68,4 @@ def _tree(plain: tuple[Any, ...]) -> Tree:
 
 
 def _each(convert: Callable[[Any], Any], attributes: Any) -> Any:
-    return attributes and tuple((k, v if isinstance(v, str) else convert(v)) for k, v in attributes)
+    return attributes and tuple((k, v if isinstance(v, int) else convert(v)) for k, v in attributes)

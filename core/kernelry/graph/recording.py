@@ -6,19 +6,19 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import ref
 
-from kernelry.engine.conversion import as_tensor
+from kernelry.engine.conversion import StandIn, as_tensor
 from kernelry.engine.errors import TraceError
 from kernelry.engine.routing import Request
 from kernelry.engine.spec import Inputs, map_inputs
 from kernelry.engine.storage import Storage
 from kernelry.engine.tensor import Tensor, assignments
-from kernelry.engine.weak import Weak
+from kernelry.engine.weak import Weak, exact_of
 from kernelry.graph import constants
 from kernelry.graph.arguments import ARGUMENTS, RESULTS, Arguments
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.rewriting import live_nodes
 from kernelry.graph.tracing import Symbol, Trace
-from kernelry.graph.trees import Tree
+from kernelry.graph.trees import Flat
 
 _Log = list[tuple[ref[Tensor], Storage]]
 
@@ -47,12 +47,12 @@ def record(
     *,
     exact: bool,
     lent: Sequence[Tensor] = (),
-    reachable: Callable[[Tree], Iterable[Tensor]] = lambda result: (),
+    reachable: Callable[[list[Any]], Iterable[Tensor]] = lambda statics: (),
 ) -> Recording:
     """`lent` are tensors that `f` finds by itself, and that are to be inputs all the same.
 
-    `reachable` lists the tensors of objects once `f` has returned. If `exact`, a result that is a
-    Python number keeps its digits.
+    `reachable` lists the tensors in objects once `f` has returned, given the result's static parts.
+    If `exact`, a result that is a Python number keeps its digits.
     """
     trace = _FunctionTrace()
     inputs = [Value(x._storage.spec) for x in (*arguments.tensors, *lent)]
@@ -60,16 +60,19 @@ def record(
     with _leaving_outer_tensors_alone() as log:
         with _lending(trace, lent, inputs[count:]), trace.recording():
             given = arguments.holding([trace.tensor_of(value) for value in inputs[:count]])
-            results, result_tree = RESULTS.flatten(f(*given))
+            flat = Flat(RESULTS, f(*given))
+            for static in flat.statics:
+                if type(static) is StandIn:  # the caller expects the array itself
+                    static._refuse()
+            # Copies, since a result may be a lent tensor, which is about to be given back.
+            results = [as_tensor("trace", y).copy() for y in flat.leaves]
         weak = [exact and type(y) is Weak for y in results]
-        outputs = [
-            trace.value_of(y.exact if is_weak else as_tensor("trace", y))
-            for y, is_weak in zip(results, weak, strict=True)
-        ]
-        found = [x for y in reachable(result_tree) for x in (y, getattr(y, "exact", None))]
+        outputs = [trace.value_of(exact_of(y) if exact else y) for y in results]
+        found = [x for y in reachable(flat.statics) for x in (y, getattr(y, "exact", None))]
         kept = [x for x in found if x is not None and trace.owns(x)]
         outputs += map(trace.value_of, kept)
-        del given, results
+        result_tree = flat.tree
+        del given, flat
         spared = set(map(id, kept))
         log[:] = [entry for entry in log if id(entry[0]()) not in spared]
     sources = trace.sources_of_reads()

@@ -1,61 +1,102 @@
-"""The state of the objects that a jitted function reads, to tell when its plan is out of date.
+"""The state that a jitted function can reach, to tell when its plan is out of date.
 
 For `net.layers = [dense]`, `dense.w = <tensor>` and `dense.rate = 0.1`, a snapshot of `net` has
 
-    outline   id(net), ("layers",), list, 1, id(dense), ("w", "rate"), float32[3, 2], float, "0.1"
+    outline   id(net), ("layers",), (list, 1), id(dense), ("w", "rate"), "0.1", float32[3, 2]
     tensors   [dense.w]
 
-The walk follows only attributes whose names are in the function's code, as `Reach` lists them.
+The walk goes through classes and functions too, and follows only the attributes that their code
+names. Of what a function closes over, it leaves out arrays and numbers, which are constants.
 """
 
 import io
+import logging
 import pickle
 import sys
+import threading
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Container, Iterable, Iterator
-from functools import cached_property, partial, partialmethod
-from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MappingView
+from contextlib import suppress
+from functools import cache, partial
+from itertools import islice
+from operator import attrgetter, methodcaller
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
 
 from kernelry.engine.conversion import StandIn
 from kernelry.engine.dtypes import Array
+from kernelry.engine.storage import Absent
 from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import exact_of
 from kernelry.graph.arguments import is_foreign
-from kernelry.graph.attributes import attributes_of, has_attributes, per_class
+from kernelry.graph.attributes import has_identity, per_class, slots_of
+from kernelry.graph.guards import Guards
+from kernelry.graph.trees import ATOMS, LONG
+from kernelry.graph.usage import CONSTRUCTORS, Author, author_of, usage_of
 
 # Past this many values, running the function costs less than checking on it.
 _MAX_VALUES = 20_000
-ATOMS = frozenset({type(None), bool, int, str, bytes})
-MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
-SEQUENCES = (list, tuple, set, frozenset, deque, UserList)
-CODE = (FunctionType, ModuleType, partial, partialmethod, property, cached_property)
-_LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"numpy", "kernelry"}
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_COLLECTIONS = (list, tuple, set, frozenset, deque, UserList, MappingView)
+_CALLABLES = (FunctionType, MethodType, partial, type, ModuleType, attrgetter, methodcaller)
+# Special methods that take no part in computing.
+_INERT = (*CONSTRUCTORS, "__repr__", "__init_subclass__", "__annotate_func__")
+_WRAPPERS = (MethodType, BuiltinMethodType, staticmethod, classmethod, property, type(cache(len)))
+Held = Iterable[Any]
 
 
-def is_library(module: Any) -> bool:
-    """Whether the module of this name is one whose code reads no attributes of a user's."""
-    return str(module).partition(".")[0] in _LIBRARIES
+class Reach(NamedTuple):
+    """The attributes that count. If `reflects`, code may compute names, so all of them do."""
+
+    names: frozenset[str] = frozenset()
+    reflects: bool = False
+
+    def counts(self, name: str) -> bool:
+        return self.reflects or name in self.names
+
+    def widened(self, roots: list[Any]) -> tuple["Reach", "Snapshot"]:
+        """With the names in all the code that can be reached from `roots`."""
+        snapshot = Snapshot(roots, self)
+        wider = Reach(self.names.union(*snapshot.names), self.reflects or snapshot.reflects)
+        return (self, snapshot) if wider == self else wider.widened(roots)
+
+
+class _Methods:
+    """A class as the type of an instance, which is not constructed again."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+
+_methods_of = per_class(_Methods)
 
 
 class Snapshot:
-    """If `reflects`, the code may compute names, so every attribute of a user's object counts."""
-
-    def __init__(self, roots: Iterable[Any], names: Container[str], reflects: bool) -> None:
+    def __init__(self, roots: Iterable[Any], reach: Reach) -> None:
         self.outline: list[Any] = []
         self.tensors: list[Tensor] = []
         self.arrays: list[Array] = []
-        # Functions and classes, which may read more.
-        self.code: list[Any] = []
+        self.guards = Guards()
+        # What the functions that were met may read.
+        self.names: list[frozenset[str]] = []
+        self.reflects = False
+        # The ids of tensors that a function closes over.
+        self.constants: set[int] = set()
         # False if there is state that cannot be read, such as an iterator's, or too much of it.
         self.is_whole = True
-        self._names, self._reflects = names, reflects
         # Each object is held, so that no other can take its id.
         self.seen: dict[int, tuple[int, Any]] = {}
-        self._walk(list(roots)[::-1])
+        self._reach = reach
+        self._walk(list(roots))
 
     def _walk(self, pending: list[Any]) -> None:
         outline, seen = self.outline, self.seen
@@ -65,7 +106,7 @@ class Snapshot:
             if kind in ATOMS:
                 outline.append((kind, item))
             elif kind is float or kind is complex:
-                outline.append((kind, repr(item)))  # tells 0.0 from -0.0, and equals for NaN
+                outline.append(repr(item))  # tells 0.0 from -0.0, and equals for NaN
             elif id(item) in seen:
                 outline.append(seen[id(item)][0])
             else:
@@ -75,146 +116,219 @@ class Snapshot:
                 self.is_whole = False
                 return
 
-    def _tensor(self, x: Tensor) -> Iterable[Any]:
-        self.outline.append((type(x), x._storage.spec))
+    def _tensor(self, x: Tensor) -> Held:
+        self.outline.append((type(x), self.guards.read(partial(getattr, x, "_storage")).spec))
         self.tensors.append(x)
         return ()
 
-    def _array(self, array: Array) -> Iterable[Any]:
+    def _array(self, array: Array) -> Held:
         self.outline.append((type(array), array.dtype.str, array.shape))
         if array.dtype.hasobject:
+            self.guards.suffice = False
             return [array.tolist()]
         self.arrays.append(array)
-        # A masked array has its mask there.
-        return attributes_of(array).values() if has_attributes(type(array)) else ()
+        return [self.guards.read(partial(getattr, array, "_mask", None))]
 
-    def _foreign(self, array: Any) -> Iterable[Any]:
+    def _foreign(self, array: Any) -> Held:
+        self.guards.suffice = False
         try:
-            return [np.asarray(array), *self._object(array)]
+            data = np.asarray(array)
         except Exception:  # each library has its own, as for an array on a device
             return self._unreadable(array)
+        self.outline.append(type(array))
+        return [data, *(self._stored(array) if _author(type(array)) is Author.USER else ())]
 
-    def _mapping(self, mapping: Any) -> Iterable[Any]:
-        self.outline.append((type(mapping), len(mapping)))
-        return [*self._each(mapping), *self._each(mapping.values()), *self._stored(mapping)]
+    def _collection(self, held: Any) -> Held:
+        self.outline.append((type(held), len(held)))
+        values = self._each(held.values()) if isinstance(held, _MAPPINGS) else ()
+        factory = [held.default_factory] if hasattr(type(held), "default_factory") else ()
+        return [*self._each(held), *values, *factory, *self._stored(held)]
 
-    def _sequence(self, sequence: Any) -> Iterable[Any]:
-        self.outline.append((type(sequence), len(sequence)))
-        return [*self._each(sequence), *self._stored(sequence)]
-
-    def _each(self, items: Iterable[Any]) -> Iterable[Any]:
-        listed = list(items)
-        kinds = set(map(type, listed))
+    def _each(self, collection: Collection[Any]) -> Held:
+        items = self.guards.listed(collection)
+        kinds = set(map(type, items))
         if len(kinds) != 1 or not kinds <= ATOMS:
-            return listed
-        self.outline.append((kinds, listed))  # a vocabulary counts as one value
+            return items
+        self.outline.append((kinds, items))  # a vocabulary counts as one value
         return ()
 
-    def _code(self, code: Any) -> Iterable[Any]:
-        self.outline.append(id(code))
-        self.code.append(code)
-        return ()
-
-    def _method(self, method: Any) -> Iterable[Any]:
-        return [method.__func__, getattr(method, "__self__", None)]
-
-    def _class(self, kind: type) -> Iterable[Any]:
-        self._code(kind)
-        if not is_users(kind):
-            return ()
-        stored = {
-            name: value
-            for name, value in vars(kind).items()
-            if self._counts(name, value) and name != "_abc_impl"
-        }
-        self.outline.append(tuple(stored))
-        return [*stored.values(), *filter(is_users, kind.__bases__)]
-
-    def _counts(self, name: str, value: Any) -> bool:
-        if name.startswith("__"):  # Python calls these without their names
-            return callable(value) or isinstance(value, classmethod)
-        return self._reflects or name in self._names
-
-    def _object(self, item: Any) -> Iterable[Any]:
-        kind = type(item)
-        if kind.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
+    def _object(self, item: Any) -> Held:
+        kind: Any = type(item)
+        by_attributes = kind is SimpleNamespace or (
+            type(kind.__eq__) is FunctionType and _author(kind) is not Author.KNOWN
+        )
+        if has_identity(item) or kind.__hash__ is None:
             self.outline.append(id(item))
-        else:
-            self.outline.append(kind if is_users(kind) and has_attributes(kind) else repr(item))
+        elif by_attributes and not isinstance(item, int | float | str | bytes):
+            self.outline.append(kind)
+        else:  # a value, such as a dtype, a path or a member of an IntEnum
+            self.outline.append((kind, repr(item)))
+            if _author(kind) is not Author.USER:
+                return ()
         return self._stored(item)
 
-    def _stored(self, item: Any) -> Iterable[Any]:
+    def _stored(self, item: Any) -> list[Any]:
+        """Its attributes, and its class."""
         kind = type(item)
-        if not has_attributes(kind):
-            return [kind] if is_users(kind) else ()
-        stored = attributes_of(item)
-        if not (self._reflects and is_users(kind)):
-            # A decorator that is an object, such as jit, holds its function as __wrapped__.
-            names = self._names
-            stored = {k: v for k, v in stored.items() if k in names or k == "__wrapped__"}
-        self.outline.append(tuple(stored))
-        return [*stored.values(), kind] if is_users(kind) else stored.values()
+        author = _author(kind)
+        self.reflects |= author is Author.STRANGER
+        # The code of a queue or a property is not read, so it is taken to use all that they store.
+        counts = self._reach.counts if author is Author.USER else _always
+        found = self._named(vars(item), counts) if kind.__dictoffset__ else []
+        for name, _ in slots_of(kind):
+            found += [self.guards.read(partial(getattr, item, name, None))] if counts(name) else []
+        return [*found, _methods_of(kind)] if author is Author.USER else found
 
-    def _random(self, generator: Any) -> Iterable[Any]:
+    def _named(self, stored: Mapping[str, Any], counts: Callable[[str], bool]) -> list[Any]:
+        names = tuple([name for name in list(stored) if counts(name)])
+        self.outline.append(names)
+        self.guards.count(stored)
+        return [self.guards.read(partial(stored.get, name)) for name in names]
+
+    def _class(self, kind: type, is_constructed: bool = True) -> Held:
+        self.outline.append(id(kind))
+        self.reflects |= _author(kind) is Author.STRANGER
+        if _author(kind) is not Author.USER:
+            return ()
+        stored, reach = vars(kind), self._reach
+
+        def counts(name: str) -> bool:
+            if name in _INERT:
+                return name in reach.names or (is_constructed and name in CONSTRUCTORS)
+            if name.startswith("__"):  # Python calls these without their names
+                return callable(stored[name]) or isinstance(stored[name], classmethod)
+            return reach.counts(name) and name != "_abc_impl"
+
+        bases = kind.__bases__ if is_constructed else map(_methods_of, kind.__bases__)
+        return [*self._named(stored, counts), *bases]
+
+    def _module(self, module: ModuleType) -> Held:
+        self.outline.append(id(module))
+        author = author_of(module.__name__)
+        self.reflects |= author is Author.STRANGER
+        names = self._reach.names
+        return self._named(vars(module), names.__contains__) if author is Author.USER else ()
+
+    def _function(self, f: FunctionType) -> Held:
+        self.outline.append(id(f))
+        code, scope = f.__code__, f.__globals__
+        cells = zip(code.co_freevars, f.__closure__ or (), strict=True)
+        reads = [partial(getattr, c, "cell_contents") for name, c in cells if name != "__class__"]
+        author, held = author_of(scope.get("__name__", "")), []
+        self.reflects |= author is Author.STRANGER
+        if author is Author.USER:
+            usage = usage_of(code)
+            self.names.append(usage.attributes)
+            self.reflects |= not all(_is_known(scope.get(name or "")) for name in usage.reflected)
+            reads += [partial(scope.get, name) for name in usage.globals if name in scope]
+            for name in usage.imports:  # which may be relative
+                both = name, f"{scope.get('__package__')}.{name}".rstrip(".")
+                reads += [partial(sys.modules.get, each) for each in both]
+            defaults = (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values())
+            held = [*filter(self._is_followed, defaults), *self._named(vars(f), self._reach.counts)]
+        for read in reads:
+            with suppress(ValueError):  # the cell is empty
+                held += self._bound(read)
+        return held
+
+    def _bound(self, read: Callable[[], Any]) -> Held:
+        """What a global or a cell holds, unless that is a constant."""
+        value = read()
+        if self._is_followed(value):
+            return [self.guards.read(read)]
+        if value is None or isinstance(value, list | dict):  # it may yet get an object
+            self.guards.read(read)
+            self.guards.count(() if value is None else value)
+        return ()
+
+    def _is_followed(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            self.constants.add(id(value))
+            return False
+        return _leads_to_state(value)
+
+    def _partial(self, f: "partial[Any]") -> Held:
+        self.outline.append(id(f))
+        return filter(_leads_to_state, [f.func, *f.args, *self.guards.listed(f.keywords.values())])
+
+    def _getter(self, getter: Any) -> Held:
+        self.reflects = True
+        return [repr(getter)]
+
+    def _holder(self, item: Any) -> Held:
+        """A method, a property or a wrapper such as jit's, in which only its function counts."""
+        self.outline.append(getattr(item, "__name__", None))
+        if not isinstance(item, MethodType | BuiltinMethodType):  # those are made at each use
+            self.outline.append(id(item))
+        parts = ("__self__", "__func__", "__wrapped__", "fget", "fset")
+        return [getattr(item, name, None) for name in parts]
+
+    def _random(self, generator: Any) -> Held:
+        self.guards.suffice = False
         try:
             return [pickle.dumps(generator)]
         except NotImplementedError:  # the system's own has no state to show
             return self._unreadable(generator)
 
-    def _unreadable(self, item: Any) -> Iterable[Any]:
+    def _unreadable(self, item: Any) -> Held:
         self.is_whole = False
         return ()
 
 
+def _always(name: str) -> bool:
+    return True
+
+
 @per_class
-def is_users(kind: type) -> bool:
+def _author(kind: type) -> Author:
     is_namespace = issubclass(kind, SimpleNamespace) or kind.__name__ == "Namespace"
-    return is_namespace or not is_library(kind.__module__)
+    return Author.USER if is_namespace else author_of(kind.__module__)
+
+
+def _is_known(value: Any) -> bool:
+    return isinstance(value, ModuleType) and author_of(value.__name__) is Author.KNOWN
+
+
+def _leads_to_state(value: Any, depth: int = 6) -> bool:
+    """Not so a list of numbers or NumPy arrays, in which a function may also take notes."""
+    kind = type(value)
+    if kind in ATOMS or kind is float or is_foreign(kind) or _is_known(value):
+        return False
+    if isinstance(value, Tensor):
+        return not isinstance(value._storage, Absent)
+    if isinstance(value, _CALLABLES) or _author(kind) is not Author.KNOWN:
+        return True
+    if not isinstance(value, (*_MAPPINGS, *_COLLECTIONS)):
+        return callable(value) and hasattr(value, "__wrapped__")
+    parts: Any = (value, value.values()) if isinstance(value, _MAPPINGS) else (value,)
+    items = [item for part in parts for item in islice(part, 1 if len(part) > LONG else None)]
+    return depth > 0 and any(_leads_to_state(item, depth - 1) for item in items)
 
 
 @per_class
-def _reader(kind: type) -> Callable[[Snapshot, Any], Iterable[Any]]:
+def _reader(kind: type) -> Callable[[Snapshot, Any], Held]:
     """What adds an instance to the outline, and returns the values that it holds."""
-    readers: list[tuple[Any, Callable[[Snapshot, Any], Iterable[Any]]]] = [
+    readers: list[tuple[Any, Callable[[Snapshot, Any], Held]]] = [
         (Tensor, Snapshot._tensor),
         (StandIn, lambda _, x: [x._tensor]),
         (np.ndarray, Snapshot._array),
         (np.generic, lambda _, x: [np.asarray(x)]),
-        (MAPPINGS, Snapshot._mapping),
-        (SEQUENCES, Snapshot._sequence),
+        ((*_MAPPINGS, *_COLLECTIONS), Snapshot._collection),
+        (_Methods, lambda snapshot, x: snapshot._class(x.kind, is_constructed=False)),
         (type, Snapshot._class),
-        (CODE, Snapshot._code),
-        ((MethodType, staticmethod, classmethod), Snapshot._method),
-        (ref, lambda _, reference: [reference()]),
-        (io.IOBase, Snapshot._object),
-        (Iterator, Snapshot._unreadable),
+        (ModuleType, Snapshot._module),
+        (FunctionType, Snapshot._function),
+        (partial, Snapshot._partial),
+        ((attrgetter, methodcaller), Snapshot._getter),
+        (ref, lambda snapshot, reference: [snapshot.guards.read(reference)]),
+        ((*_WRAPPERS, io.IOBase, logging.Logger, logging.LoggerAdapter), Snapshot._holder),
+        ((Iterator, threading.local), Snapshot._unreadable),
     ]
-    if kind.__module__.startswith(("random", "numpy.random")) and is_library(kind.__module__):
+    if reader := next((each for bases, each in readers if issubclass(kind, bases)), None):
+        return reader
+    if is_foreign(kind):
+        return Snapshot._foreign
+    home = kind.__module__ if _author(kind) is Author.KNOWN else ""
+    if home.startswith(("random", "numpy.random")):
         return Snapshot._random
-    other = Snapshot._foreign if is_foreign(kind) else Snapshot._object
-    return next((reader for bases, reader in readers if issubclass(kind, bases)), other)
-
-
-class State:
-    """A snapshot that later changes do not reach."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._outline, self._seen = snapshot.outline, snapshot.seen
-        self._storages = [exact_of(x)._storage for x in snapshot.tensors]
-        self._contents = [bytearray(_bytes_of(array)) for array in snapshot.arrays]
-
-    def changed_tensors(self, now: Snapshot) -> set[int] | None:
-        """The places of those that have new data. None if anything else has changed."""
-        if now.outline != self._outline:
-            return None
-        if now.arrays and self._contents != list(map(_bytes_of, now.arrays)):
-            return None
-        pairs = enumerate(zip(now.tensors, self._storages, strict=True))
-        return {i for i, (x, storage) in pairs if exact_of(x)._storage is not storage}
-
-    def holds_for(self, now: Snapshot) -> bool:
-        return self.changed_tensors(now) == set()
-
-
-def _bytes_of(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return Snapshot._holder if home.startswith("kernelry") else Snapshot._object

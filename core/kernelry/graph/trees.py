@@ -20,10 +20,12 @@ from kernelry.graph.attributes import attributes_of, has_attributes
 
 Test = Callable[[Any], bool]
 ARRAYS = (Tensor, np.ndarray, np.generic)
+ATOMS = frozenset({type(None), bool, int, str, bytes})
+# A longer container is judged by its first item.
+LONG = 1024
 _CONTAINERS = (list, tuple, dict)
-PLAIN_CONTAINERS = frozenset(_CONTAINERS)
-# Attributes by which a dict's items can be read: one that repeats its item, or its own __dict__.
-_ITEM, _ITSELF = "item", "itself"
+# An attribute that is the dict itself, so that its items can be read as attributes.
+_ITSELF = -1
 
 
 class Tree(NamedTuple):
@@ -32,8 +34,9 @@ class Tree(NamedTuple):
     kind: Any  # a type; None marks a leaf
     static: Any = None  # keys or field names, or a value that is neither a leaf nor a container
     children: "tuple[Tree, ...] | None" = None
-    # What an instance stores beside its children, by name. If None, its constructor sets it up.
-    attributes: "tuple[tuple[str, Tree | str], ...] | None" = None
+    # What an instance stores beside its children, by name. A number is the child that it repeats.
+    # If None, its constructor sets it up.
+    attributes: "tuple[tuple[str, Tree | int], ...] | None" = None
 
 
 LEAF = Tree(None)
@@ -43,15 +46,20 @@ def is_array(item: Any) -> bool:
     return isinstance(item, ARRAYS)
 
 
+def is_plain_array(item: Any) -> bool:
+    """Whether a tensor can stand for it: not so for text, or for a masked array."""
+    if type(item) is np.ndarray or isinstance(item, np.generic):
+        return item.dtype.kind in "biufc"
+    return isinstance(item, Tensor)
+
+
 def is_record(item: Any) -> bool:
     """Whether it is an instance of a dataclass. One that is also a dict counts as that."""
     return hasattr(type(item), "__dataclass_fields__") and not isinstance(item, _CONTAINERS)
 
 
 def is_container(item: Any) -> bool:
-    if is_record(item):
-        return bool(flatten(item, is_array)[0])
-    return isinstance(item, _CONTAINERS)
+    return isinstance(item, _CONTAINERS) or (is_record(item) and holds(item))
 
 
 def contents(item: Any) -> Any:
@@ -62,6 +70,27 @@ def contents(item: Any) -> Any:
     return {field.name: stored[field.name] for field in fields(item) if field.name in stored}
 
 
+def holds(root: Any, is_leaf: Test = is_plain_array) -> bool:
+    """Whether there is a leaf at or below `root`."""
+    pending, seen = [root], set()
+    while pending:
+        if is_leaf(item := pending.pop()):
+            return True
+        if id(item) not in seen and (isinstance(item, _CONTAINERS) or is_record(item)):
+            seen.add(id(item))
+            items = _values(contents(item))
+            pending += () if _is_long_and_static(items) else items
+    return False
+
+
+def _values(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _is_long_and_static(items: Any) -> bool:
+    return len(items) > LONG and type(next(iter(items))) in (str, int, float)
+
+
 def _never(item: Any) -> bool:
     return False
 
@@ -70,60 +99,104 @@ class Leaves(NamedTuple):
     """Which values are leaves: in general, inside a record, and among a subclass's attributes."""
 
     items: Test
-    fields: Test = is_array
+    fields: Test = is_plain_array
     attributes: Test = _never
-    # If not, a record is static and attributes are dropped, as in a graph's pickle of form 1.
-    opens_objects: bool = True
+    # The records and the instances of subclasses that are static as a whole.
+    keeps: Test = _never
+    # A graph's pickle of form 1 knows none.
+    has_attributes: bool = True
 
     def flatten(self, tree: Any) -> tuple[list[Any], Tree]:
-        leaves: list[Any] = []
-        return leaves, self._flatten(tree, self.items, leaves, ())
+        flat = Flat(self, tree)
+        return flat.leaves, flat.tree
 
-    def _flatten(
-        self, item: Any, is_leaf: Test, leaves: list[Any], inside: tuple[int, ...]
-    ) -> Tree:
+
+class Flat:
+    """`root` taken apart."""
+
+    __slots__ = ("_inside", "_rules", "leaves", "opened", "statics", "tree")
+
+    def __init__(self, rules: Leaves, root: Any) -> None:
+        self._rules = rules
+        self._inside: list[int] = []
+        self.leaves: list[Any] = []
+        # The records and instances with attributes that were taken apart.
+        self.opened: list[Any] = []
+        # What equality of trees does not tell all about: it may change, or hold 1 or 1.0.
+        self.statics: list[Any] = []
+        self.tree = self._flatten(root, rules.items)
+
+    def _flatten(self, item: Any, is_leaf: Test) -> Tree:
         if is_leaf(item):
-            leaves.append(item)
+            self.leaves.append(item)
             return LEAF
         kind = type(item)
         if isinstance(item, _CONTAINERS):
+            is_plain = kind in _CONTAINERS
             keys, items = (tuple(item), item.values()) if isinstance(item, dict) else (None, item)
-            children = tuple([self._flatten(child, is_leaf, leaves, inside) for child in items])
-            if kind in PLAIN_CONTAINERS or not self.opens_objects:
-                return Tree(kind, keys, children)
-            return Tree(kind, keys, children, self.attributes_of(item, leaves))
-        # A record may point back to one that holds it.
-        if is_record(item) and self.opens_objects and id(item) not in inside:
-            named, count, inside = contents(item), len(leaves), (*inside, id(item))
-            children = tuple(
-                [self._flatten(x, self.fields, leaves, inside) for x in named.values()]
-            )
-            # One that cannot be hashed is known by its fields, with or without arrays.
-            if len(leaves) > count or (kind.__hash__ is None and len(inside) == 1):
-                return Tree(kind, tuple(named), children, self.attributes_of(item, leaves))
+            if (is_plain or not self._rules.keeps(item)) and not (
+                self._inside and _is_long_and_static(items)
+            ):
+                if keys:
+                    self.statics += [key for key in keys if type(key) is not str]
+                children = tuple([self._flatten(child, is_leaf) for child in items])
+                return Tree(kind, keys, children, None if is_plain else self._attributes(item))
+        elif is_record(item) and self._opens(item):
+            named = contents(item)
+            self.opened.append(item)
+            self._inside.append(id(item))
+            children = tuple([self._flatten(x, self._rules.fields) for x in named.values()])
+            self._inside.pop()
+            return Tree(kind, tuple(named), children, self._attributes(item))
+        if self._inside or kind not in ATOMS:
+            self.statics.append(item)
         return Tree(kind, item)
 
-    def attributes_of(self, item: Any, leaves: list[Any]) -> Any:
-        kind = type(item)
-        if not has_attributes(kind) and not isinstance(item, defaultdict):
-            return None
-        if kind.__dictoffset__ and vars(item) is item:
-            return (("__dict__", _ITSELF),)
-        stored, listed = attributes_of(item), contents(item) if is_record(item) else ()
-        if isinstance(item, defaultdict):
-            stored["default_factory"] = item.default_factory
-        found: list[tuple[str, Tree | str]] = []
-        for name, value in stored.items():
-            if name in listed or isinstance(getattr(kind, name, None), cached_property):
-                continue
-            if isinstance(item, dict) and name in item and item[name] is value:
-                found.append((name, _ITEM))
-            elif self.attributes(value):
-                leaves.append(value)
-                found.append((name, LEAF))
-            else:
-                found.append((name, Tree(type(value), value)))
-        return tuple(found)
+    def _opens(self, record: Any) -> bool:
+        # It may point back to one that holds it.
+        if id(record) in self._inside or self._rules.keeps(record):
+            return False
+        # One that cannot be hashed is known by its fields, with or without arrays.
+        is_loose = type(record).__hash__ is None and not self._inside
+        return is_loose or holds(record, self._rules.fields)
+
+    def _attributes(self, item: Any) -> Any:
+        self.statics.append(type(item))
+        found = extras(item) if self._rules.has_attributes else None
+        if not found:
+            return found
+        if not is_record(item):
+            self.opened.append(item)
+        return tuple([(name, self._attribute(part)) for name, part in found])
+
+    def _attribute(self, part: Tree | int) -> Tree | int:
+        if isinstance(part, Tree):
+            if self._rules.attributes(part.static):
+                self.leaves.append(part.static)
+                return LEAF
+            self.statics.append(part.static)
+        return part
+
+
+def extras(item: Any) -> tuple[tuple[str, Tree | int], ...] | None:
+    """The `attributes` of a container's Tree, with every value static."""
+    kind = type(item)
+    if not has_attributes(kind) and not isinstance(item, defaultdict):
+        return None
+    if kind.__dictoffset__ and vars(item) is item:
+        return (("__dict__", _ITSELF),)
+    stored, held = attributes_of(item), contents(item)
+    if isinstance(item, defaultdict):
+        stored["default_factory"] = item.default_factory
+    if held is not item:
+        stored = {name: value for name, value in stored.items() if name not in held}
+    # Equal ints and texts are often one object by chance.
+    places = {id(x): i for i, x in enumerate(_values(held)) if stored and type(x) not in ATOMS}
+    return tuple(
+        (name, places.get(id(value), Tree(type(value), value)))
+        for name, value in stored.items()
+        if not isinstance(getattr(kind, name, None), cached_property)
+    )
 
 
 def flatten(tree: Any, is_leaf: Test) -> tuple[list[Any], Tree]:
@@ -141,8 +214,19 @@ def _unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.children is None:
         return tree.static
     children = [_unflatten(child, leaves) for child in tree.children]
-    if tree.attributes is not None:
-        return _instance(tree, children, leaves)
+    if tree.attributes is None:
+        return _constructed(tree, children)
+    item, derived = _bare(tree, children), _derived(tree, children)
+    for name, part in tree.attributes:
+        if isinstance(part, Tree):
+            value = derived[name] if name in derived else _unflatten(part, leaves)
+        else:
+            value = item if part == _ITSELF else children[part]
+        object.__setattr__(item, name, value)
+    return item
+
+
+def _constructed(tree: Tree, children: list[Any]) -> Any:
     if issubclass(tree.kind, dict):
         mapping = tree.kind()
         mapping.update(zip(tree.static, children, strict=True))
@@ -150,31 +234,31 @@ def _unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     return tree.kind(*children) if hasattr(tree.kind, "_fields") else tree.kind(children)
 
 
-def _instance(tree: Tree, children: list[Any], leaves: Iterator[Any]) -> Any:
+def _bare(tree: Tree, children: list[Any]) -> Any:
     """Made without its constructor, whose arguments are unknown and whose work is done."""
-    base: Any = next(
-        b for b in (OrderedDict, dict, list, tuple, object) if issubclass(tree.kind, b)
-    )
+    base: Any = next(b for b in (OrderedDict, *_CONTAINERS, object) if issubclass(tree.kind, b))
     item = base.__new__(tree.kind, children) if base is tuple else base.__new__(tree.kind)
     if base is list:
         list.extend(item, children)
-    store = object.__setattr__ if base is object else getattr(base, "__setitem__", None)
-    for key, child in zip(tree.static or (), children, strict=False):
-        store(item, key, child)  # type: ignore[misc]
-    for name, part in tree.attributes or ():
-        if isinstance(part, Tree):
-            object.__setattr__(item, name, _unflatten(part, leaves))
-        else:
-            object.__setattr__(item, name, item if part == _ITSELF else item[name])
+    elif base is not tuple:
+        store = object.__setattr__ if base is object else base.__setitem__
+        for key, child in zip(tree.static, children, strict=True):
+            store(item, key, child)
     return item
 
 
-def branches(tree: Tree) -> Iterator[Tree]:
-    """`tree` and all that is below it."""
-    yield tree
-    for below in (*(tree.children or ()), *(part for _, part in tree.attributes or ())):
-        if isinstance(below, Tree):
-            yield from branches(below)
+def _derived(tree: Tree, children: list[Any]) -> dict[str, Any]:
+    """The attributes that a constructor makes of the items, made anew."""
+    parts = tree.attributes or () if issubclass(tree.kind, _CONTAINERS) else ()
+    names = [name for name, part in parts if isinstance(part, Tree) and holds(part.static)]
+    try:
+        made = attributes_of(_constructed(tree, children)) if names else {}
+    except TypeError:  # it takes other arguments
+        return {}
+    # A dict is constructed empty, so any other array that it has is only a default.
+    own = set(map(id, children))
+    is_new = (lambda x: id(x) in own) if issubclass(tree.kind, dict) else is_plain_array
+    return {name: made[name] for name in names if holds(made.get(name), is_new)}
 
 
 def tree_map(f: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
@@ -187,7 +271,7 @@ def tree_map(f: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
 
 def _map(f: Callable[..., Any], items: tuple[Any, ...], path: str, in_record: bool) -> Any:
     first = items[0]
-    if in_record and not flatten(first, is_array)[0]:
+    if in_record and not holds(first):
         return first
     opened = [contents(item) for item in items] if is_container(first) else items
     outlines = [_outline(item) for item in opened]
@@ -205,8 +289,7 @@ def _map(f: Callable[..., Any], items: tuple[Any, ...], path: str, in_record: bo
         _map(f, tuple(item[key] for item in opened), f"{path}[{key!r}]", in_record)
         for key in (range(len(first)) if keys is None else keys)
     ]
-    attributes = Leaves(_never).attributes_of(first, [])
-    return unflatten(Tree(type(first), keys, (LEAF,) * len(children), attributes), children)
+    return unflatten(Tree(type(first), keys, (LEAF,) * len(children), extras(first)), children)
 
 
 def _outline(item: Any) -> str:

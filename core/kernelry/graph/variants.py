@@ -1,29 +1,30 @@
-"""A jitted function's plans for one kind of arguments: one for each state of the objects it reads.
+"""A jitted function's plans for one kind of arguments: one for each state of what it reads.
 
-What has changed                      What happens
-a tensor's data                       one more trace, with that tensor as an input from then on
-anything else, such as a number       a trace for the new state
-something at every call               the function runs uncompiled until a state comes twice
-the function itself changes objects   it runs uncompiled, since a plan would not repeat that
+When a tensor's data changes, there is one more trace, with that tensor as an input from then on.
+Any other change is a new state, which gets a trace. If there is one at every call, the function
+runs uncompiled until a state comes twice. It always does if it changes objects itself, since a
+plan would not repeat that.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import is_
 from typing import Any, NamedTuple
 
+from kernelry.engine.errors import TraceError
 from kernelry.engine.storage import Absent
 from kernelry.engine.tensor import Tensor
 from kernelry.engine.weak import Weak, weakened
-from kernelry.graph.arguments import Arguments
+from kernelry.graph.arguments import OPENED, Arguments
+from kernelry.graph.attributes import has_identity
 from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Schedule
 from kernelry.graph.optimizer import optimize
 from kernelry.graph.python_floats import Runner, plan_with_floats
-from kernelry.graph.reach import Reach
 from kernelry.graph.recording import Recording, record
-from kernelry.graph.snapshot import Snapshot, State
-from kernelry.graph.statics import has_opaque_parts, objects_in
-from kernelry.graph.trees import Leaves, Tree, is_record, unflatten
+from kernelry.graph.snapshot import Reach, Snapshot
+from kernelry.graph.state import State
+from kernelry.graph.trees import Flat, Tree, unflatten
 
 _MAX_VARIANTS = 8
 # Traces in a row that no later call used, and traces in a row that changed an object.
@@ -31,11 +32,23 @@ _MAX_MISSES = 8
 _MAX_EFFECTS = 3
 # The function must be called with its own arguments, uncompiled.
 UNCOMPILED: Any = object()
-_RECORDS = Leaves(is_record)
+
+
+class NeedsOriginals(Exception):
+    """The function did not get by with copies of its dataclasses and stand-ins for arrays."""
+
+
+class Call(NamedTuple):
+    arguments: Arguments
+    # The arguments' tree, made fit to compare, and what a snapshot must compare beside it.
+    key: Tree
+    statics: list[Any]
+    # The objects of which the function gets copies.
+    opened: list[Any]
 
 
 class _Variant(NamedTuple):
-    tree: Tree
+    key: Tree
     state: State
     # Places among a snapshot's tensors: those that are inputs, and which of these may change.
     lent: list[int]
@@ -44,19 +57,15 @@ class _Variant(NamedTuple):
     result: Tree
     weak: list[bool] | None
 
-    def fits(self, tree: Tree, now: Snapshot) -> bool:
+    def fits(self, key: Tree, now: Snapshot) -> bool:
         changed = self.state.changed_tensors(now)
-        return changed is not None and changed <= self.free and tree == self.tree
+        return changed is not None and changed <= self.free and key == self.key
 
-    def __call__(self, tensors: list[Tensor], now: Snapshot | None) -> Any:
-        if now and self.lent:
+    def __call__(self, tensors: list[Tensor], now: Snapshot) -> Any:
+        if self.lent:
             tensors = [*tensors, *(now.tensors[i] for i in self.lent)]
         results = self.run(tensors)
         return unflatten(self.result, weakened(results, self.weak) if self.weak else results)
-
-
-class _CopyChanged(Exception):
-    """The function assigned to a dataclass, of which it only had a copy."""
 
 
 class Variants:
@@ -64,57 +73,56 @@ class Variants:
         self._f = f
         self._reach = Reach()
         self._variants: list[_Variant] = []
-        # The only variant, if it reads no objects.
-        self._fixed: _Variant | None = None
+        self._latest: tuple[_Variant, list[Any], Snapshot] | None = None
         self._misses = self._effects = 0
         self._last_miss: State | None = None
 
-    def call(self, arguments: Arguments, tree: Tree, lock: AbstractContextManager[Any]) -> Any:
-        """The result, or UNCOMPILED. `tree` is that of the arguments, made fit to compare."""
-        if (fixed := self._fixed) and fixed.tree == tree:
-            return fixed(arguments.tensors, None)
+    def run(self, call: Call, lock: AbstractContextManager[Any]) -> Any:
+        """The result, or UNCOMPILED."""
+        if self._latest:
+            variant, statics, now = self._latest
+            is_same = variant.key == call.key and all(map(is_, statics, call.statics))
+            if is_same and now.guards.hold() and variant.state.has_arrays_of(now):
+                self._require_no_aliases(call, now)
+                self._misses = 0
+                return variant(call.arguments.tensors, now)
         if self._effects >= _MAX_EFFECTS:
             return UNCOMPILED
-        objects = objects_in(arguments.tree)
-        now = self._reach.snapshot([*objects, *self._reach.objects])
-        if not (variant := self._fitting(tree, now)):
-            with lock:
-                now = self._reach.snapshot([*objects, *self._reach.objects])
-                if not (variant := self._fitting(tree, now)):
-                    if not self._is_worth_tracing(now):
-                        return UNCOMPILED
-                    return self._first_call(arguments, tree, objects)
-        self._misses = 0
-        return variant(arguments.tensors, now)
-
-    def _fitting(self, tree: Tree, now: Snapshot) -> _Variant | None:
-        return next((v for v in self._variants if now.is_whole and v.fits(tree, now)), None)
+        with lock:
+            now = Snapshot([self._f, *call.statics], self._reach)
+            found = next((v for v in self._variants if v.fits(call.key, now)), None)
+            if not found or not now.is_whole:
+                return self._first_run(call) if self._is_worth_tracing(now) else UNCOMPILED
+            self._require_no_aliases(call, now)
+            self._latest, self._misses = (found, call.statics, now), 0
+        return found(call.arguments.tensors, now)
 
     def _is_worth_tracing(self, now: Snapshot) -> bool:
         self._misses += 1
-        if not now.is_whole or self._misses <= _MAX_MISSES:
-            return now.is_whole
+        if self._misses <= _MAX_MISSES:
+            return True
         last, self._last_miss = self._last_miss, State(now)
         return last is not None and last.holds_for(now)
 
-    def _first_call(self, arguments: Arguments, tree: Tree, objects: Sequence[Any]) -> Any:
-        self._reach = Reach.of(self._f, objects, self._reach)
-        now = self._reach.snapshot([*objects, *self._reach.objects])
+    @staticmethod
+    def _require_no_aliases(call: Call, now: Snapshot) -> None:
+        """A copy would not be the same object, as a dict's key for one."""
+        if call.opened and any(id(x) in now.seen and has_identity(x) for x in call.opened):
+            raise NeedsOriginals
+
+    def _first_run(self, call: Call) -> Any:
+        self._reach, now = self._reach.widened([self._f, *call.statics])
+        self._require_no_aliases(call, now)
         if not now.is_whole:
-            return UNCOMPILED
-        try:
-            recording, lent, state = self._traced(arguments, objects, now)
-        except Exception as error:
-            # Such an argument may be more than its arrays, and the function may need the rest.
-            if not isinstance(error, _CopyChanged) and not has_opaque_parts(arguments):
-                raise
             self._effects = _MAX_EFFECTS
             return UNCOMPILED
+        arguments, state = call.arguments, State(now)
+        lent = {i: now.tensors[i].copy() for i in self._changing_tensors(now)}
+        recording = self._traced(call, state, [now.tensors[i] for i in lent])
         tensors, graph = [*arguments.tensors, *lent.values()], recording.graph
-        if state is None:
+        if recording.kept or not self._still_holds(state, call):
             self._effects += 1
-            results = Schedule(graph, graph.nodes).run(tensors)
-            count = len(recording.weak)
+            results, count = Schedule(graph, graph.nodes).run(tensors), len(recording.weak)
             for x, y in zip(recording.kept, results[count:], strict=True):
                 x._storage = y._storage
             return unflatten(graph._trees[1], weakened(results[:count], recording.weak))
@@ -123,47 +131,61 @@ class Variants:
             run = plan_with_floats(optimize(graph), floats, recording.weak)
         free = {place for i, place in enumerate(lent) if i not in recording.read}
         weak = recording.weak if any(recording.weak) else None
-        variant = _Variant(tree, state, list(lent), free, run, graph._trees[1], weak)
+        variant = _Variant(call.key, state, list(lent), free, run, graph._trees[1], weak)
         others = [
-            v for v in self._variants if v.tree != tree or v.state.changed_tensors(now) is None
+            v for v in self._variants if v.key != call.key or v.state.changed_tensors(now) is None
         ]
-        self._variants, self._effects = [variant, *others[: _MAX_VARIANTS - 1]], 0
-        self._fixed = None if objects or self._reach.objects else variant
-        return variant._replace(lent=[])(tensors, None)
+        self._variants, self._latest = [variant, *others[: _MAX_VARIANTS - 1]], None
+        self._effects = 0
+        return variant(arguments.tensors, now)
 
-    def _traced(
-        self, arguments: Arguments, objects: Sequence[Any], now: Snapshot
-    ) -> tuple[Recording, dict[int, Tensor], State | None]:
-        """Also the tensors that became inputs, and the state, unless the function changed that."""
-        reach, before = self._reach, State(now)
-        roots = [*objects, *reach.objects]
+    def _still_holds(self, state: State, call: Call) -> bool:
+        return state.holds_for(Snapshot([self._f, *call.statics], self._reach))
 
-        def reachable(result: Tree) -> list[Tensor]:
+    def _traced(self, call: Call, state: State, lent: list[Tensor]) -> Recording:
+        roots = [self._f, *call.statics]
+
+        def reachable(returned: list[Any]) -> list[Tensor]:
             # All attributes, since one that is only written would be left without data too.
-            everything = Snapshot([*objects_in(result), *roots], reach.names, reflects=True)
-            return [*everything.tensors, *reach.snapshot(roots).tensors]
+            everything = Snapshot([*roots, *returned], self._reach._replace(reflects=True))
+            return [*everything.tensors, *Snapshot(roots, self._reach).tensors]
 
-        copies = {i: now.tensors[i].copy() for i in self._changing_tensors(now)}
-        lent = [now.tensors[i] for i in copies]
-        recording = record(self._checked, arguments, exact=True, lent=lent, reachable=reachable)
-        is_pure = not recording.kept and before.holds_for(reach.snapshot(roots))
-        return recording, copies, before if is_pure else None
+        try:
+            f = self._on_copies if call.opened else self._called
+            return record(f, call.arguments, exact=True, lent=lent, reachable=reachable)
+        except Exception as error:
+            has_stand_ins = not {Tensor, Weak}.issuperset(call.arguments.kinds)
+            if not call.opened and not has_stand_ins:
+                raise
+            if self._still_holds(state, call):
+                raise NeedsOriginals from error
+            if not has_stand_ins and not isinstance(error, NeedsOriginals):
+                raise
+            # To run it again would repeat what it has done so far.
+            raise TraceError(
+                "jit: the function changes an object, and it also changes a dataclass that it was "
+                "given or uses another library's array as more than data. Return the new values "
+                "and assign them outside it, and convert such an array with kr.asarray."
+            ) from error
+
+    def _called(self, args: Any, kwargs: Any) -> Any:
+        return self._f(*args, **kwargs)
+
+    def _on_copies(self, args: Any, kwargs: Any) -> Any:
+        copies = Flat(OPENED._replace(items=lambda _: False), (args, kwargs)).opened
+        before = State(Snapshot(copies, self._reach))
+        result = self._f(*args, **kwargs)
+        if not before.holds_for(Snapshot(copies, self._reach)):
+            raise NeedsOriginals
+        return result
 
     def _changing_tensors(self, now: Snapshot) -> list[int]:
         places: set[int] = set()
         for variant in self._variants:
             if (changed := variant.state.changed_tensors(now)) is not None:
                 places.update(changed, variant.lent)
-        return [i for i in sorted(places) if self._can_lend(now.tensors[i])]
+        return [i for i in sorted(places) if _can_lend(now.tensors[i], now)]
 
-    def _can_lend(self, x: Tensor) -> bool:
-        has_data = not isinstance(x._storage, Absent)
-        return type(x) is Tensor and has_data and id(x) not in self._reach.constants
 
-    def _checked(self, args: Any, kwargs: Any) -> Any:
-        records = _RECORDS.flatten((args, kwargs))[0]
-        before = State(self._reach.snapshot(records))
-        result = self._f(*args, **kwargs)
-        if not before.holds_for(self._reach.snapshot(records)):
-            raise _CopyChanged
-        return result
+def _can_lend(x: Tensor, now: Snapshot) -> bool:
+    return type(x) is Tensor and not isinstance(x._storage, Absent) and id(x) not in now.constants
