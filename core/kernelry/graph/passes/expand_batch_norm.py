@@ -6,6 +6,7 @@ import numpy as np
 
 from kernelry.engine.dtypes import Array
 from kernelry.engine.tensor import Tensor
+from kernelry.graph.analysis.axes import VIEWS
 from kernelry.graph.analysis.operands import small_constant, stays_small
 from kernelry.graph.analysis.scaling import REACH, is_foldable
 from kernelry.graph.ir import Graph, Node, Value
@@ -16,10 +17,11 @@ from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 def expand_batch_norm(graph: Graph) -> Graph:
     graph = fold_constants(graph)
     norms = (node for node in graph.nodes if node.op == "FusedBatchNorm" and is_foldable(node))
-    return replace_matches(graph, {node: each for node in norms if (each := _expansion(node))})
+    matches = {node: each for node in norms if (each := _expansion(graph, node))}
+    return replace_matches(graph, matches)
 
 
-def _expansion(node: Node) -> Replacement | None:
+def _expansion(graph: Graph, node: Node) -> Replacement | None:
     given = {"offset": np.zeros(()), "scale": np.ones(())}
     for name, value in node.inputs.items():
         if name != "x":
@@ -35,7 +37,16 @@ def _expansion(node: Node) -> Replacement | None:
         shift = offset - mean * factor
         if not (np.abs(factor).max() <= REACH and np.abs(shift).max() <= REACH):
             return None
+    if _is_rounded(graph, node.inputs["x"]):
+        mean, offset = np.zeros(()), shift
     return partial(_affine, node.inputs["x"], mean, factor, offset)
+
+
+def _is_rounded(graph: Graph, x: Value) -> bool:
+    """Whether `x` is a trained product's, which lacks the digits that one shift for two loses."""
+    while (node := graph.producer(x)) and node.op in VIEWS:
+        x = node.inputs["x"]
+    return node is not None and graph.may_round(node)
 
 
 def _affine(x: Value, mean: Array, factor: Array, offset: Array, new: Rewriter) -> Tensor:
