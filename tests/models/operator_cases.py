@@ -386,12 +386,14 @@ POOLED = {"kernel_shape": [2], "ceil_mode": 1, **GEOMETRY}
 cells = partial(windows, size=2, step=2, dilation=2, pads=(1, 1))
 case("MaxPool", f(1, 1, 5), by=lambda x: cells(x, -np.inf).max(-1), **POOLED)
 case("AveragePool", f(1, 1, 5), by=lambda x: cells(x, 0).sum(-1) / [1, 2, 1], **POOLED)
-case("LpPool", f(1, 1, 5), p=3, by=lambda x: lp(cells(x, 0), 3, -1, False), **POOLED)
+# It sums plain powers, as ONNX Runtime does.
+lp_pool = partial(case, "LpPool", large=1e10, differentiable=lambda x: np.isfinite(x).all())
+lp_pool(f(1, 1, 5), p=3, by=lambda x: lp(cells(x, 0), 3, -1, False), **POOLED)
 SAME = {"kernel_shape": [2], "auto_pad": "SAME_LOWER"}
 pairs = partial(windows, size=2, pads=(1, 0))
 case("MaxPool", f(1, 1, 3), by=lambda x: pairs(x, -np.inf).max(-1), **SAME)
 case("AveragePool", f(1, 1, 3), count_include_pad=1, by=lambda x: pairs(x, 0).mean(-1), **SAME)
-case("LpPool", f(1, 1, 3), by=lambda x: lp(pairs(x, 0), 2, -1, False), **SAME)
+lp_pool(f(1, 1, 3), by=lambda x: lp(pairs(x, 0), 2, -1, False), **SAME)
 case("AveragePool", f(1, 1, 2, 2, 2), kernel_shape=[2, 1, 2], pads=[1, 0, 0, 0, 0, 1], by=RUNTIME)
 case(
     "MaxPool",

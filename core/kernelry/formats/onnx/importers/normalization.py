@@ -5,7 +5,7 @@ import math
 from kernelry.engine.dtypes import float32
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
-from kernelry.formats.onnx.importers.norms import normalized, root_mean_square
+from kernelry.formats.norms import normalized, root_mean_square
 from kernelry.formats.onnx.importers.operands import Ints, per_channel, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.onnx.importers.norms import norm
+from kernelry.formats.norms import powers, root
 from kernelry.formats.onnx.importers.operands import Ints, wide
 from kernelry.formats.onnx.importers.windows import (
     AUTO_PAD,
@@ -20,7 +20,6 @@ from kernelry.formats.onnx.importers.windows import (
 )
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
-from kernelry.ops.arrangement import moveaxis
 from kernelry.ops.creation import asarray, astype
 from kernelry.ops.indexing import take
 from kernelry.ops.manipulation import pad, pad_along, reshape
@@ -138,11 +137,8 @@ def _written_out(x: Tensor, place: int, axis: Axis, ceil: int) -> Tensor:
 
 @imports("LpPool", since=2, like=_window, only=AUTO_PAD)
 def lp_pool(x: Tensor, *, p: int = 2, **attrs: Any) -> Tensor:
-    """The windows are written out, since each needs its own unit for its powers to stay finite."""
-    (axes, ceil), rank = _window(x, **attrs), x.ndim - 2
-    y = moveaxis(wide(x), (0, 1), (-2, -1))  # so that whole rows are gathered and summed
-    for place in reversed(range(rank)):
-        y = _written_out(y, place, axes[place - rank], ceil)
-    y = moveaxis(y, tuple(range(0, 2 * rank, 2)), tuple(range(rank)))
-    y = norm(y, p, axis=range(rank), keepdims=False)
-    return astype(moveaxis(y, (-2, -1), (0, 1)), x.dtype)
+    def total(images: Tensor, window: Ints, padding: Any, **geometry: Any) -> Tensor:
+        padded = pad(images, [(0, 0), *padding, (0, 0)])
+        return avg_pool(padded, window, **geometry) * math.prod(window)
+
+    return astype(root(_pool(total, powers(wide(x), p), *_window(x, **attrs)), p), x.dtype)

@@ -1,43 +1,26 @@
 """Reductions, global pooling among them."""
 
-import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kernelry.engine.tensor import Tensor
-from kernelry.formats.onnx.importers.norms import norm
+from kernelry.formats.norms import norm
 from kernelry.formats.onnx.importers.operands import Ints, ints, wide
 from kernelry.formats.onnx.registry import imports
+from kernelry.formats.reductions import Reducer, extreme, running
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
-from kernelry.ops.arrangement import flip
-from kernelry.ops.creation import astype, full
+from kernelry.ops.creation import astype
 from kernelry.ops.cumulative import cumulative_prod, cumulative_sum
 from kernelry.ops.elementwise import abs, clip, exp, floor, log, log1p, minimum, square
-from kernelry.ops.manipulation import along
 from kernelry.ops.stop_gradient import held_constant
-
-# Takes x, and `axis` and `keepdims` by keyword.
-Reducer = Callable[..., Tensor]
-
-
-def _extreme(function: Reducer, sign: int, x: Tensor, **how: Any) -> Tensor:
-    """ONNX gives the largest of nothing the dtype's lowest value, and the reverse."""
-    if x.size:
-        return function(x, **how)
-    if x.dtype.kind in "iu":
-        neutral: float = np.iinfo(x.dtype).min if sign > 0 else np.iinfo(x.dtype).max
-    else:
-        neutral = sign < 0 if x.dtype.kind == "b" else -sign * math.inf
-    return full(reduction.sum(x, **how).shape, neutral, dtype=x.dtype)
 
 
 def held_maximum(x: Tensor, axis: Any) -> Tensor:
     """A shift that keeps exp from overflowing. Any would do, so no gradient passes through it."""
-    return held_constant(_extreme(reduction.max, 1, x, axis=axis, keepdims=True))
+    return held_constant(extreme(reduction.max, x, axis=axis, keepdims=True))
 
 
 def shifted_log_sum_exp(shifted: Tensor, axis: Any) -> Tensor:
@@ -61,8 +44,8 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceSum": reduction.sum,
     "ReduceProd": reduction.prod,
     "ReduceMean": reduction.mean,
-    "ReduceMax": partial(_extreme, reduction.max, 1),
-    "ReduceMin": partial(_extreme, reduction.min, -1),
+    "ReduceMax": partial(extreme, reduction.max),
+    "ReduceMin": partial(extreme, reduction.min),
     "ReduceL1": lambda x, **how: reduction.sum(abs(x), **how),
     "ReduceL2": lambda x, **how: norm(wide(x), 2, **how),
     "ReduceSumSquare": lambda x, **how: reduction.sum(square(x), **how),
@@ -108,12 +91,7 @@ def _running(
     function: Reducer, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:
     chosen = normalize_axis("axis", axis.numpy().item(), x.ndim)
-    y = flip(x, axis=chosen) if reverse else x
-    if exclusive and x.shape[chosen]:  # the last is in no result, so nor may it be in a gradient
-        y = function(along(y, chosen, slice(-1)), axis=chosen, include_initial=True)
-    else:
-        y = function(y, axis=chosen)
-    return astype(flip(y, axis=chosen) if reverse else y, x.dtype)
+    return astype(running(function, x, chosen, bool(exclusive), bool(reverse)), x.dtype)
 
 
 imports("CumSum")(partial(_running, cumulative_sum))

@@ -1,6 +1,5 @@
 """Reductions and normalizations."""
 
-import math
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -10,19 +9,20 @@ from kernelry.engine import dtypes
 from kernelry.engine.errors import ModelError
 from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
+from kernelry.formats.norms import norm
+from kernelry.formats.reductions import extreme, running
 from kernelry.formats.tfjs.importers.operands import LAYOUTS, along_channels, ints, matched, number
 from kernelry.formats.tfjs.registry import imports
-from kernelry.linalg import vector_norm
 from kernelry.ops import normalization, reduction
 from kernelry.ops.arguments import normalize_axis
-from kernelry.ops.arrangement import flip, pad
+from kernelry.ops.arrangement import pad
 from kernelry.ops.contraction import einsum
-from kernelry.ops.creation import arange, full, zeros
+from kernelry.ops.creation import arange, zeros
 from kernelry.ops.cumulative import cumulative_prod, cumulative_sum
 from kernelry.ops.elementwise import add, minimum, square, where
 from kernelry.ops.gating import where_greater
 from kernelry.ops.indexing import scatter
-from kernelry.ops.manipulation import along, broadcast_to
+from kernelry.ops.manipulation import broadcast_to
 from kernelry.ops.promotion import cast
 
 # A magnitude beyond the limit is shrunk before it is squared. Powers of two cost no digits.
@@ -31,22 +31,7 @@ _LIMIT, _SHRINK = 2.0**50, 2.0**-80
 
 def _norm(x: Tensor, *, axis: list[int], keepdims: bool) -> Tensor:
     sizes = cast(abs(x) if x.dtype.kind == "c" else x, dtypes.float32)
-    peak = _extreme(reduction.max, -1, abs(sizes), axis=axis, keepdims=True)
-    scale = where_greater(peak, _LIMIT, _SHRINK, where_greater(1 / _LIMIT, peak, 1 / _SHRINK, 1.0))
-    y = vector_norm(sizes * scale, axis=axis, keepdims=keepdims)
-    return y / scale.reshape(y.shape)
-
-
-def _extreme(
-    function: Callable[..., Tensor], sign: int, x: Tensor, *, axis: list[int], keepdims: bool
-) -> Tensor:
-    """That of no elements is the dtype's limit with this sign, as in TensorFlow."""
-    if x.size:
-        return function(x, axis=axis, keepdims=keepdims)
-    limit = {"f": sign * math.inf, "b": sign > 0}.get(
-        x.dtype.kind, 2**31 - 1 if sign > 0 else -(2**31)
-    )
-    return full(reduction.any(x, axis=axis, keepdims=keepdims).shape, limit, dtype=x.dtype)
+    return norm(sizes, 2, axis=axis, keepdims=keepdims)
 
 
 def _import_reduction(op: str, function: Callable[..., Tensor]) -> None:
@@ -57,8 +42,8 @@ def _import_reduction(op: str, function: Callable[..., Tensor]) -> None:
 
 for _op in ("All", "Any", "Mean", "Prod", "Sum"):
     _import_reduction(_op, getattr(reduction, _op.lower()))
-_import_reduction("Max", partial(_extreme, reduction.max, -1))
-_import_reduction("Min", partial(_extreme, reduction.min, 1))
+_import_reduction("Max", partial(extreme, reduction.max))
+_import_reduction("Min", partial(extreme, reduction.min))
 _import_reduction("EuclideanNorm", _norm)
 imports("ArgMax")(lambda x, axis: reduction.argmax(x, axis=int(number(axis))))
 imports("ArgMin")(lambda x, axis: reduction.argmin(x, axis=int(number(axis))))
@@ -68,17 +53,11 @@ imports("LogSoftmax")(lambda x: normalization.log_softmax(x))
 
 def _import_running(op: str, function: Callable[..., Tensor]) -> None:
     @imports(op)
-    def running(
+    def cumulative(
         x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
     ) -> Tensor:
         at = normalize_axis(op, int(number(axis)), x.ndim)
-        y = flip(x, axis=at) if reverse else x
-        if exclusive and x.size:
-            # The last element is in no result, and so must not reach the gradient.
-            y = function(along(y, at, slice(-1)), axis=at, include_initial=True)
-        else:
-            y = function(y, axis=at)
-        return flip(y, axis=at) if reverse else y
+        return running(function, x, at, exclusive, reverse)
 
 
 _import_running("Cumsum", cumulative_sum)

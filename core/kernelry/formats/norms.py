@@ -35,8 +35,6 @@ def normalized(x: Tensor, p: float, *, axis: Any) -> Tensor:
 
 def _unit(x: Tensor, p: float, axis: Any) -> Tensor | float:
     """One in which the powers neither overflow nor all vanish."""
-    if not p > 0:
-        raise ModelError(f"p is {p}, but a norm needs a positive one.")
     if not x.size:
         return 1.0
     # Any unit gives the same norm, so no gradient need pass through it.
@@ -52,9 +50,18 @@ def _unit(x: Tensor, p: float, axis: Any) -> Tensor | float:
 def _plain_norm(
     x: Tensor, p: float, axis: Any, gather: Callable[..., Tensor] = reduction.sum
 ) -> Tensor:
+    return root(gather(powers(x, p), axis=axis, keepdims=True), p)
+
+
+def powers(x: Tensor, p: float) -> Tensor:
+    if not p > 0:
+        raise ModelError(f"p is {p}, but a norm needs a positive one.")
+    return square(x) if p == 2 else abs(x) if p == 1 else abs(x) ** p
+
+
+def root(total: Tensor, p: float) -> Tensor:
+    """Its slope at 0 is infinite, and times the powers' slope of 0 would be NaN. Here it is not."""
     if p == 1:
-        return gather(abs(x), axis=axis, keepdims=True)
-    total = gather(square(x) if p == 2 else abs(x) ** p, axis=axis, keepdims=True)
-    # The root's slope at 0 is infinite, and times the powers' slope of 0 would be NaN.
+        return total
     safe = where_greater(total, 0, total, 1)
     return where_greater(total, 0, sqrt(safe) if p == 2 else safe ** (1 / p), total)
