@@ -235,6 +235,34 @@ def test_a_name_that_is_bound_anew():
     assert f(X)[0] == -1
 
 
+class Sparse:
+    __slots__ = ("bias", "w")
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+def test_a_slot_that_is_not_set():
+    sparse, f = Sparse(), kr.jit(lambda sparse, use: sparse.bias if use else sparse.w)
+    sparse.w = X
+    assert_equal(f(sparse, False), X)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda box: setattr(box, "__dict__", {**vars(box), "w": -X}),
+        lambda box: (delattr(box, "history"), setattr(box, "gain", 2)),
+        lambda box: box.b.resize((1, 3), refcheck=False),
+    ],
+)
+def test_changes_that_leave_every_value_read_before_in_place(change):
+    layer = Dense()
+    f = kr.jit(layer)
+    f(X), f(X), change(layer)
+    assert_equal(f(X), layer(X))
+
+
 def test_a_list_that_is_empty_at_first():
     layers = []
     f = kr.jit(lambda x: layers[0](x) if layers else x)
@@ -244,12 +272,12 @@ def test_a_list_that_is_empty_at_first():
 
 
 def test_other_packages_and_unread_state_leave_it_compiled():
-    import scipy.signal
+    from PIL import Image
 
     class Windowed(Dense):
         def __init__(self):
             super().__init__()
-            self.w = kr.asarray(scipy.signal.get_window("boxcar", 3))
+            self.w = kr.asarray(Image.new("F", (3, 1), 1))[0]
             self.batches, self.name = iter(range(9)), "relu"
 
         def __call__(self, x):
@@ -260,7 +288,7 @@ def test_other_packages_and_unread_state_leave_it_compiled():
     for _ in layer.batches:
         assert f(X)[0] == 0.5
     assert len(traces) == 1
-    assert kr.jit(lambda x: x * scipy.signal.get_window("boxcar", 3))(X).tolist() == [1, 2, 3]
+    assert kr.jit(lambda x: x * Image.new("F", (3, 1), 1).getpixel((0, 0)))(X).tolist() == [1, 2, 3]
 
 
 def test_names_that_are_computed():

@@ -56,7 +56,7 @@ BESIDE_FLOAT64 = {
     "diff": lambda xp, x, k: xp.diff(x, prepend=k, append=[0.3]),
     "diff of a list": lambda xp, x, k: xp.diff([k, 0.3], append=x),
     "sum": lambda xp, x, k: xp.sum([k, 0.3], dtype=x.dtype),
-    "cumulative_prod": lambda xp, x, k: xp.cumulative_prod([k, 0.3], dtype=x.dtype),
+    "prod": lambda xp, x, k: xp.prod([k, 0.3], dtype=x.dtype),
     "linspace": lambda xp, x, k: xp.linspace(k, 0.3, 2, dtype=x.dtype),
     "searchsorted": lambda xp, x, k: xp.searchsorted(x * 0 + k, [k]),
     "isin": lambda xp, x, k: xp.isin(x * 0 + k, [k, 0.3]),

@@ -198,13 +198,58 @@ def test_a_dataclass_as_a_key():
     assert kr.jit(lambda one, other: X * (one is other))(a, a)[0] == 1
 
 
-def test_changing_a_dataclass_and_another_object_is_refused():
-    def f(layer, log):
-        log.calls += 1
-        layer.w = layer.w * 2
+def test_a_step_that_changes_a_dataclass_and_another_object():
+    @kr.jit
+    def step(layer, optimizer):
+        optimizer.steps += 1
+        optimizer.log.append(kr.sum(layer.w))
+        layer.w = layer.w * (1 + optimizer.steps)
+
+    layer, optimizer = Layer(X), SimpleNamespace(steps=0, log=[])
+    for _ in range(4):
+        step(layer, optimizer)
+    assert (layer.w[0].item(), [x.item() for x in optimizer.log]) == (120, [6, 12, 36, 144])
+
+
+def test_a_draw_that_would_be_repeated_is_refused():
+    def f(layer, rng):
+        layer.w = layer.w * rng.random()
 
     with pytest.raises(kr.KernelryError, match="Return the new values"):
-        kr.jit(f)(Layer(X), SimpleNamespace(calls=0))
+        kr.jit(f)(Layer(X), np.random.default_rng(0))
+
+
+@dataclass(eq=False)
+class Constants:
+    a: object
+    b: object = None
+
+
+@pytest.mark.parametrize(
+    ("held", "read"),
+    [
+        (Constants(X, np.sqrt(25.0)), lambda c: X * isinstance(c.b, float)),
+        (Constants(X, X), lambda c: X * (c.a is c.b)),
+        (Constants(np.uint8([1, 2, 3])), lambda c: X * (c.a * 0.1)),
+        (Constants(np.ones(3)), lambda c: X * isinstance(c.a, np.ndarray)),
+    ],
+)
+def test_a_dataclass_that_never_changes_looks_as_it_does_outside(held, read):
+    np.testing.assert_array_equal(kr.jit(read)(held), read(held), strict=True)
+
+
+def test_batches_known_by_identity_share_a_plan():
+    traces = []
+    f = kr.jit(lambda batch: traces.append(1) or X * batch.a)
+    assert [f(Constants(np.full(3, i, "f")))[0].item() for i in range(5)] == [0, 1, 2, 3, 4]
+    assert len(traces) == 2
+
+
+def test_fields_that_only_tree_map_reads():
+    box = SimpleNamespace(held=Constants(X))
+    f = kr.jit(lambda box: kr.tree_map(kr.negative, box.held))
+    for box.held.a in (X, X, X, -X):
+        assert f(box).a.tolist() == (-box.held.a).tolist()
 
 
 def test_other_subclasses():

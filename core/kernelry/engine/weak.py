@@ -6,6 +6,7 @@ kr.exp(t)           with no tensor beside it, t is float32
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from kernelry.engine import dtypes
@@ -16,8 +17,10 @@ from kernelry.engine.dtypes import Array, DType
 from kernelry.engine.scope import changed
 from kernelry.engine.tensor import Tensor
 
-# Where Python's own arithmetic runs, since a device may lack float64.
-HOST = "reference"
+
+def as_python() -> AbstractContextManager[None]:
+    """Python's own arithmetic runs on the host, as a device may lack float64, and in no profile."""
+    return changed(backend="reference", recorders=())
 
 
 class Weak(Tensor):
@@ -36,7 +39,7 @@ class Weak(Tensor):
 
     def converted(self, dtype: DType) -> Tensor:
         """An ordinary tensor, rounded once."""
-        with changed(backend=HOST):
+        with as_python():
             storage = _cast(self.exact, dtype)._storage
         return Tensor(storage, get_backend())
 
@@ -93,7 +96,7 @@ def on_exact(f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`f(x)`, which is a Python number if `x` is one."""
     if type(x) is not Weak:
         return f(x)
-    with changed(backend=HOST):
+    with as_python():
         y = f(x.exact)
     return Weak(y)
 

@@ -3,6 +3,8 @@
 import array
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kernelry.engine.conversion import StandIn, as_tensor
 from kernelry.engine.dtypes import float64
 from kernelry.engine.tensor import Tensor
@@ -37,6 +39,11 @@ def _is_tensor(item: Any) -> bool:
     return isinstance(item, Tensor)
 
 
+def _is_field_input(item: Any) -> bool:
+    """NumPy's scalars are static there, as Python's numbers are."""
+    return not isinstance(item, np.generic) and (is_plain_array(item) or is_foreign(type(item)))
+
+
 def _is_object(item: Any) -> bool:
     return is_record(item) or (isinstance(item, list | tuple | dict) and bool(extras(item)))
 
@@ -48,7 +55,7 @@ RESULTS = Leaves(is_array, attributes=_is_tensor)
 # Those of a jitted function, and of one that needs the very objects that it is given.
 OPENED = Leaves(
     lambda item: _is_input(type(item)),
-    fields=lambda item: is_plain_array(item) or is_foreign(type(item)),
+    fields=_is_field_input,
     attributes=_is_tensor,
 )
 UNOPENED = Leaves(ARGUMENTS.items, keeps=_is_object)
@@ -63,6 +70,8 @@ class Arguments(NamedTuple):
     tensors: list[Tensor]
     kinds: tuple[type, ...]  # Tensor, Weak, or the class of another library's array
     tree: Tree
+    # For each input, the first that is the very same array, if the function is to see that.
+    ties: tuple[int, ...] = ()
 
     @staticmethod
     def of(op: str, leaves: list[Any], tree: Tree) -> "Arguments":
@@ -87,4 +96,4 @@ class Arguments(NamedTuple):
             x if kind is Tensor else Weak(x) if kind is Weak else StandIn(x, kind)
             for x, kind in zip(tensors, self.kinds, strict=True)
         ]
-        return unflatten(self.tree, leaves)
+        return unflatten(self.tree, [leaves[i] for i in self.ties] or leaves)

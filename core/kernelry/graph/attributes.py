@@ -1,7 +1,6 @@
 """What an object stores, read without running any code of its own."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 from types import MemberDescriptorType
 from typing import Any, TypeVar
@@ -18,9 +17,17 @@ def attributes_of(item: Any) -> dict[str, Any]:
     """Those in its `__dict__` and in its slots, by name."""
     found = dict(vars(item)) if type(item).__dictoffset__ else {}
     for name, slot in slots_of(type(item)):
-        with suppress(AttributeError):  # it is not set
-            found[name] = slot.__get__(item)
+        if (value := in_slot(slot, item)) is not slot:
+            found[name] = value
     return found
+
+
+def in_slot(slot: Any, item: Any) -> Any:
+    """What `item` has in `slot`, or the slot itself if it is not set."""
+    try:
+        return slot.__get__(item)
+    except AttributeError:
+        return slot
 
 
 def has_identity(item: Any) -> bool:

@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from kernelry.engine.conversion import as_tensor
 from kernelry.engine.lazy import lazy
 from kernelry.engine.scope import current_scope
@@ -14,7 +16,7 @@ from kernelry.graph.arguments import OPENED, RESULTS, UNOPENED, Arguments
 from kernelry.graph.attributes import has_identity
 from kernelry.graph.plan_cache import PlanCache
 from kernelry.graph.statics import hashable
-from kernelry.graph.trees import Flat, Leaves, is_array, unflatten
+from kernelry.graph.trees import Flat, Leaves, holds, is_array, is_record, unflatten
 from kernelry.graph.variants import UNCOMPILED, Call, NeedsOriginals, Variants
 
 Parameters = ParamSpec("Parameters")
@@ -40,6 +42,19 @@ def _as_traced(leaf: Any) -> Any:
     return Weak.of(leaf) if type(leaf) is float else _own(leaf)
 
 
+def _is_only_one(seen: dict[type, Any], item: Any) -> bool:
+    """Whether it is a dataclass of NumPy arrays, known by identity, and no other has come yet.
+
+    Watched as an object, it keeps its arrays NumPy's, and its plan needs no more.
+    """
+    if not (is_record(item) and has_identity(item)):
+        return False
+    if seen.setdefault(type(item), item) is not item:
+        seen[type(item)] = None
+        return False
+    return holds(item, lambda x: isinstance(x, np.ndarray))
+
+
 def _call(rules: Leaves, given: Any) -> Call:
     try:
         flat = Flat(rules, given)
@@ -53,6 +68,9 @@ def _call(rules: Leaves, given: Any) -> Call:
     by_identity = [id(x) for x in flat.opened if has_identity(x)]
     if len(set(by_identity)) < len(by_identity):  # its two copies would be two objects
         raise NeedsOriginals
+    first: dict[int, int] = {}
+    ties = [first.setdefault(id(x), i) if is_array(x) else i for i, x in enumerate(flat.leaves)]
+    arguments = arguments._replace(ties=tuple(ties))
     return Call(arguments, hashable(flat.tree), flat.statics, flat.opened)
 
 
@@ -62,7 +80,7 @@ class Jitted:
         self._f = f
         self._plans = PlanCache[Variants]()
         self._new_variants = functools.partial(Variants, f)
-        self._rules = OPENED
+        self._rules = OPENED._replace(keeps=functools.partial(_is_only_one, {}))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_scope().interceptors:
@@ -85,7 +103,8 @@ class Jitted:
             call = call._replace(key=hashable(call.key))
             number = hash(call.key)
         specs = tuple([tensor._storage.spec for tensor in call.arguments.tensors])
-        variants = self._plans.get((number, specs, call.arguments.kinds), self._new_variants)
+        key = number, specs, call.arguments.kinds, call.arguments.ties
+        variants = self._plans.get(key, self._new_variants)
         result = variants.run(call, self._plans.lock)
         if result is not UNCOMPILED:
             return result

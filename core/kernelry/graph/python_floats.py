@@ -6,9 +6,8 @@ It is in float64, which a device may lack, and would split a compiled plan.
 from collections.abc import Callable, Sequence
 
 from kernelry.engine.dtypes import float64
-from kernelry.engine.scope import changed
 from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import HOST
+from kernelry.engine.weak import as_python
 from kernelry.graph.ir import Graph, Node, Schedule, Value
 from kernelry.graph.plan import Plan
 from kernelry.ops.elementwise import ELEMENTWISE
@@ -32,13 +31,13 @@ def plan_with_floats(graph: Graph, given: Sequence[bool], returned: Sequence[boo
     last = Schedule(Graph(outputs, after, graph.outputs), after)
 
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-        with changed(backend=HOST):
+        with as_python():
             scalars = first.run(tensors)
         results = plan([*tensors, *scalars])
         if not after:
             return results
         device = results[0].device
-        with changed(backend=HOST):
+        with as_python():
             return [Tensor(y._storage, device) for y in last.run(results)]
 
     return run

@@ -38,9 +38,9 @@ from kernelry.engine.dtypes import Array
 from kernelry.engine.storage import Absent
 from kernelry.engine.tensor import Tensor
 from kernelry.graph.arguments import is_foreign
-from kernelry.graph.attributes import has_identity, per_class, slots_of
+from kernelry.graph.attributes import has_identity, in_slot, per_class, slots_of
 from kernelry.graph.guards import Guards
-from kernelry.graph.trees import ATOMS, LONG
+from kernelry.graph.trees import ATOMS, LONG, is_record
 from kernelry.graph.usage import CONSTRUCTORS, Author, author_of, usage_of
 
 # Past this many values, running the function costs less than checking on it.
@@ -85,6 +85,8 @@ class Snapshot:
         self.outline: list[Any] = []
         self.tensors: list[Tensor] = []
         self.arrays: list[Array] = []
+        # The lists and dicts, objects' own among them.
+        self.mutables: list[Any] = []
         self.guards = Guards()
         # What the functions that were met may read.
         self.names: list[frozenset[str]] = []
@@ -140,6 +142,7 @@ class Snapshot:
 
     def _collection(self, held: Any) -> Held:
         self.outline.append((type(held), len(held)))
+        self.mutables += [held] if type(held) in (list, dict) else []
         values = self._each(held.values()) if isinstance(held, _MAPPINGS) else ()
         factory = [held.default_factory] if hasattr(type(held), "default_factory") else ()
         return [*self._each(held), *values, *factory, *self._stored(held)]
@@ -173,16 +176,20 @@ class Snapshot:
         author = _author(kind)
         self.reflects |= author is Author.STRANGER
         # The code of a queue or a property is not read, so it is taken to use all that they store.
-        counts = self._reach.counts if author is Author.USER else _always
-        found = self._named(vars(item), counts) if kind.__dictoffset__ else []
-        for name, _ in slots_of(kind):
-            found += [self.guards.read(partial(getattr, item, name, None))] if counts(name) else []
+        # So does `tree_map` with a tree.
+        is_tree = is_record(item) or isinstance(item, list | tuple | dict)
+        counts = self._reach.counts if author is Author.USER and not is_tree else _always
+        found = []
+        if kind.__dictoffset__:
+            self.mutables.append(self.guards.read(partial(vars, item)))
+            found = self._named(self.mutables[-1], counts)
+        for name, slot in slots_of(kind):
+            found += [self.guards.read(partial(in_slot, slot, item))] if counts(name) else []
         return [*found, _methods_of(kind)] if author is Author.USER else found
 
     def _named(self, stored: Mapping[str, Any], counts: Callable[[str], bool]) -> list[Any]:
-        names = tuple([name for name in list(stored) if counts(name)])
+        names = tuple([name for name in self.guards.listed(stored) if counts(name)])
         self.outline.append(names)
-        self.guards.count(stored)
         return [self.guards.read(partial(stored.get, name)) for name in names]
 
     def _class(self, kind: type, is_constructed: bool = True) -> Held:
@@ -238,7 +245,8 @@ class Snapshot:
             return [self.guards.read(read)]
         if value is None or isinstance(value, list | dict):  # it may yet get an object
             self.guards.read(read)
-            self.guards.count(() if value is None else value)
+            held = value.values() if isinstance(value, dict) else () if value is None else value
+            (self.guards.count if len(held) > LONG else self.guards.listed)(held)
         return ()
 
     def _is_followed(self, value: Any) -> bool:

@@ -15,9 +15,13 @@ class State:
         self._outline, self._seen = snapshot.outline, snapshot.seen
         self._storages = [exact_of(x)._storage for x in snapshot.tensors]
         self._contents = list(map(_copy_of, snapshot.arrays))
+        self._shapes = [array.shape for array in snapshot.arrays]
 
     def has_arrays_of(self, now: Snapshot) -> bool:
-        return not now.arrays or self._contents == list(map(_bytes_of, now.arrays))
+        return not now.arrays or (
+            self._shapes == [array.shape for array in now.arrays]
+            and self._contents == list(map(_bytes_of, now.arrays))
+        )
 
     def changed_tensors(self, now: Snapshot) -> set[int] | None:
         """The places of those that have new data. None if anything else has changed."""

@@ -5,6 +5,7 @@ that no code names, such as `self.history`, can change freely.
 """
 
 import dis
+import re
 import sys
 from enum import Enum
 from functools import lru_cache
@@ -18,8 +19,10 @@ _REFLECTION = {
     *("attrgetter", "methodcaller", "getmembers", "fields", "asdict", "astuple"),
 }
 _BY_NAME = ("getattr", "setattr", "hasattr")
-# The call, or a constant default. Before anything else, a text may be only a part of the name.
-_AFTER_A_NAME = ("PRECALL", "CALL", "LOAD_CONST", "LOAD_SMALL_INT")
+# An object, a constant name, perhaps a constant default, and the call.
+_WRITTEN_OUT = re.compile(
+    r"LOAD\w+( LOAD_ATTR)* LOAD_CONST( LOAD_CONST| LOAD_SMALL_INT)? (PRE)?CALL"
+)
 _KNOWN = (sys.stdlib_module_names - {"__main__"}) | {"numpy", "kernelry"}
 
 
@@ -82,6 +85,9 @@ def usage_of(code: CodeType) -> Usage:
             reflected.add(None)
         elif step.argval in _BY_NAME:
             reflected.update(_reflected(steps[i + 1 : i + 12]))
+    # It may construct an object of a class that it does not name.
+    if "type" in names or "__class__" in attributes or code.co_varnames[:1] == ("cls",):
+        attributes.update(CONSTRUCTORS)
     for inner in (usage_of(each) for each in code.co_consts if isinstance(each, CodeType)):
         attributes |= inner.attributes
         names += inner.globals
@@ -97,7 +103,6 @@ def _texts(constants: tuple[Any, ...]) -> list[str]:
 
 def _reflected(arguments: list[dis.Instruction]) -> list[str | None]:
     """For `getattr(a.b, name)`: nothing if the name is written out, else `a` if it is a global."""
-    ops = [step.opname for step in arguments if step.opname != "LOAD_ATTR"] + [""] * 3
-    if ops[0].startswith("LOAD") and ops[1] == "LOAD_CONST" and ops[2].startswith(_AFTER_A_NAME):
+    if _WRITTEN_OUT.match(" ".join(step.opname for step in arguments)):
         return []
-    return [arguments[0].argval if ops[0] == "LOAD_GLOBAL" else None]
+    return [arguments[0].argval if arguments[0].opname == "LOAD_GLOBAL" else None]

@@ -25,6 +25,7 @@ from kernelry.graph.recording import Recording, record
 from kernelry.graph.snapshot import Reach, Snapshot
 from kernelry.graph.state import State
 from kernelry.graph.trees import Flat, Tree, unflatten
+from kernelry.graph.undo import Undo
 
 _MAX_VARIANTS = 8
 # Traces in a row that no later call used, and traces in a row that changed an object.
@@ -118,7 +119,7 @@ class Variants:
             return UNCOMPILED
         arguments, state = call.arguments, State(now)
         lent = {i: now.tensors[i].copy() for i in self._changing_tensors(now)}
-        recording = self._traced(call, state, [now.tensors[i] for i in lent])
+        recording = self._traced(call, state, Undo(now), [now.tensors[i] for i in lent])
         tensors, graph = [*arguments.tensors, *lent.values()], recording.graph
         if recording.kept or not self._still_holds(state, call):
             self._effects += 1
@@ -142,7 +143,7 @@ class Variants:
     def _still_holds(self, state: State, call: Call) -> bool:
         return state.holds_for(Snapshot([self._f, *call.statics], self._reach))
 
-    def _traced(self, call: Call, state: State, lent: list[Tensor]) -> Recording:
+    def _traced(self, call: Call, state: State, undo: Undo, lent: list[Tensor]) -> Recording:
         roots = [self._f, *call.statics]
 
         def reachable(returned: list[Any]) -> list[Tensor]:
@@ -157,15 +158,17 @@ class Variants:
             has_stand_ins = not {Tensor, Weak}.issuperset(call.arguments.kinds)
             if not call.opened and not has_stand_ins:
                 raise
+            undo()
             if self._still_holds(state, call):
                 raise NeedsOriginals from error
             if not has_stand_ins and not isinstance(error, NeedsOriginals):
                 raise
             # To run it again would repeat what it has done so far.
             raise TraceError(
-                "jit: the function changes an object, and it also changes a dataclass that it was "
-                "given or uses another library's array as more than data. Return the new values "
-                "and assign them outside it, and convert such an array with kr.asarray."
+                "jit: the function changes state that cannot be restored, such as a random "
+                "generator's, and it also changes a dataclass that it was given or uses another "
+                "library's array as more than data. Return the new values and assign them outside "
+                "it, and convert such an array with kr.asarray."
             ) from error
 
     def _called(self, args: Any, kwargs: Any) -> Any:
