@@ -9,6 +9,8 @@ import pytest
 import kernelry as kr
 import no_telemetry  # noqa: F401
 from kernelry.engine import backends, op_registry
+from kernelry.testing import runner
+from kernelry.testing.cases import cases
 from mock_backend import Npu
 from requirements import missing
 
@@ -26,6 +28,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--small-route", action="store_true", help="leave the small route on in the shared tests"
     )
+    parser.addoption(
+        "--declared-dtypes", action="store_true", help="do not repeat samples in other dtypes"
+    )
 
 
 def pytest_configure(config):
@@ -33,6 +38,13 @@ def pytest_configure(config):
     folder = tempfile.mkdtemp(prefix="kernelry-tests-")
     kr.flags.cache_dir = os.environ["KERNELRY_CACHE_DIR"] = folder
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True)
+def declared_dtypes(request, monkeypatch):
+    """For a simulator, in which all dtypes take fifteen times as long."""
+    if request.config.getoption("declared_dtypes"):
+        monkeypatch.setattr(runner, "cases", lambda *given: [forms[:1] for forms in cases(*given)])
 
 
 def pytest_generate_tests(metafunc):

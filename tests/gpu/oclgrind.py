@@ -11,7 +11,7 @@ import pytest
 
 from requirements import program
 
-OPS = ["ops/test_fused_cases.py", "ops/test_conformance.py"]
+OPS = ["ops/test_fused_cases.py", "ops/test_conformance.py", "--declared-dtypes"]
 RUNS = {
     "ops": (["--max-wgsize", "16"], OPS, "gpu and not (samples and (Conv2D or MatMul))"),
     "plans": (["--max-wgsize", "16"], ["gpu/test_packing.py", "gpu/test_plans.py"], "gpu"),
