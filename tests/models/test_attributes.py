@@ -144,7 +144,8 @@ SIGNAL, TAPS = floats(1, 1, 4), floats(1, 1, 2)
         ("Attention", [SIGNAL[None]] * 3, {"opset": 23, "is_causal": 2}, "is_causal=2"),
         ("LayerNormalization", [SIGNAL, floats(4)], {"stash_type": 16}, "stash_type=16"),
         ("GlobalLpPool", [SIGNAL], {"p": 0}, "needs a positive one"),
-        ("LpPool", [SIGNAL], {"kernel_shape": [5]}, "does not fit an axis of 4"),
+        ("LpPool", [SIGNAL], {"kernel_shape": [5]}, "the window covers .* has only"),
+        ("AveragePool", [floats(1, 1, 4, 2, 2)], {"kernel_shape": [5, 1, 1]}, "fit an axis of 4"),
         ("Resize", [np.float32([]), None, None, [2]], {}, "is empty, so it cannot get 2"),
         ("AffineGrid", [floats(1, 2, 2), [1, 1, 2, 2]], {"opset": 20}, r"\(batch, 2, 3\)"),
         (
