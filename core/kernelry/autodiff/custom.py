@@ -43,10 +43,8 @@ def custom_grad(f: Callable[..., Any]) -> Callable[..., Any]:
         # its intermediate values. The innermost has no need to.
         with changed(interceptors=current_scope().interceptors[:-1]):
             own = [on_exact(distinct, x) for x in tensors]
-        passed, marks = (
-            storages_of([*own, *map(exact_of, own)]),
-            [len(tape.entries) for tape in tapes],
-        )
+        passed = storages_of([*own, *map(exact_of, own)])
+        marks = [len(tape.entries) for tape in tapes]
         value, backward = _checked(name, f(*unflatten(tree, own), **kwargs))
         results, result_tree = flatten(value, is_array)
         results = [as_tensor(name, y) for y in results]

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from kernelry.autodiff.tape import Tape, distinct, storages_of
 from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor
+from kernelry.engine.dtypes import float64
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
 from kernelry.engine.scope import intercept
 from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak, exact_of, on_exact, weakened
-from kernelry.graph.trees import flatten, is_array, is_container, unflatten
+from kernelry.engine.weak import Weak, as_python, exact_of, weakened
+from kernelry.graph.trees import Tree, flatten, is_array, is_container, unflatten
 from kernelry.ops.arguments import integers
 
 
@@ -44,13 +46,15 @@ def value_and_grad(
     @functools.wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
         positions = _positions(numbers, len(args))
-        chosen = tuple([_as_sources(position, args[position]) for position in positions])
-        leaves, tree = flatten(chosen, is_array)
-        sources = storages_of(map(exact_of, leaves))
-        weak, tape = [type(leaf) is Weak for leaf in leaves], Tape(sources)
+        parts = [flatten(args[position], _is_leaf) for position in positions]
+        tree = Tree(tuple, None, tuple([part for _, part in parts]))
+        given = [(i, x) for i, (leaves, _) in zip(positions, parts, strict=True) for x in leaves]
+        tensors = [_as_source(position, leaf) for position, leaf in given]
+        weak, sources = [type(leaf) in (float, Weak) for _, leaf in given], storages_of(tensors)
+        tape = Tape(sources)
         with intercept(tape):
-            # Made again, so that the tape sees a Python float turn into float32.
-            own = unflatten(tree, weakened(map(exact_of, leaves), weak))
+            # In here, so that the tape sees a Python float turn into float32.
+            own = unflatten(tree, weakened(tensors, weak))
             arguments = dict(enumerate(args)) | dict(zip(positions, own, strict=True))
             result = f(*arguments.values(), **kwargs)
         loss = _loss_of(result, has_aux)
@@ -78,25 +82,24 @@ def _positions(numbers: tuple[int, ...], count: int) -> list[int]:
     return positions
 
 
-def _as_sources(position: int, argument: Any) -> Any:
+def _is_leaf(item: Any) -> bool:
+    return item is not None and not is_container(item)
+
+
+def _as_source(position: int, leaf: Any) -> Tensor:
     """Each leaf gets a storage of its own, as one tensor may be passed twice or closed over."""
-    leaves, tree = flatten(argument, lambda x: x is not None and not is_container(x))
-    tensors = []
-    for leaf in leaves:
-        x = _as_tensor(leaf) if is_array(leaf) or type(leaf) in PYTHON_NUMBERS else None
-        if x is None or x.dtype.kind != "f":
-            found = x._storage.spec if x is not None and is_array(leaf) else repr(leaf)
-            kind = "an integer, " if x is not None and x.dtype.kind in "iu" else ""
-            raise DTypeError(
-                f"grad: argument {position} holds {kind}{found}, and only real floating-point "
-                "values have gradients. Convert it to a float, or leave it out of argnums."
-            )
-        tensors.append(on_exact(distinct, x))
-    return unflatten(tree, tensors)
-
-
-def _as_tensor(x: Any) -> Tensor:
-    return Weak.of(x) if type(x) is float else as_tensor("grad", x)
+    if type(leaf) is float:
+        return as_tensor("grad", leaf, float64)
+    x = as_tensor("grad", leaf) if is_array(leaf) or type(leaf) in PYTHON_NUMBERS else None
+    if x is None or x.dtype.kind != "f":
+        found = x._storage.spec if x is not None and is_array(leaf) else repr(leaf)
+        kind = "an integer, " if x is not None and x.dtype.kind in "iu" else ""
+        raise DTypeError(
+            f"grad: argument {position} holds {kind}{found}, and only real floating-point "
+            "values have gradients. Convert it to a float, or leave it out of argnums."
+        )
+    with as_python() if type(x) is Weak else nullcontext():
+        return distinct(exact_of(x))
 
 
 def _loss_of(result: Any, has_aux: bool) -> Tensor:
@@ -111,7 +114,7 @@ def _loss_of(result: Any, has_aux: bool) -> Tensor:
             f"grad: the loss is a {type(given).__name__}, not a scalar. Return one number, or "
             "(loss, aux) with has_aux=True."
         )
-    loss = _as_tensor(given)
+    loss = Weak.of(given) if type(given) is float else as_tensor("grad", given)
     if loss.shape:
         raise ShapeError(
             f"grad: the loss has shape {loss.shape}, but must be a scalar, of shape (). "

@@ -40,7 +40,7 @@ class Weak(Tensor):
     def converted(self, dtype: DType) -> Tensor:
         """An ordinary tensor, rounded once."""
         with as_python():
-            storage = _cast(self.exact, dtype)._storage
+            storage = plain_cast(self.exact, dtype)._storage
         return Tensor(storage, get_backend())
 
     def copy(self) -> "Weak":
@@ -101,13 +101,13 @@ def on_exact(f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return Weak(y)
 
 
-def _cast(x: Tensor, dtype: DType) -> Tensor:
+def plain_cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else dispatch("Cast", {"x": x}, {"dtype": dtype})
 
 
 def _counted(x: Tensor) -> Tensor:
     """In Python's arithmetic a truth value is an int."""
-    return _cast(x, dtypes.int64) if x.dtype is dtypes.bool_ else x
+    return plain_cast(x, dtypes.int64) if x.dtype is dtypes.bool_ else x
 
 
 def _python_operator(name: str, counts: bool) -> Callable[[Weak, Any], Any]:

@@ -6,12 +6,11 @@ import numpy as np
 
 from kernelry.engine import dtypes
 from kernelry.engine.conversion import PYTHON_DEFAULTS, PYTHON_NUMBERS, as_tensor, lend
-from kernelry.engine.dispatch import dispatch
 from kernelry.engine.dtypes import DType
 from kernelry.engine.errors import DTypeError
 from kernelry.engine.spec import Inputs, each_input
 from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak
+from kernelry.engine.weak import Weak, plain_cast
 
 _WIDE = {narrow: wide for wide, narrow in PYTHON_DEFAULTS.items()}
 
@@ -19,7 +18,7 @@ _WIDE = {narrow: wide for wide, narrow in PYTHON_DEFAULTS.items()}
 def cast(x: Tensor, dtype: DType) -> Tensor:
     if type(x) is Weak:
         return fresh(x) if dtype is x.dtype else x.converted(dtype)
-    return x if x.dtype is dtype else dispatch("Cast", {"x": x}, {"dtype": dtype})
+    return plain_cast(x, dtype)
 
 
 def in_dtype(op: str, data: Any, x: Tensor, dtype: DType) -> Tensor:

@@ -65,10 +65,7 @@ def _survey(graph: Graph) -> tuple[dict[Node, Product | Passage], dict[Node, tup
     for node in graph.nodes:
         capacity = None
         if product := absorbing_product(node):
-            routes[node], capacity = (
-                product,
-                _product_capacity(product, Rounding.of(product, graph)),
-            )
+            routes[node], capacity = product, _product_capacity(product, graph)
         elif not supply.keys().isdisjoint(node.operands()) and (passage := passage_of(node)):
             routes[node], capacity = passage, _passage_capacity(node, passage, supply)
             if capacity and (found := as_scale(node)) and capacity.accepts(found[1]):
@@ -78,14 +75,16 @@ def _survey(graph: Graph) -> tuple[dict[Node, Product | Passage], dict[Node, tup
     return routes, leaving
 
 
-def _product_capacity(product: Product, rounding: Rounding) -> Capacity | None:
+def _product_capacity(product: Product, graph: Graph) -> Capacity | None:
     kernel, bias = ACTIVATIONS[activation_of(product.node)], product.node.inputs.get("bias")
     scaling = "linear" if kernel is None else op_named(kernel).scaling
     if scaling is None or (bias is not None and not can_rescale([bias])):
         return None
     # A bias lies along the columns, so it cannot follow a scale of the rows.
     axes = [] if bias is not None and product.weights == "a" else [product.output_axis]
-    capacity = Capacity(frozenset(axes), rounding, positive=scaling == "positive")
+    capacity = Capacity(
+        frozenset(axes), Rounding.of(product, graph), positive=scaling == "positive"
+    )
     return capacity if bias is None else capacity.shifted()
 
 
