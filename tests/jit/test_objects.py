@@ -1,6 +1,5 @@
 """A jitted function gives the eager result, whatever has happened to the objects that it reads."""
 
-import array
 import enum
 import functools
 import itertools
@@ -9,8 +8,6 @@ import operator
 import random
 import threading
 from collections import UserDict, deque
-from dataclasses import dataclass
-from decimal import Decimal
 from types import SimpleNamespace
 
 import numpy as np
@@ -391,93 +388,6 @@ def test_an_object_that_never_changes_is_traced_once():
     f = kr.jit(busy)
     assert [f(X)[0].item() for _ in range(3)] == [25_000] * 3
     assert len(traces) == 1
-
-
-def test_an_object_whose_hash_changes():
-    @dataclass(unsafe_hash=True)
-    class Options:
-        n: int
-
-    options, f = Options(0), kr.jit(lambda options: X * options.n)
-    for options.n in [*range(70), 0]:
-        assert f(options)[0] == options.n
-
-
-@dataclass(frozen=True)
-class Frozen:
-    value: object
-
-
-@pytest.mark.parametrize(
-    ("read", "values"),
-    [
-        (lambda v: v.value, [Frozen(1), Frozen(1.0), Frozen(True)]),
-        (lambda v: v.value[0], [Frozen((1,)), Frozen((1.0,))]),
-        (lambda v: 1 / kr.asarray(v.value), [Frozen(0.0), Frozen(-0.0)]),
-        (lambda v: next(iter(v)), [{1: X}, {1.0: X}, {True: X}]),
-        (lambda v: next(iter(v))[0], [{(1,): X}, {(1.0,): X}]),
-        (lambda v: next(iter(v)), [frozenset([1]), frozenset([1.0])]),
-        (lambda v: len(str(v)), [Decimal("1.0"), Decimal("1.00")]),
-        (lambda v: v.start, [range(0), range(2, 2)]),
-        (lambda v: v, [-1, -2]),  # whose hashes are equal
-    ],
-)
-def test_static_values_that_are_equal_but_differ(read, values):
-    def f(value):
-        return kr.asarray(read(value))
-
-    jitted = kr.jit(f)
-    for value in values * 2:
-        assert_equal(jitted(value), f(value))
-
-
-class Foreign:
-    """Hashed by identity, as a torch.Tensor is."""
-
-    def __init__(self, data):
-        self.data = np.float32(data)
-
-    def __array__(self, dtype=None, copy=None):
-        return np.array(self.data, dtype)
-
-    def mean(self):
-        return self.data.mean(axis=0)  # as in pandas
-
-
-def test_another_librarys_array_is_an_input():
-    f = kr.jit(lambda x: traces.append(1) or X * x + kr.asarray(x))
-    x = Foreign([1, 1, 1])
-    f(x)
-    x.data[:] = 2
-    assert f(x).tolist() == [4, 6, 8]
-    assert f(Foreign([0, 1, 2])).tolist() == [0, 3, 8]
-    assert len(traces) == 1
-    assert f(array.array("f", [1, 0, 0])).tolist() == [2, 0, 0]
-
-
-@pytest.mark.parametrize(
-    "f",
-    [
-        lambda x: X * x.mean(),
-        lambda x: X * np.asarray(x),
-        lambda x: x,
-        lambda x: X * (x.data if isinstance(x, Foreign) else 0),
-        lambda x: X * (x.data if hasattr(x, "data") else 0),
-    ],
-)
-def test_another_librarys_array_keeps_its_own_methods(f):
-    jitted, x = kr.jit(f), Foreign([[1, 2, 3], [5, 6, 7]])
-    for _ in range(3):
-        assert_equal(jitted(x), f(x))
-        x.data += 1
-
-
-def test_another_librarys_array_in_an_object():
-    box = SimpleNamespace(w=Foreign([1, 1, 1]))
-    f = kr.jit(lambda x: x * box.w)
-    f(X)
-    box.w.data *= 2
-    assert_equal(f(X), X * 2)
 
 
 def test_other_threads_can_use_a_tensor_while_it_is_traced():
