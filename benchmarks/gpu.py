@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 import kernelry as kr
-from kernelry.engine.backends import device_of
+from kernelry.engine.registry.backends import device_of
 from peers import onnx_runtime
 from timing import interleave, require_agreement
 

@@ -8,7 +8,8 @@ import pytest
 
 import kernelry as kr
 import no_telemetry  # noqa: F401
-from kernelry.engine import backends, op_registry
+from kernelry.engine.registry import backends
+from kernelry.engine.registry import ops as op_registry
 from kernelry.testing import runner
 from kernelry.testing.cases import cases
 from mock_backend import Npu

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import kernelry as kr
 from fresh_process import output_of
-from kernelry.engine.profile import Profile, Record
-from kernelry.engine.storage import Operand
+from kernelry.engine.data.storage import Operand
+from kernelry.engine.execution.profile import Profile, Record
 from kernelry.formats.program import TensorInfo
 
 PINNED = Path(__file__).with_suffix(".txt")

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 import kernelry as kr
-from kernelry.engine.op_registry import list_ops, op_named
+from kernelry.engine.registry.ops import list_ops, op_named
 
 PRODUCTS = {
     *("BatchMatMul", "Conv2D", "DepthwiseConv2dNative"),

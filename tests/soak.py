@@ -27,13 +27,13 @@ def small_lru_cache(maxsize=128, typed=False):
 def shrink_caches():
     functools.lru_cache = small_lru_cache
     for limit in (
-        "kernelry.engine.dispatch._MAX_ROUTES",
+        "kernelry.engine.execution.dispatch._MAX_ROUTES",
         "kernelry_cpu.kernels.binding._MAX_EAGER_PROGRAMS",
         "kernelry_gpu.pool._MAX_SPARE_BUFFERS",
         "kernelry_wasm.sandbox.Sandbox.max_instances",
     ):
         patch(limit, LIMIT).start()
-    resolve_name("kernelry.graph.plan_cache.PlanCache").__init__.__defaults__ = (LIMIT,)
+    resolve_name("kernelry.graph.plans.cache.PlanCache").__init__.__defaults__ = (LIMIT,)
 
 
 def main():

@@ -3,19 +3,10 @@
 from math import e, inf, nan, pi
 
 from kernelry import fft, fused, graph, linalg, nn, random
+from kernelry import former_modules as _former_modules  # noqa: F401
 from kernelry.autodiff import custom_grad, grad, stop_gradient, value_and_grad
-from kernelry.engine.array_kernel import ArrayKernel
-from kernelry.engine.backend import Backend
-from kernelry.engine.backends import (
-    get_backend,
-    list_backends,
-    register_backend,
-    set_backend,
-    use_backend,
-)
-from kernelry.engine.dispatch import run_kernel
-from kernelry.engine.dtypes import bool_ as bool
-from kernelry.engine.dtypes import (
+from kernelry.engine.data.dtypes import bool_ as bool
+from kernelry.engine.data.dtypes import (
     complex64,
     complex128,
     float16,
@@ -30,6 +21,8 @@ from kernelry.engine.dtypes import (
     uint32,
     uint64,
 )
+from kernelry.engine.data.memory import dispose, memory
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     BackendError,
     DTypeError,
@@ -39,13 +32,21 @@ from kernelry.engine.errors import (
     ModelError,
     ShapeError,
 )
+from kernelry.engine.execution.dispatch import run_kernel
+from kernelry.engine.execution.profile import profile
 from kernelry.engine.flags import flags
-from kernelry.engine.kernel_registry import Call, list_kernels, register_kernel, unregister_kernel
-from kernelry.engine.memory import dispose, memory
-from kernelry.engine.op_registry import Decomposition, register_op
-from kernelry.engine.profile import profile
-from kernelry.engine.tensor import Tensor
-from kernelry.graph.jit import jit
+from kernelry.engine.registry.array_kernel import ArrayKernel
+from kernelry.engine.registry.backend import Backend
+from kernelry.engine.registry.backends import (
+    get_backend,
+    list_backends,
+    register_backend,
+    set_backend,
+    use_backend,
+)
+from kernelry.engine.registry.kernels import Call, list_kernels, register_kernel, unregister_kernel
+from kernelry.engine.registry.ops import Decomposition, register_op
+from kernelry.graph.plans.jit import jit
 from kernelry.graph.trees import tree_map
 from kernelry.model.loading import load
 from kernelry.model.model import Model

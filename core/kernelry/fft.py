@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     ShapeError,
 )
-from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import (
     integers,
     normalize_axes,

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelry.engine.conversion import as_tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     ArgumentError,
     ShapeError,
 )
-from kernelry.engine.spec import Shape
-from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import (
     integers,
     normalize_axes,

@@ -7,9 +7,9 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
-from kernelry.engine.backends import device_of, list_backends
+from kernelry.engine.data.length_tensors import require_numbers
 from kernelry.engine.errors import ArgumentError, KernelryError, ModelError
-from kernelry.engine.length_tensors import require_numbers
+from kernelry.engine.registry.backends import device_of, list_backends
 from kernelry.formats.importer import Function
 from kernelry.formats.onnx import reader, registry
 from kernelry.formats.onnx.bodies import domain_of

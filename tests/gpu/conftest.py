@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 import kernelry as kr
-from kernelry.engine.backends import device_of
-from kernelry.engine.scope import revision
+from kernelry.engine.execution.scope import revision
+from kernelry.engine.registry.backends import device_of
 from requirements import missing
 
 

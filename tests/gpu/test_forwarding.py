@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.engine.backends import device_of
+from kernelry.engine.registry.backends import device_of
 
 
 def routes(function, *arguments):

@@ -5,7 +5,7 @@ import pytest
 
 import kernelry as kr
 import oracles
-from kernelry.engine.backends import device_of
+from kernelry.engine.registry.backends import device_of
 from oracles import assert_close
 
 

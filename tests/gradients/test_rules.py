@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.engine.dispatch import as_tuple
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.spec import each_input, map_inputs
+from kernelry.engine.data.spec import each_input, map_inputs
+from kernelry.engine.execution.dispatch import as_tuple
+from kernelry.engine.registry.ops import op_named
 from kernelry.testing import samples
 from routes import BUILT_IN
 

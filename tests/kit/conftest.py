@@ -5,7 +5,7 @@ import pytest
 
 import image_models
 from cli.conftest import kernelry  # noqa: F401 - a fixture
-from kernelry.engine import backends
+from kernelry.engine.registry import backends
 from onnx_models import onnx_runtime, parsed
 
 

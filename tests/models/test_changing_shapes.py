@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.engine.lengths import NumberNeeded, Tape
+from kernelry.engine.data.lengths import NumberNeeded, Tape
 from kernelry.formats.onnx import registry
 from kernelry.formats.program import Step
 from kernelry.ops.subscripts import _picked

@@ -7,7 +7,7 @@ Generated code that only plans reach is in tests/plans/test_conformance.py.
 import pytest
 
 import kernelry as kr
-from kernelry.engine.spec import each_input
+from kernelry.engine.data.spec import each_input
 from kernelry.testing import check_backend, samples
 from routes import BUILT_IN, NATIVE, run
 

@@ -5,8 +5,8 @@ import pytest
 
 import kernelry as kr
 from kernel_definitions import DEFINITIONS
-from kernelry.engine.dispatch import as_tuple
-from kernelry.engine.spec import map_inputs
+from kernelry.engine.data.spec import map_inputs
+from kernelry.engine.execution.dispatch import as_tuple
 from kernelry.testing import samples
 from oracles import assert_close
 from routes import BUILT_IN

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.engine.spec import each_input
+from kernelry.engine.data.spec import each_input
 from kernelry.testing import check_backend, samples
 from kernelry_cpu.simd.targets import NATIVE_TARGETS
 from routes import COMPILED

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals"
 LONG_RUNS = """
 import os, signal, threading, time, numpy as np, kernelry as kr
 from concurrent.futures import ThreadPoolExecutor
-from kernelry.graph.plan import Plan
+from kernelry.graph.plans.plan import Plan
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 w, x = kr.asarray(np.eye(2048, dtype=np.float32)), kr.asarray(np.ones((2048, 2048), np.float32))

@@ -6,7 +6,7 @@ import pytest
 
 import kernelry as kr
 import served
-from kernelry.engine.op_registry import op_named
+from kernelry.engine.registry.ops import op_named
 from kernelry.testing import samples
 from oracles import assert_close
 

@@ -9,7 +9,7 @@ import pytest
 
 import kernelry as kr
 import served
-from kernelry.engine.spec import each_input, map_inputs
+from kernelry.engine.data.spec import each_input, map_inputs
 from kernelry.testing import samples
 from oracles import assert_close
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.spec import each_input, map_inputs
+from kernelry.engine.data.spec import each_input, map_inputs
+from kernelry.engine.registry.ops import op_named
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import write_tfjs
 from kernelry.ops.elementwise_family import ELEMENTWISE

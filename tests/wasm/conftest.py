@@ -11,6 +11,6 @@ def on_wasm():
 
 @pytest.fixture
 def sandbox():
-    from kernelry.engine.backends import device_of
+    from kernelry.engine.registry.backends import device_of
 
     return device_of("wasm").backend.sandbox

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelry.autodiff.tape import Tape, active_tapes, distinct, storages_of
-from kernelry.engine.conversion import as_tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import Weak, exact_of, on_exact, weakened
 from kernelry.engine.errors import ArgumentError, DTypeError
-from kernelry.engine.scope import changed, current_scope
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak, exact_of, on_exact, weakened
+from kernelry.engine.execution.scope import changed, current_scope
 from kernelry.graph.trees import Tree, contents, flatten, is_array, unflatten
 from kernelry.ops.stop_gradient import held_constant
 

@@ -11,15 +11,15 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
-from kernelry.engine.backends import get_backend
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import as_tuple, dispatch
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.scope import changed, current_scope
-from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import as_tuple, dispatch
+from kernelry.engine.execution.scope import changed, current_scope
+from kernelry.engine.registry.backends import get_backend
+from kernelry.engine.registry.ops import op_named
 from kernelry.ops.creation import zeros
 from kernelry.ops.promotion import cast
 from kernelry.ops.stop_gradient import STOP_GRADIENT

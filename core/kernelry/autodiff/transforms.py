@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from typing import Any
 
 from kernelry.autodiff.tape import Tape, distinct, storages_of
-from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor
-from kernelry.engine.dtypes import float64
+from kernelry.engine.data.conversion import PYTHON_NUMBERS, as_tensor
+from kernelry.engine.data.dtypes import float64
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import Weak, as_python, exact_of, weakened
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
-from kernelry.engine.scope import intercept
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak, as_python, exact_of, weakened
+from kernelry.engine.execution.scope import intercept
 from kernelry.graph.trees import Tree, flatten, is_array, is_container, unflatten
 from kernelry.ops.arguments import integers
 

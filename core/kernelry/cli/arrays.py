@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kernelry.cli.files import written_whole
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
 from kernelry.engine.errors import ArgumentError
 
 

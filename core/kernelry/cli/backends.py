@@ -6,7 +6,7 @@ from typing import Any
 import kernelry as kr
 from kernelry.cli.options import add_json_argument, print_json
 from kernelry.cli.tables import print_table
-from kernelry.engine.backends import device_of
+from kernelry.engine.registry.backends import device_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from kernelry.cli.options import (
     whole_number,
 )
 from kernelry.cli.progress import progress
-from kernelry.engine.backends import device_of
+from kernelry.engine.registry.backends import device_of
 from kernelry.testing import KernelResult, Report
 from kernelry.testing.comparison import Precision
 from kernelry.testing.runner import Checker

@@ -14,7 +14,7 @@ from kernelry.cli.options import (
 )
 from kernelry.cli.progress import progress
 from kernelry.cli.tables import print_table
-from kernelry.engine.spec import map_inputs
+from kernelry.engine.data.spec import map_inputs
 from kernelry.formats.noise import keys_of_run
 from kernelry.graph import Graph, Value
 from kernelry.testing.comparison import Precision

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelry.engine.profile import Record
+from kernelry.engine.execution.profile import Record
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import kernelry as kr
 from kernelry.cli.backends import why_unavailable
 from kernelry.cli.demo_network import IMAGE_SHAPE, MobileNet
 from kernelry.cli.tables import print_table
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
 
 _ORACLE = "reference"
 _TOLERANCE = 1e-4

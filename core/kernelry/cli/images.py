@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernelry.cli.progress import note
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
 from kernelry.engine.errors import ArgumentError
 from kernelry.formats.program import TensorInfo
 

@@ -6,8 +6,8 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-from kernelry.engine.backends import registered_backends
 from kernelry.engine.errors import ArgumentError
+from kernelry.engine.registry.backends import registered_backends
 from kernelry.testing.blame import described
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import kernelry as kr
-from kernelry.engine.backends import device_of
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.routing import Request, main_route
-from kernelry.engine.spec import Spec, each_input, map_inputs
+from kernelry.engine.data.spec import Spec, each_input, map_inputs
+from kernelry.engine.execution.routing import Request, main_route
+from kernelry.engine.registry.backends import device_of
+from kernelry.engine.registry.ops import op_named
 from kernelry.ops.epilogue import ACTIVATIONS
 from kernelry.testing import samples
 

@@ -16,7 +16,7 @@ from kernelry.cli.kernel_facts import (
 from kernelry.cli.options import add_json_argument, chosen_backend, print_json
 from kernelry.cli.progress import progress
 from kernelry.cli.tables import print_table
-from kernelry.engine.op_registry import list_ops
+from kernelry.engine.registry.ops import list_ops
 
 _REFERENCE_HEAD = f"""\
 # Kernels

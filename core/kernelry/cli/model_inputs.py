@@ -10,7 +10,7 @@ from kernelry.cli.arrays import read_arrays
 from kernelry.cli.images import NORMALIZATIONS, channel_axis, read_image
 from kernelry.cli.options import whole_number
 from kernelry.cli.progress import note
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
 from kernelry.engine.errors import ArgumentError, choices
 from kernelry.formats.program import TensorInfo
 

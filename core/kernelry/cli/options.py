@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import kernelry as kr
-from kernelry.engine.backends import device_of
 from kernelry.engine.errors import ArgumentError
+from kernelry.engine.registry.backends import device_of
 from kernelry.testing.comparison import TOLERANCES
 
 _INEXACT = [dtype.name for dtype in TOLERANCES]

@@ -22,7 +22,7 @@ from kernelry.cli.options import (
 from kernelry.cli.progress import progress
 from kernelry.cli.sources import sources_of_run
 from kernelry.cli.tables import print_table
-from kernelry.engine.profile import Record
+from kernelry.engine.execution.profile import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,9 +13,9 @@ from kernelry.cli.model_inputs import add_input_arguments, read_inputs
 from kernelry.cli.options import add_backend_argument, chosen_backend, whole_number
 from kernelry.cli.sources import sources_of_run
 from kernelry.cli.tables import print_table
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Spec
 from kernelry.engine.errors import ArgumentError
-from kernelry.engine.spec import Spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kernelry.engine import errors, plugins
+from kernelry.engine import errors
 from kernelry.engine.errors import FlagError
+from kernelry.engine.execution.scope import changed, current_scope, revision
 from kernelry.engine.processors import usable_cores
-from kernelry.engine.scope import changed, current_scope, revision
+from kernelry.engine.registry import plugins
 
 PREFIX = "KERNELRY_"
 _TRUTH = dict.fromkeys(("1", "true", "on", "yes"), True)

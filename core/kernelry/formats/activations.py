@@ -4,7 +4,7 @@ No spelling computes a branch that it then drops: that branch may overflow, and 
 times an infinite slope is NaN.
 """
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.ops.activations import elu, leaky_relu, relu
 from kernelry.ops.elementwise import abs, exp, log1p
 

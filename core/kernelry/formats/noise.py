@@ -8,9 +8,9 @@ import os
 
 import numpy as np
 
-from kernelry.engine.conversion import borrow
-from kernelry.engine.dtypes import uint32
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.conversion import borrow
+from kernelry.engine.data.dtypes import uint32
+from kernelry.engine.data.tensor import Tensor
 from kernelry.ops import random
 from kernelry.ops.arrangement import stack
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.ops import reduction
 from kernelry.ops.elementwise import abs, clip, sqrt, square
 from kernelry.ops.gating import where_greater

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dtypes import DType
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import DType
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import KernelryError, ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.noise import KEYS
 from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error, is_foreign
 from kernelry.graph.tracing import DataNeeded

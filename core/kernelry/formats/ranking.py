@@ -2,7 +2,7 @@
 
 import math
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.ops import reduction
 from kernelry.ops.arrangement import pad
 from kernelry.ops.creation import arange

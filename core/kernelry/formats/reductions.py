@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.ops import reduction
 from kernelry.ops.arrangement import flip
 from kernelry.ops.creation import full

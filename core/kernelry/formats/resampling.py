@@ -7,10 +7,10 @@ import operator
 from collections.abc import Callable
 from functools import lru_cache, partial, reduce
 
-from kernelry.engine.dtypes import Array, int64
-from kernelry.engine.length_tensors import table
-from kernelry.engine.spec import Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import Array, int64
+from kernelry.engine.data.length_tensors import table
+from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.ops.indexing import take
 from kernelry.ops.resampling import resample

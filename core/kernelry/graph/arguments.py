@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelry.engine.conversion import StandIn, as_tensor
-from kernelry.engine.dtypes import float64
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak
+from kernelry.engine.data.conversion import StandIn, as_tensor
+from kernelry.engine.data.dtypes import float64
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import Weak
 from kernelry.graph.attributes import per_class
 from kernelry.graph.trees import (
     ARRAYS,

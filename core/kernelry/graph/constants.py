@@ -13,17 +13,17 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import numpy as np
 
-from kernelry.engine.backends import device_of
-from kernelry.engine.dispatch import as_tuple, dispatch
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.lengths import has_lengths
+from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import KernelNotFoundError
-from kernelry.engine.lengths import has_lengths
-from kernelry.engine.op_registry import Op
-from kernelry.engine.routing import Request, main_route
-from kernelry.engine.scope import changed, revision
-from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import as_tuple, dispatch
+from kernelry.engine.execution.routing import Request, main_route
+from kernelry.engine.execution.scope import changed, revision
+from kernelry.engine.registry.backends import device_of
+from kernelry.engine.registry.ops import Op
 
 _BACKEND = "reference"
 # Up to this many elements, a constant is known by its contents and a result is kept.

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
-from kernelry.engine.storage import Storage
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.storage import Storage
 from kernelry.graph.constants import Folded
 
 # Two such numbers have a product that float32 holds. Trained float16 weights span more bits.

@@ -4,15 +4,15 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelry.engine.backends import current_device, get_backend
-from kernelry.engine.dispatch import as_tuple, dispatch
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import Weak
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
+from kernelry.engine.execution.dispatch import as_tuple, dispatch
 from kernelry.engine.lazy import lazy
-from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak
+from kernelry.engine.registry.backends import current_device, get_backend
 from kernelry.graph import printing
 from kernelry.graph.arguments import ARGUMENTS, FORM_1_ARGUMENTS, Arguments
 from kernelry.graph.trees import Tree, sequence_of, unflatten

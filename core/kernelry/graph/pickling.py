@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from kernelry.engine.conversion import borrow
-from kernelry.engine.dtypes import as_dtype
+from kernelry.engine.data.conversion import borrow
+from kernelry.engine.data.dtypes import as_dtype
+from kernelry.engine.data.spec import Spec, map_inputs
 from kernelry.engine.errors import ModelError
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.spec import Spec, map_inputs
+from kernelry.engine.registry.ops import op_named
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.trees import Tree
 

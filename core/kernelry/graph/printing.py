@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kernelry.engine.op_registry import op_named
+from kernelry.engine.registry.ops import op_named
 
 if TYPE_CHECKING:
     from kernelry.graph.ir import Graph, Node, Value

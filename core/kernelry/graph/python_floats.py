@@ -5,11 +5,11 @@ It is in float64, which a device may lack, and would split a compiled plan.
 
 from collections.abc import Callable, Sequence
 
-from kernelry.engine.dtypes import float64
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import as_python
+from kernelry.engine.data.dtypes import float64
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import as_python
 from kernelry.graph.ir import Graph, Node, Schedule, Value
-from kernelry.graph.plan import Plan
+from kernelry.graph.plans.plan import Plan
 from kernelry.ops.elementwise import ELEMENTWISE
 
 Runner = Callable[[Sequence[Tensor]], list[Tensor]]

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import ref
 
-from kernelry.engine.conversion import StandIn, as_tensor
+from kernelry.engine.data.conversion import StandIn, as_tensor
+from kernelry.engine.data.spec import Inputs, map_inputs
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor, assignments
+from kernelry.engine.data.weak import Weak, exact_of
 from kernelry.engine.errors import TraceError
-from kernelry.engine.routing import Request
-from kernelry.engine.spec import Inputs, map_inputs
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor, assignments
-from kernelry.engine.weak import Weak, exact_of
+from kernelry.engine.execution.routing import Request
 from kernelry.graph import constants
 from kernelry.graph.arguments import ARGUMENTS, RESULTS, Arguments
 from kernelry.graph.ir import Graph, Value

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import as_tuple
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ShapeError
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.routing import Request
-from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import as_tuple
+from kernelry.engine.execution.routing import Request
+from kernelry.engine.registry.ops import op_named
 from kernelry.graph import constants
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.tracing import Trace

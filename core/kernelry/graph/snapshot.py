@@ -33,10 +33,10 @@ from weakref import ref
 
 import numpy as np
 
-from kernelry.engine.conversion import StandIn
-from kernelry.engine.dtypes import Array
-from kernelry.engine.storage import Absent
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.conversion import StandIn
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.storage import Absent
+from kernelry.engine.data.tensor import Tensor
 from kernelry.graph.arguments import is_foreign
 from kernelry.graph.attributes import has_identity, in_slot, per_class, slots_of
 from kernelry.graph.guards import Guards

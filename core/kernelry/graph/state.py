@@ -5,8 +5,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
-from kernelry.engine.weak import exact_of
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.weak import exact_of
 from kernelry.graph.snapshot import Snapshot
 
 

@@ -6,14 +6,14 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
 
-from kernelry.engine.backends import get_backend
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
+from kernelry.engine.data.storage import Absent, Storage
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import TraceError
-from kernelry.engine.routing import Request
-from kernelry.engine.scope import current_scope, intercept
-from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
-from kernelry.engine.storage import Absent, Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.routing import Request
+from kernelry.engine.execution.scope import current_scope, intercept
+from kernelry.engine.registry.backends import get_backend
 from kernelry.graph import constants
 from kernelry.graph.ir import Node, Value
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError
-from kernelry.engine.tensor import Tensor
 from kernelry.graph.attributes import attributes_of, has_attributes
 
 Test = Callable[[Any], bool]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from kernelry.engine.data.spec import Spec, map_inputs
 from kernelry.engine.errors import ArgumentError, KernelryError
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.spec import Spec, map_inputs
+from kernelry.engine.registry.ops import op_named
 from kernelry.graph.ir import Graph, Node, Value
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor, borrow
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import as_tensor, borrow
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import DTypeError, ModelError, ShapeError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.noise import KEYS
 from kernelry.formats.program import Program, TensorInfo
 from kernelry.ops.creation import astype

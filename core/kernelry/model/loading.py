@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from kernelry.engine.backends import device_of
 from kernelry.engine.errors import ModelError
+from kernelry.engine.registry.backends import device_of
 from kernelry.formats.program import Program
 from kernelry.formats.run_errors import as_model_error
 from kernelry.formats.tfjs.compression import GZIP_START, json_text, stored_as, unpacked

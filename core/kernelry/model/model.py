@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.backends import get_backend
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError, TraceError, choices
-from kernelry.engine.scope import changed, current_scope
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.scope import changed, current_scope
+from kernelry.engine.registry.backends import get_backend
 from kernelry.formats.noise import KEYS, keys_of_run
 from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error, is_foreign
@@ -26,7 +26,7 @@ from kernelry.graph.ir import Graph, Value
 from kernelry.graph.optimizer import Pass, resolve_passes
 from kernelry.graph.passes.skip_integers import skip_integers
 from kernelry.graph.passes.widen_halves import widen_halves
-from kernelry.graph.plan_cache import PlanCache
+from kernelry.graph.plans.cache import PlanCache
 from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
 from kernelry.model.feeds import Signature
 from kernelry.model.stages import Pause, Stage, Work, build_stage, stage_of

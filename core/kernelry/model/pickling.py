@@ -6,7 +6,7 @@ It is the model's own file format with the weights set apart, and is read again 
 from importlib import import_module
 from typing import Any
 
-from kernelry.engine.conversion import borrow
+from kernelry.engine.data.conversion import borrow
 from kernelry.engine.errors import ModelError
 from kernelry.graph.pickling import require_version
 from kernelry.model.model import Model

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from kernelry.engine import dtypes
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.spec import Spec
 from kernelry.engine.errors import ModelError, choices
-from kernelry.engine.spec import Spec
 from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import QUANTIZATIONS, write_tfjs

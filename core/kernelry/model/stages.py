@@ -6,15 +6,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernelry.engine.conversion import borrow
-from kernelry.engine.length_tensors import Table
-from kernelry.engine.routing import Request
-from kernelry.engine.spec import Inputs, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.conversion import borrow
+from kernelry.engine.data.length_tensors import Table
+from kernelry.engine.data.spec import Inputs, Spec
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.routing import Request
 from kernelry.formats.program import Step
 from kernelry.graph import constants
 from kernelry.graph.ir import Graph, Schedule, Value
-from kernelry.graph.plan import Plan
+from kernelry.graph.plans.plan import Plan
 from kernelry.graph.rewriting import live_nodes
 from kernelry.graph.tracing import DataNeeded, Trace, constant_storage
 

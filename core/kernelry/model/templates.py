@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.length_tensors import Lengths, computed, lengths_tensor, listed
-from kernelry.engine.lengths import Length, NumberNeeded, Tape, has_lengths, with_numbers
-from kernelry.engine.routing import Request
-from kernelry.engine.spec import Inputs, Spec, each_input, map_inputs
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.length_tensors import Lengths, computed, lengths_tensor, listed
+from kernelry.engine.data.lengths import Length, NumberNeeded, Tape, has_lengths, with_numbers
+from kernelry.engine.data.spec import Inputs, Spec, each_input, map_inputs
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.routing import Request
 from kernelry.graph import constants
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Rewriter, live_nodes

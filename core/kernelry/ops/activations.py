@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import FLOATING, REAL
-from kernelry.engine.op_registry import Decomposition
-from kernelry.engine.spec import Attrs, Inputs
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import FLOATING, REAL
+from kernelry.engine.data.spec import Attrs, Inputs
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import Decomposition
 from kernelry.ops.arguments import real_number
 from kernelry.ops.elementwise import (
     exp,

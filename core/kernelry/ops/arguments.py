@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.lengths import integer
+from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, TraceError, choices
-from kernelry.engine.lengths import integer
-from kernelry.engine.spec import Shape
-from kernelry.engine.tensor import Tensor
 
 # Generated code may hold a position or a step along one axis in 32 bits.
 MAX_STEP = 2**31 - 1

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.conversion import as_tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
-from kernelry.engine.spec import Shape
-from kernelry.engine.tensor import Tensor
 from kernelry.ops import arguments
 from kernelry.ops.arguments import integers, normalize_axes, normalize_axis, one_of
 from kernelry.ops.elementwise import where

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dtypes import INTEGER, bool_
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import INTEGER, bool_
+from kernelry.engine.data.tensor import Tensor
 from kernelry.ops.elementwise_family import binary, unary
 from kernelry.ops.promotion import cast
 

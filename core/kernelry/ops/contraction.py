@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from kernelry.engine import dtypes
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     ArgumentError,
     ShapeError,
 )
-from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import (
     checked_shape,
     normalize_axes,

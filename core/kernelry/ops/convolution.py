@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import FLOATING
+from kernelry.engine.data.dtypes import FLOATING
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
-from kernelry.engine.op_registry import Decomposition
-from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import Decomposition
 from kernelry.ops import window_gradients, windows
 from kernelry.ops.arguments import MAX_STEP, require_canonical
 from kernelry.ops.epilogue import FUSED_KERNELS, Epilogue, declare_product

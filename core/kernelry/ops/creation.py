@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor, borrow
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import as_tensor, borrow
+from kernelry.engine.data.length_tensors import table
+from kernelry.engine.data.lengths import Length, integer
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
-from kernelry.engine.length_tensors import table
-from kernelry.engine.lengths import Length, integer
-from kernelry.engine.op_registry import register_op
-from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.registry.ops import register_op
 from kernelry.ops.arguments import checked_shape, real_number, require_canonical, shape_from_data
 from kernelry.ops.arrangement import diagonals_from, stack
 from kernelry.ops.manipulation import broadcast_to

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import DType
+from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     ArgumentError,
 )
-from kernelry.engine.op_registry import register_op
-from kernelry.engine.spec import Attrs, Inputs, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import register_op
 from kernelry.ops.arguments import (
     integers,
     normalize_axis,

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import PYTHON_NUMBERS, as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import ALL, FLOATING, INEXACT, NUMERIC, ORDERED, REAL, DType
-from kernelry.engine.op_registry import Decomposition, register_op
-from kernelry.engine.spec import Attrs, Inputs, Spec
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import PYTHON_NUMBERS, as_tensor
+from kernelry.engine.data.dtypes import ALL, FLOATING, INEXACT, NUMERIC, ORDERED, REAL, DType
+from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import Weak
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.ops.arguments import broadcast_shapes
 from kernelry.ops.elementwise_family import (
     BINARY_SHAPES,

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dispatch import dispatch
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec, map_inputs
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
-from kernelry.engine.op_registry import Decomposition, Samples, register_op
-from kernelry.engine.spec import Attrs, Inputs, Shape, Spec, map_inputs
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import Decomposition, Samples, register_op
 from kernelry.ops import activations
 from kernelry.ops.arguments import (
     one_of,

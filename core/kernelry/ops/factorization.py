@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dispatch import as_tuple, dispatch
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     KernelNotFoundError,
     KernelryError,
     ShapeError,
 )
-from kernelry.engine.op_registry import register_op
-from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import as_tuple, dispatch
+from kernelry.engine.registry.ops import register_op
 from kernelry.ops.arguments import (
     broadcast_shapes,
     require_canonical,

@@ -6,11 +6,11 @@ It has no boolean input or result, so a backend that compiles floats alone can f
 from collections.abc import Iterator
 from typing import Any
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import FLOATING
-from kernelry.engine.op_registry import Decomposition, register_op
-from kernelry.engine.spec import Attrs, Inputs, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import FLOATING
+from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.ops.arguments import broadcast_shapes
 from kernelry.ops.elementwise import where
 from kernelry.ops.elementwise_family import ELEMENTWISE

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import IndexingError, ShapeError
-from kernelry.engine.op_registry import register_op
-from kernelry.engine.spec import Attrs, Inputs, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import register_op
 from kernelry.ops.arguments import MAX_STEP, integers, normalize_axis, require_canonical
 from kernelry.ops.elementwise import where
 from kernelry.ops.manipulation import along, broadcast_to, movement_samples, pad, reshape

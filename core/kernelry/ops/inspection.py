@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.backends import device_of, get_backend, list_backends
-from kernelry.engine.conversion import PYTHON_NUMBERS
-from kernelry.engine.dtypes import DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import PYTHON_NUMBERS
+from kernelry.engine.data.dtypes import DType
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import Weak
 from kernelry.engine.errors import (
     ArgumentError,
     BackendError,
 )
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak
+from kernelry.engine.registry.backends import device_of, get_backend, list_backends
 from kernelry.ops.arguments import (
     one_of,
 )

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import ALL
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import ALL
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
-from kernelry.engine.op_registry import register_op
-from kernelry.engine.scope import current_scope
-from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.registry.ops import register_op
 from kernelry.ops import arguments
 from kernelry.ops.arguments import normalize_axes, normalize_axis, require_canonical
 from kernelry.ops.promotion import promote, shared_dtype

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import NUMERIC
+from kernelry.engine.data.dtypes import NUMERIC
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ShapeError
-from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
 from kernelry.ops.arguments import broadcast_shapes, require_canonical
 from kernelry.ops.epilogue import Epilogue, declare_product
 from kernelry.ops.manipulation import broadcast_to, operand_as, reshape, result_as

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import FLOATING, float16, float32, require_dtype
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import FLOATING, float16, float32, require_dtype
+from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ShapeError
-from kernelry.engine.op_registry import Decomposition, register_op
-from kernelry.engine.spec import Attrs, Inputs, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.ops import arguments, reduction
 from kernelry.ops.elementwise import exp, log, sqrt
 from kernelry.ops.manipulation import operand_as

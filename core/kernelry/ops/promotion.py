@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import PYTHON_DEFAULTS, PYTHON_NUMBERS, as_tensor, lend
-from kernelry.engine.dtypes import DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import PYTHON_DEFAULTS, PYTHON_NUMBERS, as_tensor, lend
+from kernelry.engine.data.dtypes import DType
+from kernelry.engine.data.spec import Inputs, each_input
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import Weak, plain_cast
 from kernelry.engine.errors import DTypeError
-from kernelry.engine.spec import Inputs, each_input
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak, plain_cast
 
 _WIDE = {narrow: wide for wide, narrow in PYTHON_DEFAULTS.items()}
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import DType
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ShapeError
-from kernelry.engine.op_registry import Decomposition, Samples, register_op
-from kernelry.engine.scope import current_scope
-from kernelry.engine.spec import Attrs, Inputs, Shape, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.registry.ops import Decomposition, Samples, register_op
 from kernelry.ops.arguments import (
     normalize_axes,
     normalize_axis,

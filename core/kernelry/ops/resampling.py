@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dispatch import dispatch
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ShapeError
-from kernelry.engine.op_registry import Decomposition, register_op
-from kernelry.engine.spec import Attrs, Inputs, Spec
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis, require_canonical
 from kernelry.ops.indexing import scatter, take

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dtypes import ALL, FLOATING, NUMERIC, REAL, bool_
-from kernelry.engine.spec import Attrs, Inputs
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import ALL, FLOATING, NUMERIC, REAL, bool_
+from kernelry.engine.data.spec import Attrs, Inputs
+from kernelry.engine.data.tensor import Tensor
 from kernelry.ops.arguments import integers
 from kernelry.ops.elementwise import sign
 from kernelry.ops.elementwise_family import BINARY_SHAPES, binary, flat, unary

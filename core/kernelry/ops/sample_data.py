@@ -4,8 +4,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
-from kernelry.engine.spec import Shape
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Shape
 
 # Quoted, since `import kernelry` should not pay for numpy.random.
 Rng: TypeAlias = "np.random.Generator"

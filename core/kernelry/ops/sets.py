@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.ops.creation import full
 from kernelry.ops.cumulative import cumulative_sum, diff
 from kernelry.ops.indexing import scatter, take

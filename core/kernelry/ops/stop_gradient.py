@@ -1,9 +1,9 @@
 """The identity through which no gradient flows."""
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.op_registry import Decomposition, register_op
-from kernelry.engine.spec import Attrs, Inputs
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.spec import Attrs, Inputs
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.ops.manipulation import movement_samples, reshape
 
 # A kernel, and not a note to the tape, so that a traced graph remembers it.

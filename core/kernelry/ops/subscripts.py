@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.length_tensors import table
+from kernelry.engine.data.lengths import integer
+from kernelry.engine.data.spec import Shape, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     IndexingError,
     ShapeError,
     TraceError,
 )
-from kernelry.engine.length_tensors import table
-from kernelry.engine.lengths import integer
-from kernelry.engine.spec import Shape, Spec
-from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import (
     broadcast_shapes,
     require_broadcasts_to,

@@ -2,8 +2,8 @@
 
 import math
 
-from kernelry.engine.dtypes import FLOATING, INEXACT
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import FLOATING, INEXACT
+from kernelry.engine.data.tensor import Tensor
 from kernelry.ops.elementwise import exp, sqrt, where
 from kernelry.ops.elementwise_family import Unary, binary, unary
 

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.spec import Attrs, Shape
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.spec import Attrs, Shape
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
 from kernelry.ops import reduction
 from kernelry.ops.creation import zeros
 from kernelry.ops.manipulation import along, concat, pad, permute_dims, reshape

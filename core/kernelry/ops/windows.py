@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kernelry.engine.data.spec import Attrs, Shape
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
-from kernelry.engine.spec import Attrs, Shape
-from kernelry.engine.tensor import Tensor
 from kernelry.ops.arguments import MAX_STEP, integers, one_of, pairs, require_canonical
 from kernelry.ops.manipulation import operand_as, pad, permute_dims, result_as
 

@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dtypes import Array, DType
-from kernelry.engine.kernel_registry import kernels_for
-from kernelry.engine.op_registry import Samples, op_named
-from kernelry.engine.routing import Request
-from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.execution.routing import Request
+from kernelry.engine.registry.kernels import kernels_for
+from kernelry.engine.registry.ops import Samples, op_named
 from kernelry.ops.elementwise_family import ELEMENTWISE
 from kernelry.ops.sample_data import Rng
 from kernelry.testing import retyping

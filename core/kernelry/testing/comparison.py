@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dtypes import Array, DType, as_dtype
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import Array, DType, as_dtype
 
 TOLERANCES: dict[DType, float] = {
     dtypes.float16: 1e-2,

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from kernelry.engine.backend import Backend
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.device import Device
-from kernelry.engine.dtypes import Array
-from kernelry.engine.routing import Request
-from kernelry.engine.spec import Spec, each_input, map_inputs
-from kernelry.engine.storage import Storage
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Spec, each_input, map_inputs
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.execution.device import Device
+from kernelry.engine.execution.routing import Request
+from kernelry.engine.registry.backend import Backend
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.plan import can_compile
+from kernelry.graph.plans.plan import can_compile
 from kernelry.testing.cases import Case
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kernelry.engine import dtypes
-from kernelry.engine.device import Device
-from kernelry.engine.dtypes import DType
-from kernelry.engine.kernel_registry import Kernel
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import DType
+from kernelry.engine.execution.device import Device
+from kernelry.engine.registry.kernels import Kernel
 from kernelry.testing.cases import Case
 
 

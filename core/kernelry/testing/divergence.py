@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelry.engine.backends import use_backend
-from kernelry.engine.conversion import borrow
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.conversion import borrow
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.execution.profile import Record, profile
 from kernelry.engine.flags import flags
-from kernelry.engine.profile import Record, profile
+from kernelry.engine.registry.backends import use_backend
 from kernelry.graph.ir import Graph, Node, Schedule, Value
-from kernelry.graph.plan import Plan
+from kernelry.graph.plans.plan import Plan
 from kernelry.testing.blame import described
 from kernelry.testing.comparison import Precision, disagreement
 

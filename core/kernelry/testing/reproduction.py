@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.spec import Attrs, Inputs, each_input
+from kernelry.engine.data.spec import Attrs, Inputs, each_input
 
 _MAX_WRITTEN_OUT = 64
 

@@ -5,7 +5,7 @@ Real values keep their order, so what was sorted or symmetric stays so.
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data.dtypes import Array, DType
 from kernelry.ops.sample_data import Rng, values
 from kernelry.testing.comparison import converted
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.backends import device_of, use_backend
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.device import Device
-from kernelry.engine.dispatch import as_tuple, run_kernel
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.errors import DTypeError, KernelNotFoundError
+from kernelry.engine.execution.device import Device
+from kernelry.engine.execution.dispatch import as_tuple, run_kernel
+from kernelry.engine.execution.routing import Request, main_route
 from kernelry.engine.flags import flags
-from kernelry.engine.kernel_registry import kernels_for, list_kernels, newest_set_aside
-from kernelry.engine.op_registry import list_ops, op_named
-from kernelry.engine.routing import Request, main_route
-from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
-from kernelry.graph.plan import Plan
+from kernelry.engine.registry.backends import device_of, use_backend
+from kernelry.engine.registry.kernels import kernels_for, list_kernels, newest_set_aside
+from kernelry.engine.registry.ops import list_ops, op_named
+from kernelry.graph.plans.plan import Plan
 from kernelry.testing.blame import described
 from kernelry.testing.cases import Case, cases
 from kernelry.testing.comparison import Precision, converted, disagreement, in_phase

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from kernelry.engine.backend import Backend
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.device import Device
-from kernelry.engine.dtypes import Array
-from kernelry.engine.memory import memory
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.memory import memory
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.device import Device
+from kernelry.engine.registry.backend import Backend
 
 
 def was_changed(tensor: Tensor, original: Array, device: Device) -> bool:

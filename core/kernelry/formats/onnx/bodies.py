@@ -7,9 +7,9 @@ from functools import partial
 from itertools import count, zip_longest
 from typing import Any
 
-from kernelry.engine.conversion import as_tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import refuse_nesting
 from kernelry.formats.noise import KEYS, key_of_node
 from kernelry.formats.onnx import schema_functions

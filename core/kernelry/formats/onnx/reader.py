@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import kernelry.formats.onnx.importers  # noqa: F401 - fills the table
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.noise import KEYS
 from kernelry.formats.onnx.bodies import Context, domain_of, opsets_of
 from kernelry.formats.onnx.messages import parse_model

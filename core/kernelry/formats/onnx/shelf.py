@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.onnx.messages import Span
 from kernelry.formats.onnx.tensors import DTYPES, read_tensor
 

@@ -6,8 +6,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.noise import KEYS, keys_of_call
 from kernelry.formats.program import Step, TensorInfo, in_running_order
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.conversion import borrow
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import borrow
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.spec import Spec
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import refuse_oversized
 from kernelry.formats.onnx.messages import Span, require_text
 from kernelry.formats.program import TensorInfo

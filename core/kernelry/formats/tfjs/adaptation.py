@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.spec import Attrs, Inputs
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.spec import Attrs, Inputs
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import op_named
 from kernelry.formats.tfjs.spelling import SPELLINGS, padding_name
 from kernelry.graph.ir import Graph, Node
 from kernelry.graph.rewriting import Rewriter, rewrite

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kernelry.engine import dtypes
+from kernelry.engine.data import dtypes
 
 # The types and counts of the inputs, which those tell themselves, and hints about speed.
 _ON_ANY_OP = """

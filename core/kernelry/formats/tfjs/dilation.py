@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.tfjs.importers import transformation
 from kernelry.formats.tfjs.importers.convolution import CONVOLUTIONS
 from kernelry.formats.tfjs.importers.operands import ints, number, pairs

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
 from kernelry.engine.errors import ModelError
 from kernelry.formats.tfjs.compression import json_text, stored_as
 from kernelry.formats.tfjs.nodes import is_layers_model

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dtypes import DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import DType
 from kernelry.engine.errors import ModelError
 
 # In userDefinedMetadata: the names of inputs and outputs that a node cannot have, by node.

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelry.engine.conversion import borrow
+from kernelry.engine.data.conversion import borrow
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import MAX_NESTING, refuse_nesting
 from kernelry.formats.program import Program, Source, Step, TensorInfo, in_running_order
 from kernelry.formats.tfjs.nodes import (

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.errors import ModelError
 from kernelry.formats.limits import refuse_oversized
 from kernelry.formats.tfjs.compression import GZIP_START, MAX_UNPACKED_TEXT, stored_as, unpacked

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Attrs, Shape
 from kernelry.engine.errors import ModelError
-from kernelry.engine.spec import Attrs, Shape
 from kernelry.formats.tfjs.nodes import FileNode, narrowed
 from kernelry.graph.ir import Node, Value
 from kernelry.ops import windows

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 import kernelry.formats.tfjs.importers  # noqa: F401 - fills the table
-from kernelry.engine.dispatch import as_tuple
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.dispatch import as_tuple
 from kernelry.formats.limits import MAX_OUTPUTS
 from kernelry.formats.program import Step, refuse_unsupported
 from kernelry.formats.tfjs.dilation import dilated_convolution

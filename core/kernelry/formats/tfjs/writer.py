@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
 from kernelry.engine.errors import ModelError
 from kernelry.formats.tfjs.adaptation import adapted
 from kernelry.formats.tfjs.nodes import (

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
-from kernelry.engine.spec import Shape
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Shape
 from kernelry.graph.ir import Node, Value
 from kernelry.ops.elementwise import ELEMENTWISE
 from kernelry.ops.reduction import REDUCTIONS

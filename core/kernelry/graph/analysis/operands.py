@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
-from kernelry.engine.spec import Shape
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Shape
 from kernelry.graph import constants
 from kernelry.graph.ir import Node, Value
 from kernelry.ops.arguments import with_rank

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
 from kernelry.graph.ir import Node, Value
 from kernelry.ops.epilogue import FUSED_KERNELS
 

@@ -5,9 +5,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dtypes import Array
-from kernelry.engine.op_registry import op_named
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.registry.ops import op_named
 from kernelry.graph.analysis.axes import VIEWS, AxisMap
 from kernelry.graph.analysis.operands import peak, varying_axes
 from kernelry.graph.analysis.products import Product

@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import Array
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
 from kernelry.graph.analysis.operands import stays_small, with_constant
 from kernelry.graph.analysis.scaling import is_foldable
 from kernelry.graph.ir import Graph, Node, Value

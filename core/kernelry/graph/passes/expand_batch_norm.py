@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
 from kernelry.graph.analysis.axes import VIEWS
 from kernelry.graph.analysis.operands import small_constant, stays_small
 from kernelry.graph.analysis.scaling import REACH, is_foldable

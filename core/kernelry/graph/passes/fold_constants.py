@@ -1,6 +1,6 @@
 """Replace calls on constants by their results, unless that would grow the graph too much."""
 
-from kernelry.engine.spec import map_inputs
+from kernelry.engine.data.spec import map_inputs
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Rewriter, rewrite
 

@@ -6,7 +6,7 @@ It is part of `sink_transposes`, and removes the last transpose before a classif
 import math
 from functools import partial
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.graph.analysis.products import Product
 from kernelry.graph.ir import Graph, Node
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches

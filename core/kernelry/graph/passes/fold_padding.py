@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
 from kernelry.graph.analysis.products import CONVOLUTIONS
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches

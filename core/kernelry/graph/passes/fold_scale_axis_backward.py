@@ -10,11 +10,11 @@ from operator import and_
 
 import numpy as np
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import Array
-from kernelry.engine.op_registry import op_named
-from kernelry.engine.spec import map_inputs
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import map_inputs
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.ops import op_named
 from kernelry.graph.analysis.axes import axis_map
 from kernelry.graph.analysis.operands import as_scale
 from kernelry.graph.analysis.products import Product, activation_of

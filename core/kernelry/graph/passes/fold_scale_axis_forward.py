@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
 from kernelry.graph.analysis.axes import axis_map
 from kernelry.graph.analysis.operands import as_scale
 from kernelry.graph.analysis.products import Product

@@ -6,8 +6,8 @@ the digits that the sum keeps. It is part of `fold_scale_axis_forward`, and find
 
 from functools import partial
 
-from kernelry.engine.dtypes import Array
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
 from kernelry.graph.analysis.axes import POOLS, VIEWS, axis_map
 from kernelry.graph.analysis.operands import as_shift, varying_axes
 from kernelry.graph.analysis.products import Product, activation_of

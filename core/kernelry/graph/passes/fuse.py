@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
 from kernelry.graph.analysis.axes import VIEWS, axis_map
 from kernelry.graph.analysis.operands import peak
 from kernelry.graph.analysis.products import PRODUCTS, activation_of

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import FLOATING, REAL
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import FLOATING, REAL
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
 from kernelry.graph.analysis.operands import either_order, peak, small_constant, uniform_value
 from kernelry.graph.digits import are_powers_of_two
 from kernelry.graph.ir import Graph, Node, Value

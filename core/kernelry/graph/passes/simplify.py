@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.spec import map_inputs
+from kernelry.engine.data.spec import map_inputs
 from kernelry.graph import constants
 from kernelry.graph.analysis.operands import either_order, uniform_value
 from kernelry.graph.ir import Graph, Node, Value

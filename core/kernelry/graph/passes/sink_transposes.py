@@ -3,7 +3,7 @@
 A value is carried as another value and the permutation that is still to be applied to it.
 """
 
-from kernelry.engine.spec import Attrs, Inputs, Shape, each_input, map_inputs
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, each_input, map_inputs
 from kernelry.graph.analysis.axes import VIEWS, Axes, axis_map
 from kernelry.graph.analysis.regrouping import regrouping
 from kernelry.graph.ir import Graph, Node, Value

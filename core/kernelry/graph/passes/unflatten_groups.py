@@ -6,10 +6,10 @@ part of `sink_transposes`.
 
 from functools import partial
 
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import float32, float64
-from kernelry.engine.spec import Shape
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import float32, float64
+from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 from kernelry.ops.arguments import with_rank

@@ -1,12 +1,12 @@
 """Compute in float32 what the backend can compile only so, and round to float16 on the way out."""
 
-from kernelry.engine.backends import current_device
-from kernelry.engine.dtypes import bool_, float16, float32
-from kernelry.engine.spec import Spec, map_inputs
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import bool_, float16, float32
+from kernelry.engine.data.spec import Spec, map_inputs
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.registry.backends import current_device
 from kernelry.graph.analysis.steps import STEPS
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.plan import can_compile
+from kernelry.graph.plans.plan import can_compile
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.ops.creation import astype
 

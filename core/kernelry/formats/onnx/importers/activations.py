@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.activations import scaled_elu, softplus, softsign
 from kernelry.formats.onnx.importers.operands import wide
 from kernelry.formats.onnx.registry import imports

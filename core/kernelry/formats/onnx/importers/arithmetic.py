@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from kernelry.engine.dtypes import float64
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import float64
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import bitwise, elementwise, rounding, transcendental

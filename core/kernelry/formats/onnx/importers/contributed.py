@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.onnx.importers import activations, normalization, quantization
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops.creation import astype

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import count
 
-from kernelry.engine.dtypes import bool_, float32, int64
+from kernelry.engine.data.dtypes import bool_, float32, int64
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps, shared_steps
 from kernelry.formats.onnx.importers.operands import Ints, ints, per_axis
 from kernelry.formats.onnx.registry import imports

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import Ints, per_axis, per_channel
 from kernelry.formats.onnx.importers.windows import (

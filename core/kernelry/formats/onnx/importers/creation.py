@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array, float32, int64
+from kernelry.engine.data.dtypes import Array, float32, int64
+from kernelry.engine.data.length_tensors import listed, shape_tensor, table
+from kernelry.engine.data.lengths import has_lengths
+from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.length_tensors import listed, shape_tensor, table
-from kernelry.engine.lengths import has_lengths
-from kernelry.engine.spec import Spec
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.tensors import DTYPES

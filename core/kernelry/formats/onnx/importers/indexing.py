@@ -3,8 +3,8 @@
 from itertools import accumulate, pairwise
 from typing import Any
 
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints, per_axis
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import arrangement, manipulation

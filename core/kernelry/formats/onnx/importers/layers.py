@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from kernelry.engine.dtypes import bool_, float16
+from kernelry.engine.data.dtypes import bool_, float16
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import wide
 from kernelry.formats.onnx.importers.reduction import held_maximum, shifted_log_sum_exp
 from kernelry.formats.onnx.registry import imports

@@ -2,8 +2,8 @@
 
 import math
 
-from kernelry.engine.dtypes import float32
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import float32
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.formats.norms import normalized, root_mean_square
 from kernelry.formats.onnx.importers.operands import Ints, per_channel, wide

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.norms import powers, root
 from kernelry.formats.onnx.importers.operands import Ints, wide
 from kernelry.formats.onnx.importers.windows import (

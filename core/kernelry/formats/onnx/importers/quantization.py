@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dtypes import DType, float32, float64, int32, uint8
+from kernelry.engine.data.dtypes import DType, float32, float64, int32, uint8
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.convolution import conv
 from kernelry.formats.onnx.importers.operands import per_channel, wide

@@ -1,8 +1,8 @@
 """Random numbers. An importer that has the parameter `random_key` is given its node's own."""
 
-from kernelry.engine.dtypes import FLOATING, DType, float32, float64
+from kernelry.engine.data.dtypes import FLOATING, DType, float32, float64
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.tensors import DTYPES

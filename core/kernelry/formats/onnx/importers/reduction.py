@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.norms import norm
 from kernelry.formats.onnx.importers.operands import Ints, ints, wide
 from kernelry.formats.onnx.registry import imports

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.resampling import blend_along, pick_along

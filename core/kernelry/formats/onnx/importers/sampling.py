@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelry.engine.dtypes import int64
+from kernelry.engine.data.dtypes import int64
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import ints, wide
 from kernelry.formats.onnx.importers.resizing import cubic_far, cubic_near

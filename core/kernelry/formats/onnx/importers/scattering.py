@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernelry.engine.dtypes import int64
+from kernelry.engine.data.dtypes import int64
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, ints, per_axis, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops.arguments import normalize_axis

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array, int64
+from kernelry.engine.data.dtypes import Array, int64
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats import ranking
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import ints

@@ -3,8 +3,8 @@
 import numpy as np
 
 from kernelry import fft
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import ints, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.tensors import DTYPES

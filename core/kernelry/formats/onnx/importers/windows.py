@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.spec import Shape
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.onnx.importers.operands import Ints, per_axis
 from kernelry.ops.manipulation import expand_dims, permute_dims, squeeze
 from kernelry.ops.windows import extent, same_padding

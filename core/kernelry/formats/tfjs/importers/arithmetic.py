@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from kernelry.engine import dtypes
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.activations import scaled_elu, softplus, softsign
 from kernelry.formats.tfjs.importers.operands import LAYOUTS, along_channels, matched, number
 from kernelry.formats.tfjs.registry import imports

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from kernelry.engine.dtypes import DType, float32
+from kernelry.engine.data.dtypes import DType, float32
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.formats.tfjs.importers.operands import as_declared, ints, matched
 from kernelry.formats.tfjs.registry import imports

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from kernelry.engine import dtypes
-from kernelry.engine.dtypes import DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import DType
+from kernelry.engine.data.length_tensors import shape_tensor
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.length_tensors import shape_tensor
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.importers.operands import as_declared, ints, matched, number
 from kernelry.formats.tfjs.nodes import DTYPES
 from kernelry.formats.tfjs.registry import imports

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.resampling import blend_along, pick_along
 from kernelry.formats.tfjs.importers.operands import ints, within
 from kernelry.formats.tfjs.registry import imports

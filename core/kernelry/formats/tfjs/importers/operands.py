@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from kernelry.engine import dtypes
-from kernelry.engine.dtypes import DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import DType
+from kernelry.engine.data.length_tensors import listed
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.length_tensors import listed
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.nodes import narrowed
 from kernelry.ops.elementwise import where
 from kernelry.ops.promotion import cast

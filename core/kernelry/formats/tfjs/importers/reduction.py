@@ -5,9 +5,9 @@ from functools import partial, reduce
 
 import numpy as np
 
-from kernelry.engine import dtypes
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.formats.norms import norm
 from kernelry.formats.reductions import extreme, running

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from kernelry.engine import dtypes
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.ranking import largest
 from kernelry.formats.tfjs.importers.operands import matched, number
 from kernelry.formats.tfjs.registry import imports

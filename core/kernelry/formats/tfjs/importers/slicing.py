@@ -4,10 +4,10 @@ import math
 from itertools import accumulate, pairwise
 from typing import Any
 
-from kernelry.engine import dtypes
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.spec import Shape
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.limits import refuse_many_outputs
 from kernelry.formats.tfjs.importers.operands import ints, matched, number, within
 from kernelry.formats.tfjs.registry import imports

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.engine.tensor import Tensor
 from kernelry.formats.tfjs.importers.operands import ints, number, pairs
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops.arrangement import flip, pad, tril, triu

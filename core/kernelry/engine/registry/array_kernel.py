@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.kernel_registry import Call
+from kernelry.engine.registry.kernels import Call
 
 # NaN and infinity are results, not warnings. Entering a copy of a prepared context costs a
 # tenth of what `np.errstate` does.

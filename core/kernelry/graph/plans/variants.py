@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager
 from operator import is_
 from typing import Any, NamedTuple
 
+from kernelry.engine.data.storage import Absent
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weak import Weak, weakened
 from kernelry.engine.errors import TraceError
-from kernelry.engine.storage import Absent
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.weak import Weak, weakened
 from kernelry.graph.arguments import OPENED, Arguments
 from kernelry.graph.attributes import has_identity
 from kernelry.graph.collector import collector_paused

@@ -6,16 +6,16 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from kernelry.engine.backends import current_device
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.device import Device
-from kernelry.engine.dispatch import among_pieces, as_tuple
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.spec import map_inputs
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.views import stage_views
 from kernelry.engine.errors import KernelryError
-from kernelry.engine.flags import flags
-from kernelry.engine.op_registry import Decomposition
-from kernelry.engine.profile import Record, Stopwatch, report
-from kernelry.engine.results import adopt_results
-from kernelry.engine.routing import (
+from kernelry.engine.execution.device import Device
+from kernelry.engine.execution.dispatch import among_pieces, as_tuple
+from kernelry.engine.execution.profile import Record, Stopwatch, report
+from kernelry.engine.execution.results import adopt_results
+from kernelry.engine.execution.routing import (
     Request,
     Route,
     has_override,
@@ -23,10 +23,10 @@ from kernelry.engine.routing import (
     main_route,
     small_route,
 )
-from kernelry.engine.scope import current_scope
-from kernelry.engine.spec import map_inputs
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.views import stage_views
+from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.flags import flags
+from kernelry.engine.registry.backends import current_device
+from kernelry.engine.registry.ops import Decomposition
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.remove_dead import remove_dead

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.backends import get_backend
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.dtypes import Array, DType, float16
-from kernelry.engine.lengths import Length, has_lengths, lengths_in, with_numbers
-from kernelry.engine.routing import Request
-from kernelry.engine.spec import Inputs, Shape, Spec, each_input, map_inputs
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dtypes import Array, DType, float16
+from kernelry.engine.data.lengths import Length, has_lengths, lengths_in, with_numbers
+from kernelry.engine.data.spec import Inputs, Shape, Spec, each_input, map_inputs
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.routing import Request
+from kernelry.engine.registry.backends import get_backend
 
 # Shapes are short, so a larger result is data.
 _MAX_ELEMENTS = 64

@@ -8,16 +8,16 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from kernelry.engine.conversion import as_tensor
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.weak import Weak
+from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.lazy import lazy
-from kernelry.engine.scope import current_scope
-from kernelry.engine.weak import Weak
 from kernelry.graph.arguments import OPENED, RESULTS, UNOPENED, Arguments
 from kernelry.graph.attributes import has_identity
-from kernelry.graph.plan_cache import PlanCache
+from kernelry.graph.plans.cache import PlanCache
+from kernelry.graph.plans.variants import UNCOMPILED, Call, NeedsOriginals, Variants
 from kernelry.graph.statics import hashable
 from kernelry.graph.trees import Flat, Leaves, holds, is_array, is_record, unflatten
-from kernelry.graph.variants import UNCOMPILED, Call, NeedsOriginals, Variants
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from kernelry.engine import dtypes
-from kernelry.engine.backends import get_backend
-from kernelry.engine.conversion import PYTHON_DEFAULTS, PYTHON_NUMBERS, as_tensor
-from kernelry.engine.dispatch import dispatch
-from kernelry.engine.dtypes import Array, DType
-from kernelry.engine.scope import changed
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.conversion import PYTHON_DEFAULTS, PYTHON_NUMBERS, as_tensor
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.execution.scope import changed
+from kernelry.engine.registry.backends import get_backend
 
 
 def as_python() -> AbstractContextManager[None]:

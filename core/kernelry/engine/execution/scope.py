@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from kernelry.engine.spec import Attrs, Inputs
+from kernelry.engine.data.spec import Attrs, Inputs
 
 # Stands in for a kernel call. Ops that it calls reach only the interceptors pushed before it.
 # If it has a set `watched`, those storages are being differentiated.

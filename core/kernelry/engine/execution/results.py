@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.device import Device
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import BackendError, DTypeError, NumericsError, ShapeError
+from kernelry.engine.execution.device import Device
 from kernelry.engine.flags import flags
-from kernelry.engine.spec import Spec
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
 
 
 def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...]) -> list[Storage]:

@@ -8,22 +8,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelry.engine.array_kernel import QUIET, ArrayKernel
-from kernelry.engine.backends import current_device, device_of
-from kernelry.engine.conversion import as_tensor
-from kernelry.engine.device import Device
+from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
+from kernelry.engine.data.storage import Operand, Storage
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.views import reshaped, stage_views
 from kernelry.engine.errors import KernelNotFoundError, ShapeError
+from kernelry.engine.execution.device import Device
+from kernelry.engine.execution.profile import Record, Stopwatch, report
+from kernelry.engine.execution.results import adopt_results, check_numerics
+from kernelry.engine.execution.routing import NO_FLOAT64, Request, Route, main_route, small_route
+from kernelry.engine.execution.scope import call_interceptor, changed, current_scope, revision
 from kernelry.engine.flags import flags
-from kernelry.engine.kernel_registry import Call, Kernel, kernels_for
-from kernelry.engine.op_registry import Decomposition, op_named
-from kernelry.engine.profile import Record, Stopwatch, report
-from kernelry.engine.results import adopt_results, check_numerics
-from kernelry.engine.routing import NO_FLOAT64, Request, Route, main_route, small_route
-from kernelry.engine.scope import call_interceptor, changed, current_scope, revision
-from kernelry.engine.spec import Attrs, Inputs, each_input, map_inputs
-from kernelry.engine.storage import Operand, Storage
-from kernelry.engine.tensor import Tensor
-from kernelry.engine.views import reshaped, stage_views
+from kernelry.engine.registry.array_kernel import QUIET, ArrayKernel
+from kernelry.engine.registry.backends import current_device, device_of
+from kernelry.engine.registry.kernels import Call, Kernel, kernels_for
+from kernelry.engine.registry.ops import Decomposition, op_named
 
 Runner: TypeAlias = Callable[[Inputs, Attrs], Tensor]
 _MAX_ROUTES = 4096

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.dtypes import as_dtype
+from kernelry.engine.data.dtypes import as_dtype
+from kernelry.engine.data.lengths import Length, integer
+from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices, guess
-from kernelry.engine.lengths import Length, integer
-from kernelry.engine.spec import Attrs, Inputs, Spec
 
 Samples = Callable[["np.random.Generator"], Iterable[tuple[Inputs, Attrs]]]
 SCALINGS = ("linear", "positive")

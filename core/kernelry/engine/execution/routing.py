@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from kernelry.engine.backends import device_of
-from kernelry.engine.device import Device
-from kernelry.engine.dtypes import float64
+from kernelry.engine.data.dtypes import float64
+from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_inputs
+from kernelry.engine.data.storage import Absent
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import BackendError, KernelNotFoundError, TraceError
-from kernelry.engine.kernel_registry import Call, Kernel, kernels_for
-from kernelry.engine.op_registry import Decomposition, Op, op_named
-from kernelry.engine.scope import changed, revision
-from kernelry.engine.spec import Attrs, Inputs, Spec, each_input, map_inputs
-from kernelry.engine.storage import Absent
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.device import Device
+from kernelry.engine.execution.scope import changed, revision
+from kernelry.engine.registry.backends import device_of
+from kernelry.engine.registry.kernels import Call, Kernel, kernels_for
+from kernelry.engine.registry.ops import Decomposition, Op, op_named
 
 # Ends decompositions that recurse forever on ever new shapes.
 _MAX_NESTING = 24

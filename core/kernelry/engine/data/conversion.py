@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine import dtypes
-from kernelry.engine.backends import current_device, get_backend
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data import dtypes
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.storage import Lent, Storage
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, KernelryError, ShapeError, TraceError
-from kernelry.engine.scope import current_scope
-from kernelry.engine.spec import Spec
-from kernelry.engine.storage import Lent, Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.registry.backends import current_device, get_backend
 
 PYTHON_NUMBERS = frozenset({bool, int, float, complex})
 PYTHON_DEFAULTS = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}

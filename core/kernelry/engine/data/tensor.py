@@ -10,12 +10,12 @@ from weakref import ref
 import numpy as np
 
 import kernelry  # the operators reach the ops: the one import against the layers' direction
-from kernelry.engine.backends import device_of
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.storage import Absent, Storage
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError, TraceError, choices
-from kernelry.engine.scope import current_scope
-from kernelry.engine.spec import Shape
-from kernelry.engine.storage import Absent, Storage
+from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.registry.backends import device_of
 
 Operator = Callable[["Tensor", Any], "Tensor"]
 Method = Callable[..., "Tensor"]

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import ref
 
-from kernelry.engine.device import Buffer, Device
-from kernelry.engine.dtypes import Array, DType
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.spec import Shape, Spec
 from kernelry.engine.errors import KernelryError
-from kernelry.engine.spec import Shape, Spec
+from kernelry.engine.execution.device import Buffer, Device
 
 # Weak references with a built-in callback: the cheapest way to know what is alive.
 live: "set[ref[Storage]]" = set()

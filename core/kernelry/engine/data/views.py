@@ -7,11 +7,11 @@ anyway. Only when a kernel on the same device needs the new shape is it a forwar
 
 from collections.abc import Callable, Iterable
 
-from kernelry.engine.device import Buffer, Device
-from kernelry.engine.dtypes import Array
-from kernelry.engine.spec import Spec
-from kernelry.engine.storage import Storage
-from kernelry.engine.tensor import Tensor
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.device import Buffer, Device
 
 # Runs the download that it is given, and accounts for it as a forwarded call.
 Detour = Callable[[Callable[[], object]], None]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from kernelry.engine.dtypes import Array, DType
-from kernelry.engine.spec import Shape
+from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.spec import Shape
 
 
 class Backend:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kernelry.engine import storage
+from kernelry.engine.data import storage
 
 
 class Memory(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
-from kernelry.engine.backends import get_backend
-from kernelry.engine.scope import current_scope, revision
+from kernelry.engine.execution.scope import current_scope, revision
+from kernelry.engine.registry.backends import get_backend
 
 Item = TypeVar("Item")
 

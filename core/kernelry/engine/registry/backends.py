@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelry.engine import plugins
-from kernelry.engine.backend import Backend
-from kernelry.engine.device import Device
 from kernelry.engine.errors import BackendError, choices
+from kernelry.engine.execution.device import Device
+from kernelry.engine.execution.scope import changed, current_scope, revision
 from kernelry.engine.flags import check_environment
-from kernelry.engine.scope import changed, current_scope, revision
+from kernelry.engine.registry import plugins
+from kernelry.engine.registry.backend import Backend
 
 
 @dataclass

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kernelry.engine.device import Device, traffic
-from kernelry.engine.scope import changed, current_scope
+from kernelry.engine.execution.device import Device, traffic
+from kernelry.engine.execution.scope import changed, current_scope
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kernelry.engine import plugins
-from kernelry.engine.backends import entry_of
-from kernelry.engine.dtypes import ALL, DType, as_dtype
+from kernelry.engine.data.dtypes import ALL, DType, as_dtype
+from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, choices
-from kernelry.engine.op_registry import Samples, op_named
-from kernelry.engine.spec import Attrs, Inputs, Spec, each_input
+from kernelry.engine.registry import plugins
+from kernelry.engine.registry.backends import entry_of
+from kernelry.engine.registry.ops import Samples, op_named
 
 
 @dataclass(slots=True)

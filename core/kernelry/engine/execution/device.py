@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kernelry.engine.backend import Backend
-from kernelry.engine.dtypes import Array
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Spec
 from kernelry.engine.errors import ShapeError
 from kernelry.engine.flags import flags
-from kernelry.engine.spec import Spec
+from kernelry.engine.registry.backend import Backend
 
 Result = TypeVar("Result")
 

@@ -1,0 +1,1 @@
+"""Tensors, and what they are made of: dtypes, shapes and storage."""

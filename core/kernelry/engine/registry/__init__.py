@@ -1,0 +1,1 @@
+"""What is known by name: ops, backends and their kernels."""

@@ -1,0 +1,1 @@
+"""Graphs made ready to run on a backend, and `jit`, which keeps them."""
