@@ -1,11 +1,12 @@
 """The backend's class, and the registration of its kernels."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 import kernelry as kr
+from kernelry.graph import Graph, Node
 from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels import KERNELS, Task, encode
 from kernelry_gpu.layout import Array, Block, DType, Shape, padding_for
@@ -13,7 +14,7 @@ from kernelry_gpu.limits import Tuning
 from kernelry_gpu.plan import Plan, Scratch
 
 
-class GpuBackend(kr.Backend):
+class GpuBackend(kr.Backend[Block]):
     """Runs on the best OpenCL device that works, or on the one that `gpu_device` names."""
 
     forward_to = "cpu"
@@ -30,13 +31,16 @@ class GpuBackend(kr.Backend):
         self._scratch = Scratch(self.runtime)
 
     @property
+    @override
     def small_call_limit(self) -> int:  # type: ignore[override]
         return kr.flags.gpu_cpu_forward_threshold if kr.flags.gpu_cpu_forward else 0
 
     @property
+    @override
     def has_float64(self) -> bool:  # type: ignore[override]
         return self.runtime.limits.has_float64 and kr.flags.gpu_float64
 
+    @override
     def upload(self, array: Array) -> Block:
         return self.runtime.upload(array, padding_for(array.shape, array.dtype, self.tuning()))
 
@@ -45,19 +49,23 @@ class GpuBackend(kr.Backend):
         self.runtime.require_usable()
         return self.runtime.allocate(tuple(shape), np.dtype(dtype), 0)
 
+    @override
     def download(self, data: Block, shape: Shape, dtype: DType) -> Array:
         self.runtime.require_usable()
         return self.runtime.download(data, shape, dtype)
 
+    @override
     def synchronize(self) -> None:
         self.runtime.require_usable()
         self.runtime.finish()
 
-    def can_compile(self, node: Any) -> bool:
+    @override
+    def can_compile(self, node: Node) -> bool:
         kernel = KERNELS.get(node.op)
         return kernel is not None and kernel.compiles(node, self)
 
-    def compile(self, graph: Any) -> Callable[..., tuple[Block, ...]]:
+    @override
+    def compile(self, graph: Graph) -> Plan:
         return Plan(graph, Encoder(self.runtime, self.tuning()), self._scratch)
 
     def tuning(self) -> Tuning:

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from typing_extensions import override
+
+from kernelry.graph import CompiledGraph, Graph
 from kernelry_gpu.encoder import Encoder, Operand, Rearrangement
 from kernelry_gpu.kernels import encode
 from kernelry_gpu.kernels.mapping import with_padding
@@ -88,10 +91,10 @@ class Recorder(Encoder):
         self.launches.append(Launch(program.new_kernel(), items, group, work, arguments))
 
 
-class Plan:
+class Plan(CompiledGraph[Block]):
     """Called with the handles of a graph's inputs. Its results are new blocks each time."""
 
-    def __init__(self, graph: Any, encoder: Encoder, scratch: Scratch) -> None:
+    def __init__(self, graph: Graph, encoder: Encoder, scratch: Scratch) -> None:
         self._encoder, self._runtime = encoder, encoder.runtime
         recorder = Recorder(encoder)
         self._inputs = [recorder.empty(value.shape, value.dtype) for value in graph.inputs]
@@ -113,6 +116,7 @@ class Plan:
                 else:
                     self._runtime.bind(launch.kernel, [(index, argument)])
 
+    @override
     def __call__(self, *handles: Block) -> tuple[Block, ...]:
         results, _alive = self._bind(handles)
         for _, launches in self._steps:
@@ -120,6 +124,7 @@ class Plan:
         self._runtime.flush()
         return results
 
+    @override
     def timed(self, *handles: Block) -> tuple[tuple[Block, ...], list[tuple[str, float]]]:
         results, _alive = self._bind(handles)
         self._runtime.finish()

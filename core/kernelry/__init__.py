@@ -22,6 +22,7 @@ from kernelry.engine.data.dtypes import (
     uint64,
 )
 from kernelry.engine.data.memory import dispose, memory
+from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     BackendError,
@@ -36,7 +37,7 @@ from kernelry.engine.execution.dispatch import run_kernel
 from kernelry.engine.execution.profile import profile
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.array_kernel import ArrayKernel
-from kernelry.engine.registry.backend import Backend
+from kernelry.engine.registry.backend import Backend, CompiledGraph
 from kernelry.engine.registry.backends import (
     get_backend,
     list_backends,
@@ -206,6 +207,7 @@ __all__ = [
     "Backend",
     "BackendError",
     "Call",
+    "CompiledGraph",
     "DTypeError",
     "Decomposition",
     "IndexingError",
@@ -214,6 +216,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ShapeError",
+    "Spec",
     "Tensor",
     "__array_namespace_info__",
     "abs",

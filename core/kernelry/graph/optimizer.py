@@ -13,6 +13,7 @@ from kernelry.graph.passes.fuse import fuse
 from kernelry.graph.passes.remove_dead import remove_dead
 from kernelry.graph.passes.simplify import simplify
 from kernelry.graph.passes.sink_transposes import sink_transposes
+from kernelry.graph.passes.widen_halves import widen_halves
 from kernelry.graph.validation import validate
 from kernelry.ops.arguments import one_of
 
@@ -28,7 +29,8 @@ PIPELINE: tuple[Pass, ...] = (
     fuse,
     simplify,
 )
-PASSES = {each.__name__: each for each in PIPELINE}
+# `widen_halves` changes how results are rounded, so only loaded models get it unasked.
+PASSES = {each.__name__: each for each in (*PIPELINE, widen_halves)}
 
 
 def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:

@@ -1,13 +1,39 @@
-"""The class that a device implements."""
+"""The classes that a device implements."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
+
+from typing_extensions import TypeVar
 
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Shape
 
+if TYPE_CHECKING:
+    from kernelry.graph.ir import Graph, Node
 
-class Backend:
+# What a backend calls an array of its own: `kr.Backend[Block]`, or any type for `kr.Backend`.
+Handle = TypeVar("Handle", default=Any)
+
+
+class CompiledGraph(Generic[Handle]):
+    """What `Backend.compile` makes of a graph. Only `__call__` is required."""
+
+    #: With `host_memory`: nothing else refers to the results, so `Model.run` need not copy them.
+    gives_new_arrays: bool = False
+
+    def __call__(self, *handles: Handle) -> tuple[Handle, ...]:
+        """The handles of the graph's outputs, from those of its inputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(*handles).")
+
+    def timed(self, *handles: Handle) -> tuple[tuple[Handle, ...], list[tuple[str, float]]]:
+        """Called under `kr.profile`: the results, and a kernel's name and seconds for each step.
+
+        With no steps, the whole call is timed as one.
+        """
+        return self(*handles), []
+
+
+class Backend(Generic[Handle]):
     """A place where data lives and kernels run. Only `upload` and `download` are required."""
 
     #: The backend that gets the calls which this one cannot run, or None.
@@ -20,28 +46,30 @@ class Backend:
     small_call_limit: int = 0
     #: If False, calls with a float64 array are forwarded, and the first one warns.
     has_float64: bool = True
+    #: If False, float16 is only a way to store numbers, and loaded models compute in float32.
+    computes_float16: bool = True
 
-    def upload(self, array: Array) -> Any:
+    def upload(self, array: Array) -> Handle:
         """Turn a read-only C-contiguous array into a handle of your own."""
         raise NotImplementedError(f"{type(self).__name__} must define upload(array).")
 
-    def download(self, data: Any, shape: Shape, dtype: DType) -> Array:
+    def download(self, data: Handle, shape: Shape, dtype: DType) -> Array:
         """Turn a handle into a NumPy array, waiting for any work that writes to it."""
         raise NotImplementedError(
             f"{type(self).__name__} must define download(data, shape, dtype)."
         )
 
-    def free(self, data: Any) -> None:
+    def free(self, data: Handle) -> None:
         """Release a handle. Called once, when no tensor uses it any more."""
 
     def synchronize(self) -> None:
         """Wait until all queued work is done."""
 
-    def can_compile(self, node: Any) -> bool:
+    def can_compile(self, node: "Node") -> bool:
         """Whether `compile` takes this graph node."""
         return False
 
-    def compile(self, graph: Any) -> Callable[..., tuple[Any, ...]]:
+    def compile(self, graph: "Graph") -> CompiledGraph[Handle] | Callable[..., tuple[Handle, ...]]:
         """Turn a graph into a function from its inputs' handles to its outputs' handles."""
         raise NotImplementedError(
             f"{type(self).__name__} accepts nodes in can_compile, so it must define compile(graph)."

@@ -45,13 +45,14 @@ def register_backend(name: str, factory: Callable[[], Backend]) -> None:
             f"register_backend: got {name!r} and {factory!r}. Pass a name, then a Backend "
             "subclass or a function that returns an instance of one."
         )
-    if plugins.caller_is_foreign(name):
+    installed = name in plugins.installed()
+    if installed and not (plugins.is_setting_up(name) or plugins.comes_from_package(name, factory)):
         raise BackendError(
             f"register_backend: {name!r} belongs to an installed package. Choose another name, "
             "or replace single kernels with register_kernel(..., override=True)."
         )
     earlier = _entries.setdefault(name, Entry())
-    if name in plugins.installed():
+    if installed:
         earlier.factory = factory
     else:
         _entries[name] = Entry(factory)
@@ -91,7 +92,8 @@ def device_of(name: str) -> Device:
 
 def _start(name: str, entry: Entry) -> Backend:
     try:
-        backend = (entry.factory or plugins.installed()[name].load())()
+        with plugins.setting_up(name):
+            backend = (entry.factory or plugins.installed()[name].load())()
     except Exception as error:
         raise BackendError(f"Backend {name!r} cannot start: {error}") from error
     if not isinstance(backend, Backend):

@@ -35,6 +35,7 @@ class Kernel:
     # A user put it here, so neither the small route nor a compiled plan may go around it.
     overrides: bool
     samples: Samples | None = None
+    replaceable: bool = False
 
     def refused_dtype(self, inputs: Inputs, outputs: tuple[Spec, ...]) -> DType | None:
         given = [spec.dtype for spec in [*each_input(inputs)] or outputs]
@@ -58,12 +59,14 @@ def register_kernel(
     supports: Callable[[Call], bool] | None = None,
     override: bool = False,
     samples: Samples | None = None,
+    replaceable: bool = False,
 ) -> Callable[[Function], Function]:
     """Decorate `function(call)`, which returns a handle or a tuple of them, as a kernel.
 
     It gets the calls whose dtype is in `dtypes` and that `supports(call)` accepts. With
     `override` it goes before earlier registrations, which keep the calls that it declines.
     `samples(rng)` yields more `(inputs, attrs)` to check it on, if it declines the op's own.
+    A `replaceable` kernel collides with no other, and goes behind those that are not.
     """
     op_named(name)
     if samples is not None and not callable(samples):
@@ -72,19 +75,24 @@ def register_kernel(
             "Pass a function of a random generator, as in lambda rng: [(inputs, attrs)]."
         )
     entry = entry_of(backend)
-    overrides = override or plugins.caller_is_foreign(backend)
+    installed = backend in plugins.installed()
+    foreign = installed and not plugins.is_setting_up(backend)
     if isinstance(dtypes, str):
         dtypes = [dtypes]
     taken = frozenset(ALL if dtypes is None else (as_dtype(name, dtype) for dtype in dtypes))
 
     def register(function: Function) -> Function:
         earlier = entry.kernels.get(name, ())
-        if not override and any(kernel.dtypes & taken for kernel in earlier):
+        rivals = [] if override or replaceable else [k for k in earlier if k.dtypes & taken]
+        if not all(kernel.replaceable for kernel in rivals):
             raise ArgumentError(
                 f"register_kernel: {name} is already registered on {backend!r}. "
                 "Pass override=True to go before it, or call kr.unregister_kernel first."
             )
-        entry.kernels[name] = (Kernel(function, taken, supports, overrides, samples), *earlier)
+        # Where no package owns the backend, a user's kernel is known only by what it replaces.
+        overrides = override or foreign or (bool(rivals) and not installed)
+        kernel = Kernel(function, taken, supports, overrides, samples, replaceable and not override)
+        entry.kernels[name] = tuple(sorted((kernel, *earlier), key=lambda k: k.replaceable))
         entry.announce_change()
         return function
 
@@ -122,5 +130,5 @@ def list_kernels(backend: str) -> list[str]:
 
 
 def kernels_for(name: str, backend: str) -> tuple[Kernel, ...]:
-    """Newest first."""
+    """In the order in which they are tried: newest first, but replaceable ones last."""
     return entry_of(backend).kernels.get(name, ())

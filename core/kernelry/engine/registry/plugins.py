@@ -1,9 +1,15 @@
-"""Backends that installed packages announce through the `kernelry.backends` entry points."""
+"""Backends that installed packages announce through the `kernelry.backends` entry points.
+
+What is registered on such a backend while its package is imported, or while the backend starts,
+is its own, whichever function makes the call. Any other kernel on it is a user's override.
+"""
 
 import importlib
 import sys
-from contextlib import suppress
-from functools import cache
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from kernelry.engine.errors import BackendError
@@ -13,6 +19,15 @@ if TYPE_CHECKING:
 
 # A second import would trip over what the first one registered, and hide the real fault.
 _failures: dict[str, str] = {}
+
+
+class _Thread(threading.local):
+    """The packages that the engine is setting up on this thread."""
+
+    packages: tuple[str | None, ...] = ()
+
+
+_thread = _Thread()
 
 
 @cache
@@ -30,7 +45,8 @@ def import_plugin(name: str) -> None:
     if point.module in _failures:
         raise BackendError(f"Backend {name!r} {_failures[point.module]}")
     try:
-        importlib.import_module(point.module)
+        with setting_up(name):
+            importlib.import_module(point.module)
     except (Exception, SystemExit) as error:
         _failures[point.module] = (
             f"is installed, but importing {point.module} failed: "
@@ -45,8 +61,48 @@ def import_all_plugins() -> None:
             import_plugin(name)
 
 
-def caller_is_foreign(backend: str) -> bool:
-    """Whether `backend` comes from a package, and our caller was called from outside that one."""
-    module = sys._getframe(2).f_globals.get("__name__", "")
-    point = installed().get(backend)
-    return point is not None and module.partition(".")[0] != point.module.partition(".")[0]
+@contextmanager
+def setting_up(name: str) -> Iterator[None]:
+    """Inside, this thread imports or starts backend `name`."""
+    outer = _thread.packages
+    try:
+        _thread.packages = (*outer, _package_of(name))
+        yield
+    finally:
+        _thread.packages = outer
+
+
+def is_setting_up(name: str) -> bool:
+    """Whether this thread is importing part of an installed backend's package, or starting it."""
+    package = _package_of(name)
+    if package in _thread.packages or _is_importing(installed()[name].module):
+        return True
+    return any(_is_importing(each) for each in list(sys.modules) if _top(each) == package)
+
+
+def comes_from_package(name: str, factory: object) -> bool:
+    """Whether the package of backend `name` defines this class or function."""
+    while isinstance(factory, partial):
+        factory = factory.func
+    return _top(getattr(factory, "__module__", None) or "") == _package_of(name)
+
+
+def _package_of(name: str) -> str | None:
+    point = installed().get(name)
+    return None if point is None else _top(point.module)
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _is_importing(module: str) -> bool:
+    """For an import that the engine did not start, such as a script's `import kernelry_wasm`."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    # Python has no public mark of an unfinished import. Without this one, such kernels would
+    # count as overrides: slower, with the same results.
+    if not getattr(spec, "_initializing", False):
+        return False
+    with suppress(Exception):  # whoever began the import gets its error
+        importlib.import_module(module)  # waits for another thread's import, but not for our own
+    return bool(getattr(spec, "_initializing", False))

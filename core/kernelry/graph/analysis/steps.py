@@ -15,7 +15,7 @@ def before_steps(graph: Graph) -> set[Value]:
     """The values that a step depends on, other than through a product with trained weights."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
-        if _is_step(node) or not (found.isdisjoint(node.outputs) or is_trained(node, found)):
+        if is_step(node) or not (found.isdisjoint(node.outputs) or is_trained(node, found)):
             found.update(node.operands())
     return found
 
@@ -30,7 +30,8 @@ def is_trained(node: Node, before_steps: Container[Value]) -> bool:
     )
 
 
-def _is_step(node: Node) -> bool:
+def is_step(node: Node) -> bool:
+    """Whether a small change in an operand can make the result jump."""
     if node.op == "Cast" and node.output.dtype.itemsize < node.inputs["x"].dtype.itemsize:
         return True
     return node.op in _JUMPS or any(value.dtype.kind not in "fc" for value in node.outputs)

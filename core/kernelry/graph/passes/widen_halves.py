@@ -1,12 +1,17 @@
-"""Compute in float32 what the backend can compile only so, and round to float16 on the way out."""
+"""Compute float16 nodes in float32 where the backend does better so, and round on the way out.
+
+    y = exp(x) * w    becomes    y = float16(exp(float32(x)) * float32(w))
+
+Comparisons, roundings and nodes that stay in float16 still read rounded values.
+"""
 
 from kernelry.engine.data.dtypes import bool_, float16, float32
 from kernelry.engine.data.spec import Spec, map_inputs
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.registry.backends import current_device
-from kernelry.graph.analysis.steps import STEPS
+from kernelry.graph.analysis.steps import STEPS, is_step
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.plans.plan import can_compile
+from kernelry.graph.plans.plan import can_compile, reaches_override
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.ops.creation import astype
 
@@ -15,6 +20,8 @@ _PICKS = {
     *("Reshape", "Transpose", "BroadcastTo", "Slice", "Concat", "PadV2", "GatherV2", "Select"),
     *("Max", "Min", "Maximum", "Minimum", "MaxPool"),
 }
+# The float32 after a number rounds back to that number.
+_NEVER_WIDENED = {*STEPS, "NextAfter"}
 
 
 def widen_halves(graph: Graph) -> Graph:
@@ -49,7 +56,7 @@ def _rounded_values(graph: Graph, widened: set[Node]) -> set[Value]:
     """A cast is meant to round. And if one reader sees a value rounded, all must, to agree."""
     rounded: set[Value] = set()
     for node in reversed(graph.nodes):
-        if node not in widened or (node.op in _PICKS and node.output in rounded):
+        if node not in widened or is_step(node) or (node.op in _PICKS and node.output in rounded):
             rounded.update(node.operands())
     casts = (n for n in widened if n.op == "Cast" and n.inputs["x"].dtype != bool_)
     return rounded | {node.output for node in casts}
@@ -65,9 +72,12 @@ def _widened(value: Value) -> Value:
 
 def _gains(node: Node) -> bool:
     device = current_device()
-    if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op in STEPS:
+    if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op in _NEVER_WIDENED:
         return False
-    if can_compile(node, device):
+    if reaches_override(node, device):
+        return False
+    # A step reads rounded values in any case, so all that it can gain is a place in a plan.
+    if (device.backend.computes_float16 or is_step(node)) and can_compile(node, device):
         return False
     attrs = {"dtype": _widened(node.output).dtype} if node.op == "Cast" else node.attrs
     wide = Node(node.op, map_inputs(_widened, node.inputs), attrs, (_widened(node.output),))

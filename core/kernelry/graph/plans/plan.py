@@ -6,6 +6,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from typing_extensions import override
+
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.spec import map_inputs
 from kernelry.engine.data.tensor import Tensor
@@ -25,6 +27,7 @@ from kernelry.engine.execution.routing import (
 )
 from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.flags import flags
+from kernelry.engine.registry.backend import CompiledGraph
 from kernelry.engine.registry.backends import current_device
 from kernelry.engine.registry.ops import Decomposition
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
@@ -56,7 +59,8 @@ def _unshared(graph: Graph, steps: Sequence[Node | Compiled]) -> list[bool]:
     """A step that gives no new arrays may give a view of anything that it reads."""
     new: set[Value] = set()
     for step in steps:
-        if isinstance(step, Compiled) and getattr(step.function, "gives_new_arrays", False):
+        run = step.function if isinstance(step, Compiled) else None
+        if isinstance(run, _CompiledRun) and run.gives_new_arrays:
             new.update(step.outputs)
         else:
             new.difference_update(step.operands())
@@ -80,7 +84,12 @@ def can_compile(node: Node, device: Device) -> bool:
     # check_numerics must see the result of every kernel.
     if flags.check_numerics or not device.call(device.backend.can_compile, node):
         return False
-    return not (has_override(node.op, device) and is_overridden(_request(node), device))
+    return not reaches_override(node, device)
+
+
+def reaches_override(node: Node, device: Device) -> bool:
+    """Whether a user's kernel takes this node."""
+    return has_override(node.op, device) and is_overridden(_request(node), device)
 
 
 def _request(node: Node) -> Request:
@@ -140,6 +149,23 @@ def _subgraph(graph: Graph, nodes: list[Node], last_reader: Mapping[Value, Node 
     return part
 
 
+class _PlainFunction(CompiledGraph):
+    """Any other callable from `Backend.compile`. It may have the same members without the class."""
+
+    def __init__(self, function: Callable[..., tuple[Any, ...]]) -> None:
+        self._function = function
+        self._timed = getattr(function, "timed", None)
+        self.gives_new_arrays = bool(getattr(function, "gives_new_arrays", False))
+
+    @override
+    def __call__(self, *handles: Any) -> tuple[Any, ...]:
+        return self._function(*handles)
+
+    @override
+    def timed(self, *handles: Any) -> tuple[tuple[Any, ...], list[tuple[str, float]]]:
+        return self._timed(*handles) if self._timed else super().timed(*handles)
+
+
 class _CompiledRun:
     """Calls what `Backend.compile` returned, on tensors."""
 
@@ -152,17 +178,16 @@ class _CompiledRun:
             for value in node.operands():
                 if value._storage is not None:
                     value._storage.stage(device)
-        self._function: Any = device.call(device.backend.compile, graph)
-        self.gives_new_arrays = device.host_memory and bool(
-            getattr(self._function, "gives_new_arrays", False)
-        )
+        made = device.call(device.backend.compile, graph)
+        self._compiled = made if isinstance(made, CompiledGraph) else _PlainFunction(made)
+        self.gives_new_arrays = device.host_memory and self._compiled.gives_new_arrays
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         device = self._device
         if current_scope().recorders:
             return self._observed(inputs)
         handles = [tensor._storage.handle_on(device) for tensor in inputs]
-        return device.call(lambda: self._adopted(self._function(*handles)))
+        return device.call(lambda: self._adopted(self._compiled(*handles)))
 
     def _adopted(self, results: Any) -> list[Tensor]:
         storages = adopt_results("A compiled graph", self._device, results, self._specs)
@@ -172,12 +197,10 @@ class _CompiledRun:
         device = self._device
         stage_views(inputs, device)
         stopwatch = Stopwatch(device)
-        # A compiled function may offer `timed`, which also returns (kernel, seconds) a step.
-        timed = getattr(self._function, "timed", None)
         handles = [tensor._storage.handle_on(device) for tensor in inputs]
 
-        def run() -> tuple[list[Tensor], Any]:
-            results, steps = timed(*handles) if timed else (self._function(*handles), None)
+        def run() -> tuple[list[Tensor], list[tuple[str, float]]]:
+            results, steps = self._compiled.timed(*handles)
             return self._adopted(results), steps
 
         tensors, steps = device.call(run)
