@@ -2,24 +2,27 @@ import os
 import shutil
 import tempfile
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kernelry as kr
-import no_telemetry  # noqa: F401
 from kernelry.engine.registry import backends
 from kernelry.engine.registry import ops as op_registry
 from kernelry.testing import runner
 from kernelry.testing.cases import cases
-from mock_backend import Npu
-from requirements import missing
+from support import no_telemetry  # noqa: F401
+from support.mock_backend import Npu
+from support.requirements import missing
 
-pytest.register_assert_rewrite("routes")
+pytest.register_assert_rewrite("support.routes")
 kr.flags.strict = True
 
 # A backend's own switches for sending small calls elsewhere.
 SMALL_ROUTE_OFF = {"small_route": False, "cpu_small_call_limit": 0, "gpu_cpu_forward": False}
+BACKEND_TESTS = Path(__file__).parent / "backends"
+FOLDER_MARKERS = {"generator": "cpu", "cpu": "cpu", "wasm": "wasm", "gpu": "gpu"}
 
 
 def pytest_addoption(parser):
@@ -54,6 +57,15 @@ def pytest_generate_tests(metafunc):
         installed = sorted(entry_points(group="kernelry.backends").names)
         names = metafunc.config.getoption("backend") or installed
         metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_itemcollected(item):
+    """Marks a test with its `backend` parameter, or else with its folder's backend."""
+    name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if name not in FOLDER_MARKERS.values() and item.path.is_relative_to(BACKEND_TESTS):
+        name = FOLDER_MARKERS.get(item.path.relative_to(BACKEND_TESTS).parts[0])
+    if name in FOLDER_MARKERS.values():
+        item.add_marker(name)
 
 
 @pytest.fixture

@@ -1,0 +1,157 @@
+"""Every target's tiles give right answers here, and compile for their own instruction set."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+import kernelry as kr
+from kernelry.testing import check_backend
+from kernelry_cpu.kernels.chaining import Chain
+from kernelry_cpu.kernels.dots import Dots
+from kernelry_cpu.kernels.gemm import Gemm
+from kernelry_cpu.kernels.layout import Layout
+from kernelry_cpu.kernels.streaming import Streamed
+from kernelry_cpu.kernels.winograd import Winograd
+from kernelry_cpu.simd.compiler import Machine, compile_assembly, compile_object
+from kernelry_cpu.simd.function import ENTRY
+from kernelry_cpu.simd.runner import ThreadedRunner, call_words
+from kernelry_cpu.simd.targets import NATIVE_TARGETS, NEON
+from support import layer_cases
+from support.layer_cases import CASES, given_array, lowered, run_compiled
+from support.oracles import assert_close
+from support.requirements import program as installed_program
+
+TILES = [
+    pytest.param(target, tile, id=f"{target.name}-{tile.rows}x{tile.vectors}")
+    for target in NATIVE_TARGETS.values()
+    for tile in target.tiles
+]
+# The multiplication in the inner loop, and how an instruction shows that it uses the stack.
+INSTRUCTIONS = {
+    "avx512": (r"vfmadd\d+ps\s.*%zmm", r"\(%r[sb]p\).*%zmm|%zmm.*\(%r[sb]p\)"),
+    "avx2": (r"vfmadd\d+ps\s.*%ymm", r"%ymm.*\(%rsp\)|zmm"),
+    "sse": (r"\bmulps\s.*%xmm", r"%xmm.*\(%rsp\)|ymm"),
+    "neon": (r"fmla\s+v\d+\.4s", r"\bq\d+, \[sp"),
+}
+
+
+def case_for(rng, target, tile):
+    return layer_cases.matmul(rng, 101 * tile.rows - 1, 40, tile.vectors * target.lanes - 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("target", NATIVE_TARGETS)
+def test_layers_match_float64(target, name, rng):
+    case = CASES[name](rng)
+    with kr.flags.override(cpu_target=target, num_threads=3):
+        assert_close(run_compiled(case), case.expected)
+
+
+@pytest.mark.parametrize("target", NATIVE_TARGETS)
+def test_conformance(target):
+    with kr.flags.override(cpu_target=target):
+        report = check_backend("cpu", kr.list_kernels("cpu"))
+    assert report, report
+
+
+@pytest.mark.parametrize(("target", "tile"), TILES)
+def test_tile_matches_float64(target, tile, rng):
+    case = case_for(rng, target, tile)
+    (step,) = lowered(case, target)[1].steps
+    assert step.kernel.template.tile == tile
+    with kr.flags.override(cpu_target=target.name):
+        assert_close(run_compiled(case), case.expected)
+
+
+@pytest.mark.parametrize(("target", "tile"), TILES)
+def test_tile_stays_in_the_registers_of_its_own_instruction_set(target, tile, rng):
+    (step,) = lowered(case_for(rng, target, tile), target)[1].steps
+    assembly = compile_assembly(step.kernel.source(), Machine(target.triple, target.features))
+    multiply, spill = INSTRUCTIONS[target.name]
+    inner = max(
+        re.split(r"^\.LBB", assembly, flags=re.M), key=lambda b: len(re.findall(multiply, b))
+    )
+    inner = inner[: list(re.finditer(multiply, inner))[-1].end()]
+    assert len(re.findall(multiply, inner)) == tile.rows * tile.vectors * target.unroll
+    assert not re.search(spill, inner)
+
+
+@pytest.mark.parametrize("target", NATIVE_TARGETS.values(), ids=NATIVE_TARGETS)
+def test_the_cases_reach_the_paths_that_they_name(target, rng):
+    def templates(name):
+        return [step.kernel.template for step in lowered(CASES[name](rng), target)[1].steps]
+
+    for name in ("matmul in parts", "convolution in parts"):
+        assert sum(isinstance(template, Gemm) for template in templates(name)) > 1
+    for name in ("few rows", "few rows, transposed"):
+        assert [type(template) for template in templates(name)] == [Streamed]
+    for name in ("one column", "two channels a group"):
+        assert [type(template) for template in templates(name)] == [Dots]
+    assert [template.group for template in templates("small groups")] == [2]
+    assert templates("chain of three") == [Chain(has_before=True, has_after=True)]
+    assert templates("chain of two") == [Chain(has_before=True, has_after=False)]
+    for name in ("winograd, small", "winograd, large", "winograd, dilated"):
+        assert [type(template) for template in templates(name)] == [Winograd]
+
+
+START = """
+.globl _start
+_start:
+    ldr x0, =call
+    mov x1, 0
+    mov x2, {steps}
+    mov x3, 1 << 40
+    bl runner
+    mov x0, 1
+    ldr x1, =buffer1
+    ldr x2, ={result_bytes}
+    mov x8, 64 // write
+    svc 0
+    mov x0, 0
+    mov x8, 93 // exit
+    svc 0
+.data
+.balign 64
+words: .quad {words}
+bases: .quad {bases}
+call: .quad 0, words, bases, {steps}, 1
+.zero {call_bytes}
+"""
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_neon_code_runs_on_arm(name, rng, tmp_path):
+    """The plan becomes a static Linux program for 64-bit Arm, which QEMU runs."""
+    qemu = installed_program("qemu-aarch64", "qemu-user")
+    assembler, linker = (
+        installed_program(f"aarch64-linux-gnu-{tool}", "binutils-aarch64-linux-gnu")
+        for tool in ("as", "ld")
+    )
+    case = CASES[name](rng)
+    graph, program = lowered(case, NEON)
+    layout = Layout(program)
+    symbols = {kernel: f"kernel{i}" for i, kernel in enumerate(program.kernels())}
+    machine = Machine(NEON.triple, (*NEON.features, "-outline-atomics"))
+    for generated, symbol in (symbols | {ThreadedRunner(NEON): "runner"}).items():
+        code = compile_object(generated.source().replace(ENTRY, symbol), machine)
+        (tmp_path / f"{symbol}.o").write_bytes(code)
+    arrays = [np.zeros(size, np.float32) for size in (layout.arena_size, case.expected.size)]
+    arrays += [given_array(buffer, graph, case) for buffer in layout.given]
+    source = START.format(
+        steps=len(program.steps),
+        result_bytes=arrays[1].nbytes,
+        words=", ".join(map(str, layout.words(symbols.get))),
+        bases=", ".join(f"buffer{i}" for i in range(len(arrays))),
+        call_bytes=8 * call_words(len(program.steps), 1),
+    )
+    for i, array in enumerate(arrays):
+        (tmp_path / f"buffer{i}").write_bytes(array.tobytes() + b"\0")
+        source += f'.balign 64\nbuffer{i}: .incbin "buffer{i}"\n'
+    subprocess.run([assembler, "-o", "start.o"], input=source.encode(), cwd=tmp_path, check=True)
+    subprocess.run([linker, "-o", "plan", *tmp_path.glob("*.o")], cwd=tmp_path, check=True)
+    with (tmp_path / "result").open("wb") as result:
+        subprocess.run([qemu, tmp_path / "plan"], stdout=result, check=True, timeout=60)
+    got = np.fromfile(tmp_path / "result", np.float32).reshape(case.expected.shape)
+    assert_close(got, case.expected)
