@@ -1,6 +1,7 @@
 """A comparison and a choice in one kernel, from which the gradients of kinked functions are made.
 
-It has no boolean input or result, so a backend that compiles floats alone can fuse it.
+Such a gradient is then one eager call, with no mask in memory. A backend without this kernel
+gets Greater and Select.
 """
 
 from collections.abc import Iterator

@@ -10,6 +10,7 @@ from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.length_tensors import table
 from kernelry.engine.data.lengths import integer
 from kernelry.engine.data.spec import Shape, Spec
+from kernelry.engine.data.storage import Absent
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     IndexingError,
@@ -26,11 +27,16 @@ from kernelry.ops.elementwise import where
 from kernelry.ops.indexing import Pick, scatter, sliced, take
 from kernelry.ops.manipulation import (
     broadcast_to,
+    concat,
     reshape,
     result_as,
 )
 from kernelry.ops.promotion import cast
 from kernelry.ops.sorting import true_positions
+
+# Eagerly, Scatter copies x once and then pays for each element. Joining makes more calls and
+# more copies, so it wins only for a block of this many elements and this share of x.
+_MIN_JOINED, _MIN_JOINED_SHARE = 32768, 0.5
 
 
 class _Part(NamedTuple):
@@ -99,8 +105,36 @@ def with_item(x: Tensor, index: Any, value: Any) -> Tensor:
             value = _fitted(value, (*before, 1, *after))
             value = reshape(value, (*before, *[1] * mask.ndim, *after))
             return where(reshape(mask, (*lengths, *[1] * len(after))), value, x)
+    if not any(isinstance(item, Tensor) for item in items):
+        block = [part.pick for part in parts if part.lengths]
+        if all(pick.step == 1 or pick.size < 2 for pick in block) and _joins(x, block, value):
+            return _with_block(x, block, _fitted(value, _sliced_shape(parts)))
     positions = _positions(x, items, parts)
     return reshape(scatter(x.flatten(), positions, _fitted(value, positions.shape)), x.shape)
+
+
+def _joins(x: Tensor, block: list[Pick], value: Tensor) -> bool:
+    """Always in a trace, since plans compile Slice and Concat, and not Scatter."""
+    if isinstance(x._storage, Absent) or isinstance(value._storage, Absent):
+        return True
+    return math.prod(pick.size for pick in block) >= max(_MIN_JOINED, _MIN_JOINED_SHARE * x.size)
+
+
+def _with_block(x: Tensor, block: list[Pick], value: Tensor) -> Tensor:
+    """`value` grows to the shape of `x` axis by axis, from the last, between slices of `x`."""
+    if value.size == 0:
+        return x
+    y = result_as(value, tuple(pick.size for pick in block))
+    for axis in reversed(range(x.ndim)):
+        start, stop = block[axis].start, block[axis].start + block[axis].size
+        whole = [Pick(0, length) for length in x.shape[axis + 1 :]]
+        before, after = (
+            [sliced(x, [*block[:axis], side, *whole])] if side.size else []
+            for side in (Pick(0, start), Pick(stop, x.shape[axis] - stop))
+        )
+        if before or after:
+            y = concat([*before, y, *after], axis=axis)
+    return y
 
 
 def _positions(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
@@ -109,8 +143,9 @@ def _positions(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
         return _gathered(reshape(arange(x.size), x.shape), items, parts)
     positions = np.zeros((), np.int64)
     for part in parts:
-        steps = np.arange(part.pick.size) * (part.pick.step if part.pick.size > 1 else 1)
-        positions = positions[..., None] * math.prod(part.lengths) + (steps + part.pick.start)
+        start, size, step = part.pick
+        steps = np.arange(size) * (step if size > 1 else 1)
+        positions = positions[..., None] * math.prod(part.lengths) + (steps + start)
     return as_tensor("setitem", positions.reshape(_sliced_shape(parts)))
 
 
