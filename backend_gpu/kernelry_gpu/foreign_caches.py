@@ -7,34 +7,57 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
+from types import ModuleType
 from typing import Any
 
+import pyopencl as cl
 
-class _InMemory(dict[Any, Any]):
-    store_if_not_present = dict.setdefault
+_INVOKER = "pyopencl.invoker"
 
 
-def keep_invokers_in_memory(pyopencl: Any) -> None:
-    """pyopencl keeps a wrapper for each kernel in a database, and fails if that is damaged.
+class KernelMaker:
+    """Makes pyopencl's kernel objects, even where its cache is read-only or damaged.
 
-    Its own switch would generate the wrapper again, and leak it, for every kernel object.
+    For each one pyopencl fetches a Python wrapper from a database, and fails without it.
     """
-    if "pyopencl.invoker" in sys.modules or not hasattr(pyopencl, "_PYOPENCL_NO_CACHE"):
-        return
-    chosen, pyopencl._PYOPENCL_NO_CACHE = pyopencl._PYOPENCL_NO_CACHE, True
+
+    def __init__(self) -> None:
+        self._cache_works = sys.platform != "linux" or _can_write_to_cache("pytools")
+
+    def __call__(self, program: Any, name: str) -> Any:
+        if self._cache_works:
+            try:
+                return cl.Kernel(program, name)
+            except cl.Error:
+                raise
+            except Exception:  # from the file system, sqlite or pickle
+                self._cache_works = False
+        with _no_wrappers():
+            return cl.Kernel(program, name)
+
+
+@contextmanager
+def _no_wrappers() -> Iterator[None]:
+    """We set arguments and launch without the wrapper. pyopencl has no public way to skip it."""
+    stand_in: Any = ModuleType(_INVOKER)
+    stand_in.generate_enqueue_and_set_args = lambda *_, **__: (None, None)
+    real = sys.modules.get(_INVOKER)
     try:
-        invoker: Any = import_module("pyopencl.invoker")
-        invoker.invoker_cache = _InMemory()
+        sys.modules[_INVOKER] = stand_in
+        yield
     finally:
-        pyopencl._PYOPENCL_NO_CACHE = chosen
+        if real is None:
+            del sys.modules[_INVOKER]
+        else:
+            sys.modules[_INVOKER] = real
 
 
 @contextmanager
 def writable_pocl_cache() -> Iterator[None]:
     """PoCL lists no device unless it can write to its cache, as under a read-only home folder."""
     substitute = None
-    if os.name == "posix" and "POCL_CACHE_DIR" not in os.environ and not _can_write_to_default():
+    by_default = os.name == "posix" and "POCL_CACHE_DIR" not in os.environ
+    if by_default and not _can_write_to_cache("pocl/kcache"):
         with suppress(OSError):
             substitute = os.environ["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelry-pocl-")
             atexit.register(_remove, substitute, os.getpid())
@@ -45,9 +68,9 @@ def writable_pocl_cache() -> Iterator[None]:
             del os.environ["POCL_CACHE_DIR"]
 
 
-def _can_write_to_default() -> bool:
+def _can_write_to_cache(folder: str) -> bool:
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    nearest = os.path.abspath(os.path.join(caches, "pocl", "kcache"))
+    nearest = os.path.abspath(os.path.join(caches, folder))
     while not os.path.exists(nearest):
         nearest = os.path.dirname(nearest)
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)

@@ -1,7 +1,9 @@
 """Building programs, once for each source."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -9,26 +11,25 @@ from pyopencl.characterize import has_src_build_cache
 
 import kernelry as kr
 from kernelry_cpu.code_cache import cached_object
+from kernelry_gpu.foreign_caches import KernelMaker
 from kernelry_gpu.sources import Source
 
 
 @dataclass(frozen=True)
 class Program:
     name: str
-    built: Any
+    new_kernel: Callable[[], Any]
     # For single launches, which set every argument. A plan binds kernel objects of its own.
     shared_kernel: Any
     # The largest work-group that the kernel's use of registers allows.
     work_group: int
-
-    def new_kernel(self) -> Any:
-        return cl.Kernel(self.built, self.name)
 
 
 class Programs:
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
         self._programs: dict[Source, Program] = {}
+        self._make_kernel = KernelMaker()
         # No fast-math options: they assume that there is no NaN and no infinity.
         self._options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -46,9 +47,10 @@ class Programs:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 built = self._build(source.text())
-            kernel: Any = cl.Kernel(built, name)
+            new_kernel = partial(self._make_kernel, built, name)
+            kernel = new_kernel()
             limit = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            return Program(name, built, kernel, kernel.get_work_group_info(limit, self._device))
+            return Program(name, new_kernel, kernel, kernel.get_work_group_info(limit, self._device))
         except cl.Error as error:
             fix = "Update the driver, or choose another device with gpu_device."
             if source.own_text is not None:

@@ -1,7 +1,6 @@
 """One OpenCL device at work: its queue, its buffers and its transfers."""
 
 import atexit
-import ctypes
 import os
 import struct
 from collections import deque
@@ -35,7 +34,6 @@ _OUT_OF_MEMORY = (
 
 def start(wanted: str) -> "Runtime":
     """The best device that can build and run a kernel."""
-    foreign_caches.keep_invokers_in_memory(cl)
     with foreign_caches.writable_pocl_cache():
         found = devices.candidates(wanted)
     failures = []
@@ -100,7 +98,9 @@ class Runtime:
 
         def abandon() -> None:
             # Releasing OpenCL objects in a forked child can wait forever, so never let it.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            # Even a global is dropped at exit, but no collector follows a cycle through an array.
+            forever = np.empty(2, object)
+            forever[0], forever[1] = forever, self
 
         atexit.register(drain)
         if hasattr(os, "register_at_fork"):

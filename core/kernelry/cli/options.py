@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import kernelry as kr
 from kernelry.engine.errors import ArgumentError
@@ -41,7 +41,13 @@ def chosen_backend(options: argparse.Namespace) -> str:
     return device_of(default if options.backend is None else options.backend).name
 
 
-def add_json_argument(parser: argparse._ActionsContainer) -> None:
+class _Arguments(Protocol):
+    """A parser, or a group in one."""
+
+    def add_argument(self, name: str, /, *, action: str, help: str) -> object: ...
+
+
+def add_json_argument(parser: _Arguments) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 

@@ -62,15 +62,22 @@ class Device:
     def reset_lock(self) -> None:
         """A forked child must not inherit a lock that another thread held."""
         self.lock = threading.RLock()
+        self._owner: int | None = None  # the thread that is inside the backend
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """`function(*arguments)`, on one thread at a time unless the backend is thread safe."""
         if not self.serial:
             return function(*arguments)
+        if (thread := threading.get_ident()) == self._owner:
+            return function(*arguments)
         # Ctrl-C can strike inside an `__exit__` written in Python, but not inside the lock's own.
         try:
             with self.lock:
-                return function(*arguments)
+                try:
+                    self._owner = thread
+                    return function(*arguments)
+                finally:
+                    self._owner = None
         finally:
             self._free_if_idle()
 
@@ -115,13 +122,16 @@ class Device:
     def _free_if_idle(self) -> None:
         # A finalizer can fire on any thread, even inside a kernel, so it never waits or
         # re-enters: whoever is inside the backend frees the handle on the way out.
-        while self._unfreed and not self.lock._is_owned():  # type: ignore[attr-defined]
+        while self._unfreed and (thread := threading.get_ident()) != self._owner:
             try:
                 if not self.lock.acquire(blocking=False):
                     return
+                self._owner = thread
                 while self._unfreed:
                     self.backend.free(self._unfreed.popleft())
             finally:
+                if self._owner == thread:
+                    self._owner = None
                 try:  # noqa: SIM105 - Ctrl-C could strike in `suppress`
                     self.lock.release()
                 except RuntimeError:
