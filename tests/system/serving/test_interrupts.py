@@ -62,7 +62,13 @@ def test_a_long_run_ends_and_so_does_the_process(name):
     assert done.stderr.endswith("\nKeyboardInterrupt\n")
 
 
-@pytest.mark.parametrize(("name", "threads"), [("cpu", 1), ("cpu", 3), ("wasm", 1)])
+@pytest.mark.parametrize(
+    ("name", "threads"),
+    [
+        pytest.param(name, threads, marks=getattr(pytest.mark, name))
+        for name, threads in [("cpu", 1), ("cpu", 3), ("wasm", 1)]
+    ],
+)
 def test_a_plan_that_pauses_after_every_job_gives_the_same_answer(name, threads, rng, monkeypatch):
     monkeypatch.setattr(f"kernelry_{name}.executable.BUDGET", 1)
     for case in (layer_cases.matmul(rng, 301, 700, 333), layer_cases.attention(rng)):
