@@ -11,7 +11,7 @@ from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels import KERNELS, Task, encode
 from kernelry_gpu.layout import Array, Block, DType, Shape, padding_for
 from kernelry_gpu.limits import Tuning
-from kernelry_gpu.plan import Plan, Scratch
+from kernelry_gpu.plan import RecordedGraph, Scratch
 
 
 class GpuBackend(kr.Backend[Block]):
@@ -65,8 +65,8 @@ class GpuBackend(kr.Backend[Block]):
         return kernel is not None and kernel.compiles(node, self)
 
     @override
-    def compile(self, graph: Graph) -> Plan:
-        return Plan(graph, Encoder(self.runtime, self.tuning()), self._scratch)
+    def compile(self, graph: Graph) -> RecordedGraph:
+        return RecordedGraph(graph, Encoder(self.runtime, self.tuning()), self._scratch)
 
     def tuning(self) -> Tuning:
         """The kernels' settings for this device under the current flags."""

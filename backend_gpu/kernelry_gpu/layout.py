@@ -79,7 +79,8 @@ class Block:
     __slots__ = ("__del__", "__weakref__", "buffer", "nbytes", "padding", "stored_bytes")
 
     def __init__(self, shape: Shape, dtype: DType, padding: int) -> None:
-        # Never a function written in Python, where it could swallow Ctrl-C.
+        # A slot, so that each block has its own finalizer: `tuple` does nothing, and `borrow` sets
+        # one that returns the buffer. Both run in C, since one in Python could swallow Ctrl-C.
         self.__del__: Callable[[], object] = tuple
         self.buffer: Any = None
         self.padding = padding

@@ -63,10 +63,12 @@ class Recorder(Encoder):
         self.blocks: dict[Any, Block] = {}
         self.launches: list[Launch] = []
 
+    @override
     def read(self, operand: Operand) -> Array:
         array: Array = operand.constant
         return array
 
+    @override
     def rearranged(self, operand: Operand, key: Hashable, make: Rearrangement) -> Block:
         if not operand.is_constant:
             return make(self, self.view(operand)).block
@@ -79,19 +81,22 @@ class Recorder(Encoder):
         block: Block = operand.cached(key, from_host)
         return block
 
+    @override
     def _block_of(self, operand: Operand) -> Block:
         return super()._block_of(operand) if operand.is_constant else self.blocks[operand]
 
+    @override
     def _new_block(self, shape: Shape, dtype: DType, padding: int) -> Block:
         return self.runtime.block(shape, dtype, padding)
 
+    @override
     def _submit(
         self, program: "Program", items: int, group: int, work: int, arguments: tuple[Any, ...]
     ) -> None:
         self.launches.append(Launch(program.new_kernel(), items, group, work, arguments))
 
 
-class Plan(CompiledGraph[Block]):
+class RecordedGraph(CompiledGraph[Block]):
     """Called with the handles of a graph's inputs. Its results are new blocks each time."""
 
     def __init__(self, graph: Graph, encoder: Encoder, scratch: Scratch) -> None:

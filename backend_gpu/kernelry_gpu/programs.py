@@ -50,7 +50,9 @@ class Programs:
             new_kernel = partial(self._make_kernel, built, name)
             kernel = new_kernel()
             limit = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            return Program(name, new_kernel, kernel, kernel.get_work_group_info(limit, self._device))
+            return Program(
+                name, new_kernel, kernel, kernel.get_work_group_info(limit, self._device)
+            )
         except cl.Error as error:
             fix = "Update the driver, or choose another device with gpu_device."
             if source.own_text is not None:

@@ -52,7 +52,8 @@ def start(wanted: str) -> "Runtime":
 
 
 def _set_arguments(kernel: Any, arguments: tuple[tuple[int, Any], ...]) -> None:
-    # pyopencl's set_arg finds a value's kind by trial and error, which takes 100 times as long.
+    # A private method, where it exists: set_arg finds a value's kind by trial and error, in 14 µs
+    # against 0.1. The eager calls of benchmarks/gpu.py set every argument at each launch.
     set_value = getattr(kernel, "_set_arg_buf", kernel.set_arg)
     for index, argument in arguments:
         kind = type(argument)

@@ -9,7 +9,7 @@ _MOVED = {
     "kernelry.engine.lengths": "kernelry.engine.data.lengths",
     "kernelry.engine.length_tensors": "kernelry.engine.data.length_tensors",
     "kernelry.engine.storage": "kernelry.engine.data.storage",
-    "kernelry.engine.views": "kernelry.engine.data.views",
+    "kernelry.engine.views": "kernelry.engine.data.reshapes",
     "kernelry.engine.tensor": "kernelry.engine.data.tensor",
     "kernelry.engine.conversion": "kernelry.engine.data.conversion",
     "kernelry.engine.memory": "kernelry.engine.data.memory",

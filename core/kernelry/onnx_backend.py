@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx
 from onnx.backend import base
+from typing_extensions import override
 
 from kernelry.engine.data.length_tensors import require_numbers
 from kernelry.engine.errors import ArgumentError, KernelryError, ModelError
@@ -67,6 +68,7 @@ class BackendRep(base.BackendRep):
         self.model = model
         self._results = base.namedtupledict("Outputs", [info.name for info in model.outputs])
 
+    @override
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or name, for a list of inputs, a dict of them or one array."""
         if not isinstance(inputs, Mapping):
@@ -84,6 +86,7 @@ class Backend(base.Backend):
     """The device "CPU" stands for the current backend. A backend's own name is a device too."""
 
     @classmethod
+    @override
     def supports_device(cls, device: str) -> bool:
         """Whether `device` is "CPU", or the name of a backend that starts."""
         try:
@@ -94,6 +97,7 @@ class Backend(base.Backend):
         return True
 
     @classmethod
+    @override
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Whether `model` loads, and `device` works."""
         try:
@@ -103,6 +107,7 @@ class Backend(base.Backend):
         return True
 
     @classmethod
+    @override
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """`model` is a ModelProto, or what `kr.load` takes. So is the option `optimize`."""
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
@@ -110,6 +115,7 @@ class Backend(base.Backend):
         return BackendRep(load(source, optimize=optimize, backend=_backend_of(device)))
 
     @classmethod
+    @override
     def run_model(
         cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any
     ) -> tuple[Any, ...]:
@@ -117,6 +123,7 @@ class Backend(base.Backend):
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
+    @override
     def run_node(
         cls,
         node: onnx.NodeProto,

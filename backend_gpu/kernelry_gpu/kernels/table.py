@@ -44,7 +44,7 @@ Function: TypeAlias = Callable[[Encoder, Task], View]
 
 
 @dataclass(frozen=True)
-class Kernel:
+class BuiltinKernel:
     function: Function
     dtypes: tuple[DType, ...]
     accepts: Callable[[Task], bool] | None = None
@@ -70,12 +70,12 @@ class Kernel:
         return known and self.supports(Task.of_node(node), backend)
 
 
-KERNELS: dict[str, Kernel] = {}
+KERNELS: dict[str, BuiltinKernel] = {}
 
 
 def kernel(*names: str, dtypes: tuple[DType, ...], **traits: Any) -> Callable[[Function], Function]:
     def add(function: Function) -> Function:
-        KERNELS.update(dict.fromkeys(names, Kernel(function, dtypes, **traits)))
+        KERNELS.update(dict.fromkeys(names, BuiltinKernel(function, dtypes, **traits)))
         return function
 
     return add

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from typing import NoReturn
 
+from typing_extensions import override
+
 import kernelry as kr
 from kernelry.cli import (
     backends,
@@ -37,6 +39,7 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    @override
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"kernelry: error: {message}. See: {self.prog} --help\n")
 

@@ -125,14 +125,17 @@ class Flags:
             _values.setdefault(name, _flag(name).initial())
         return _values[name]
 
+    @typing_extensions.override
     def __setattr__(self, name: str, value: Any) -> None:
         _values[name] = _flag(name).checked(value)
         revision.advance()
 
+    @typing_extensions.override
     def __dir__(self) -> list[str]:
         plugins.import_all_plugins()
         return ["define", "override", *_definitions]
 
+    @typing_extensions.override
     def __repr__(self) -> str:
         plugins.import_all_plugins()
         return "\n".join(

@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dtypes import DType
@@ -25,6 +26,7 @@ class TensorInfo(NamedTuple):
     shape: tuple[int | None, ...] | None
     dtype: DType | None
 
+    @override
     def __str__(self) -> str:
         lengths = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
         return f"{self.name!r} {self.dtype or 'any'}[{', '.join(map(str, lengths))}]"

@@ -11,7 +11,10 @@ _pauses: list[None] = []
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Building makes many short-lived objects, which would set off scans of the whole heap."""
+    """Building makes many short-lived objects, which would set off scans of the whole heap.
+
+    The pause is the whole process's. benchmarks/new_shapes.py measures the time that it cuts.
+    """
     if not gc.isenabled():
         yield
         return

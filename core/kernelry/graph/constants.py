@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.lengths import has_lengths
@@ -49,10 +50,12 @@ class Folded(Storage):
             if isinstance(source, Folded) and index == 0:
                 source.readers.add(ref(self, source.readers.discard))
 
+    @override
     def peek(self) -> Array:
         # Whoever peeks makes a copy of their own, so a large result would only double it.
         return self.fetch() if self.host is None else self.host
 
+    @override
     def fetch(self) -> Array:
         # An empty context: no trace, profile or override of the caller's sees these calls.
         return Context().run(_evaluate, self)

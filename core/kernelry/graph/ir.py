@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from typing_extensions import override
+
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
@@ -56,6 +58,7 @@ class Value:
             raise ArgumentError(f"{self!r} has no data. Check is_constant first.")
         return self._storage
 
+    @override
     def __repr__(self) -> str:
         return f"Value({'constant ' * self.is_constant}{self.spec})"
 
@@ -169,6 +172,7 @@ class Graph:
                 )
         return unflatten(self._trees[1], Schedule(self, self.nodes).run(tensors))
 
+    @override
     def __reduce__(self) -> tuple[Any, ...]:
         from kernelry.graph import pickling
 
@@ -179,9 +183,11 @@ class Graph:
 
     __copy__ = __deepcopy__
 
+    @override
     def __str__(self) -> str:
         return printing.to_text(self)
 
+    @override
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import ref
 
+from typing_extensions import override
+
 from kernelry.engine.data.conversion import StandIn, as_tensor
 from kernelry.engine.data.spec import Inputs, map_inputs
 from kernelry.engine.data.storage import Storage
@@ -88,10 +90,12 @@ class _FunctionTrace(Trace):
         super().__init__()
         self._readable: list[Symbol] = []
 
+    @override
     def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
         shared = map_inputs(lambda x: Tensor(constants.shared_copy(x._storage), x.device), inputs)
         return super().call(request, shared)
 
+    @override
     def tensor_of(self, value: Value, derived: Storage | None = None) -> Tensor:
         tensor = super().tensor_of(value, derived)
         if derived is not None and isinstance(tensor._storage, Symbol):

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dtypes import Array, DType
@@ -70,6 +71,7 @@ class Rewriter(Trace):
         self.nodes.append(node)
         return node.outputs
 
+    @override
     def _intercept(self, name: str, inputs: Inputs, attrs: Attrs) -> Any:
         return self._tensors(self.add(name, map_inputs(self.value_of, inputs), attrs))
 

@@ -129,7 +129,9 @@ class Snapshot:
             self.guards.suffice = False
             return [array.tolist()]
         self.arrays.append(array)
-        return [self.guards.read(partial(getattr, array, "_mask", None))]
+        if type(array) is np.ndarray:  # spares it the import of numpy.ma
+            return ()
+        return [self.guards.read(partial(np.ma.getmask, array))]
 
     def _foreign(self, array: Any) -> Held:
         self.guards.suffice = False

@@ -6,6 +6,8 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
 
+from typing_extensions import override
+
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.data.storage import Absent, Storage
@@ -41,6 +43,7 @@ class Symbol(Absent):
         self.value, self.owner, self.derived = value, owner, derived
         self.was_read = False
 
+    @override
     def fetch(self) -> Array:
         if self.derived is None:
             raise self._data_needed()

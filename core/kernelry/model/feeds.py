@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor, borrow
@@ -31,6 +32,7 @@ class Signature:
         self._infos = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
         self._aliases = program.input_aliases
 
+    @override
     def __str__(self) -> str:
         listed = ", ".join(str(self._infos[name]) for name in self.required) or "no inputs"
         optional = len(self._infos) - len(self.required)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.tensor import Tensor
@@ -30,7 +31,7 @@ from kernelry.graph.plans.cache import PlanCache
 from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
 from kernelry.model.feeds import Signature
 from kernelry.model.stages import Pause, Stage, Work, build_stage, stage_of
-from kernelry.model.templates import Templates, awaits_counts, later_templates
+from kernelry.model.templates import GraphTemplates, awaits_counts, later_templates
 
 _MAX_CONTINUATIONS = 256
 _MAX_NAMES_LISTED = 20
@@ -61,8 +62,8 @@ class Model:
         self._output_names = tuple(info.name for info in program.outputs)
         self._backend, self._optimize = backend, bool(optimize)
         self._improve: Callable[[Graph], Graph] = _optimized if optimize else lambda g: g
-        self._templates = PlanCache[tuple[Work, Templates]]()
-        self._later_templates = PlanCache[Templates](_MAX_CONTINUATIONS)
+        self._templates = PlanCache[tuple[Work, GraphTemplates]]()
+        self._later_templates = PlanCache[GraphTemplates](_MAX_CONTINUATIONS)
         self._first_stages = PlanCache[Stage]()
         self._continuations = PlanCache[Stage](_MAX_CONTINUATIONS)
         self._is_random = first_random(program.steps) is not None
@@ -186,11 +187,11 @@ class Model:
         self._signature.check_shapes(names, tensors)
         variables = {name: x._storage.spec for name, x in zip(names, tensors, strict=True)}
 
-        def start() -> tuple[Work, Templates]:
+        def start() -> tuple[Work, GraphTemplates]:
             values = [program.output_aliases.get(name, name) for name in wanted]
             _check_outputs(program, values)
             work = Work(program.steps_for(values), values, variables, program.weights)
-            return work, Templates(work, self._improve, fold=self._optimize)
+            return work, GraphTemplates(work, self._improve, fold=self._optimize)
 
         kinds = tuple((x.ndim, x.dtype) for x in tensors)
         work, templates = self._templates.get((names, kinds, wanted), start)
@@ -235,6 +236,7 @@ class Model:
         templates = self._later_templates.get(pause.origin or pause, start)
         return self._with_passes(partial(templates.stage_for, pause.resume(data)), compiled)
 
+    @override
     def __reduce__(self) -> tuple[Any, ...]:
         from kernelry.model import pickling
 
@@ -263,6 +265,7 @@ class Model:
         self._later_templates.clear()
         self._continuations.clear()
 
+    @override
     def __repr__(self) -> str:
         return (
             f"<Model of {', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}>"

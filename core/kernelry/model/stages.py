@@ -1,10 +1,25 @@
-"""Tracing a program into graphs: one, or more where a step reads data that the inputs decide."""
+"""Tracing a model into stages: one graph, or more where a shape depends on the inputs' values.
+
+    mask = Greater(x, 0)        stage 1: x -> (count, mask)
+    at = NonZero(mask)          pause: the shape of `at` needs count
+    y = Mul(at, 2)              stage 2, for count = 3: mask -> y
+
+Tracing has no data, so an importer that reads some raises `DataNeeded`. The graph so far becomes
+a `Stage`. Its results are the awaited value and all that later steps read, and the steps that
+remain become the `Work` of a `Pause`. The model runs the stage, resumes the pause with the number
+that it got, and traces on from the same step.
+
+The count has no name in the file, so it is known by its `Place` among that step's kernel calls.
+When the step makes that call again it is handed the number, its "answer", and so gets past the
+read. PyTorch calls such a pause a graph break.
+"""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data.conversion import borrow
 from kernelry.engine.data.length_tensors import Table
@@ -79,6 +94,7 @@ class StepTrace(Trace):
     start = 0
     answers: Mapping[Place, Tensor] = {}
 
+    @override
     def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
         number, results = len(self.nodes) - self.start, super().call(request, inputs)
         return [self.answers.get((number, i), y) for i, y in enumerate(results)]

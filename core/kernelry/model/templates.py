@@ -1,8 +1,17 @@
-"""Tracing and optimizing once for many input shapes.
+"""Graph templates: tracing and optimizing a model once for many input shapes.
 
-The lengths that have changed from call to call are left free, as `Length`s. The graph that results
-holds for all shapes for which the tape replays, and only needs its numbers filled in. Where a
-model pauses for a count, the next stage leaves that free too.
+    run on x[1, 8]      traced with plain numbers
+    run on x[1, 12]     axis 1 has changed, so it is traced once more, as x[1, n]:
+                            y = Slice(x, size=(1, n - 2))    if n >= 2
+    run on x[1, 20]     20 >= 2 holds, so 18 is filled in, and nothing is traced
+
+`n` is a `Length`, which notes on its tape all arithmetic done with it, and each comparison with
+its outcome: a guard. The graph holds for all lengths that pass the same guards, and others get a
+template of their own. Code that needs the number itself raises `NumberNeeded`, and that shape is
+traced with plain numbers.
+
+Where a model pauses for a count (see `stages`), the next stage leaves that free too. The backend
+always gets a graph of plain numbers, and compiles it for each shape.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,9 +20,10 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data.length_tensors import Lengths, computed, lengths_tensor, listed
-from kernelry.engine.data.lengths import Length, NumberNeeded, Tape, has_lengths, with_numbers
+from kernelry.engine.data.lengths import Length, LengthTape, NumberNeeded, has_lengths, with_numbers
 from kernelry.engine.data.spec import Inputs, Spec, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
 from kernelry.engine.data.tensor import Tensor
@@ -48,6 +58,7 @@ class _OpenTrace(StepTrace):
         super().__init__()
         self.lengths: dict[Value, Lengths] = {}
 
+    @override
     def value_of(self, tensor: Tensor) -> Value:
         if not isinstance(tensor._storage, Lengths):
             return super().value_of(tensor)
@@ -55,6 +66,7 @@ class _OpenTrace(StepTrace):
         self.lengths[value] = tensor._storage
         return value
 
+    @override
     def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
         storages = map_inputs(constant_storage, inputs)
         if not any(isinstance(storage, Lengths) for storage in each_input(storages)):
@@ -64,26 +76,29 @@ class _OpenTrace(StepTrace):
             return [result]
         return super().call(request, inputs)
 
+    @override
     def graph(self, inputs: Sequence[Value], results: Sequence[Value]) -> Graph:
         return super().graph([*inputs, *self.lengths], results)
 
+    @override
     def check_wait(self, awaited: Sequence[Value], inputs: Sequence[Value]) -> None:
         sources = {*awaited, *(x for n in live_nodes(self.nodes, awaited) for x in n.operands())}
         if sources.isdisjoint(inputs):
             raise NumberNeeded  # with plain numbers it is a constant, and needs no pause
 
     @staticmethod
+    @override
     def folded(request: Request, inputs: Inputs) -> Sequence[Storage] | None:
         if any(isinstance(tensor._storage, Lengths) for tensor in each_input(inputs)):
             return None
         return Trace.folded(request, inputs)
 
 
-class Template:
+class GraphTemplate:
     """The first stage of `work`, whose lengths are `pattern`: numbers, and those free in `tape`."""
 
     def __init__(
-        self, work: Work, pattern: Sequence[Any], tape: Tape, improve: Improve, fold: bool
+        self, work: Work, pattern: Sequence[Any], tape: LengthTape, improve: Improve, fold: bool
     ) -> None:
         self._pattern, self._tape, self._fold = pattern, tape, fold
         trace = _OpenTrace()
@@ -143,7 +158,7 @@ class Template:
         return Graph(given, rewriter.nodes, [*map(renamed, self._graph.outputs)])
 
 
-class Templates:
+class GraphTemplates:
     """Those of one piece of work, for all its lengths. One thread uses it at a time.
 
     `pattern` is that work, where any lengths that an earlier stage left free are still so.
@@ -161,7 +176,7 @@ class Templates:
         # Waiting for a count to change would trace all later stages once more for each.
         awaited = range(len(_lengths(pattern, inherited)), len(self._first))
         self._changed = set(awaited if self._inherited else ())
-        self._templates: list[Template] = []
+        self._templates: list[GraphTemplate] = []
         self._failures = 0
 
     def stage_for(self, work: Work, compiled: bool) -> Stage:
@@ -187,22 +202,24 @@ class Templates:
         self._failures += bool(free and has_room)
         return stage
 
-    def _template(self, work: Work, free: list[int]) -> Template | None:
+    def _template(self, work: Work, free: list[int]) -> GraphTemplate | None:
         lengths = _lengths(work, self._counts)
-        tape = Tape([lengths[i] for i in free])
+        tape = LengthTape([lengths[i] for i in free])
         for i, stand_in in zip(free, tape.free, strict=True):
             lengths[i] = stand_in
         try:
             opened = _with_lengths(work, self._counts, iter(lengths))
-            return Template(opened, lengths, tape, self._improve, self._fold)
+            return GraphTemplate(opened, lengths, tape, self._improve, self._fold)
         except (NumberNeeded, Exception):
             return None  # if the fault is real, tracing with plain numbers will raise it
 
 
-def later_templates(pause: Pause, data: Sequence[bytes], improve: Improve, fold: bool) -> Templates:
+def later_templates(
+    pause: Pause, data: Sequence[bytes], improve: Improve, fold: bool
+) -> GraphTemplates:
     """For all that follows `pause`, or any other of its origin. It must await only counts."""
     origin = pause.origin or pause
-    return Templates(origin.resume(data), improve, fold, [*pause.awaited])
+    return GraphTemplates(origin.resume(data), improve, fold, [*pause.awaited])
 
 
 def awaits_counts(pause: Pause) -> bool:

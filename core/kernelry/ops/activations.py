@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kernelry.engine.data.dtypes import FLOATING, REAL
@@ -17,10 +18,12 @@ from kernelry.ops.elementwise import (
     minimum,
     where,
 )
-from kernelry.ops.elementwise_family import binary, declare_elementwise, unary
+from kernelry.ops.elementwise_family import declare_binary, declare_elementwise, declare_unary
 from kernelry.ops.gating import where_greater
 from kernelry.ops.promotion import promote
 from kernelry.ops.reduction import sum_to
+
+unary, binary = partial(declare_unary, __name__), partial(declare_binary, __name__)
 
 
 def _times_slope(dy: Tensor, slope: Tensor) -> Tensor:

@@ -1,13 +1,15 @@
 """Ops on the bits of integers, and on truth values."""
 
+from functools import partial
 from typing import Any
 
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dtypes import INTEGER, bool_
 from kernelry.engine.data.tensor import Tensor
-from kernelry.ops.elementwise_family import binary, unary
+from kernelry.ops.elementwise_family import declare_binary, declare_unary
 from kernelry.ops.promotion import cast
 
+unary, binary = partial(declare_unary, __name__), partial(declare_binary, __name__)
 _BITS = (*INTEGER, bool_)
 
 bitwise_invert = unary("bitwise_invert", "BitwiseNot", _BITS, "~x.")

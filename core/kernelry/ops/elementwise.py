@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,17 @@ from kernelry.ops.arguments import broadcast_shapes
 from kernelry.ops.elementwise_family import (
     BINARY_SHAPES,
     Unary,
+    declare_binary,
+    declare_unary,
     flat,
 )
 from kernelry.ops.elementwise_family import ELEMENTWISE as ELEMENTWISE
-from kernelry.ops.elementwise_family import binary as binary
 from kernelry.ops.elementwise_family import declare_elementwise as declare_elementwise
-from kernelry.ops.elementwise_family import unary as unary
 from kernelry.ops.promotion import cast, fresh, promote, shared_dtype
 from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, extremes, values
 
+unary, binary = partial(declare_unary, __name__), partial(declare_binary, __name__)
 _NO_ATTRS: Attrs = {}
 
 

@@ -1,6 +1,5 @@
 """Declaring an elementwise op in one line: its checks, samples, gradient rule and function."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -92,14 +91,14 @@ def flat(dy: Tensor, *_: Tensor) -> Tensor:
     return dispatch("BroadcastTo", {"x": as_tensor("grad", 0, dy.dtype)}, {"shape": dy.shape})
 
 
-def _named(function: Any, name: str, doc: str) -> None:
+def _named(function: Any, module: str, name: str, doc: str) -> None:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
-    # The module that declares it, where pickle will look for it.
-    function.__module__ = sys._getframe(2).f_globals["__name__"]
+    function.__module__ = module  # where pickle will look for it
 
 
-def unary(
+def declare_unary(
+    module: str,
     name: str,
     kernel: str,
     allowed: tuple[DType, ...],
@@ -107,7 +106,7 @@ def unary(
     *derivatives: Callable[..., Tensor],
     **traits: Any,
 ) -> Unary:
-    """Declare a kernel of `x`, and return its function."""
+    """Declare a kernel of `x`, and return its function, for `module` to keep."""
     declare_elementwise(kernel, ("x",), allowed, doc, derivatives=derivatives, **traits)
     inexact = dtypes.int32 not in allowed
 
@@ -116,11 +115,12 @@ def unary(
             (x,) = promote(kernel, x, inexact=inexact)
         return dispatch(kernel, {"x": x}, _NO_ATTRS)
 
-    _named(function, name, doc)
+    _named(function, module, name, doc)
     return function
 
 
-def binary(
+def declare_binary(
+    module: str,
     name: str,
     kernel: str,
     allowed: tuple[DType, ...],
@@ -128,7 +128,7 @@ def binary(
     *derivatives: Callable[..., Tensor],
     **traits: Any,
 ) -> Callable[[Any, Any], Tensor]:
-    """Declare a kernel of `a` and `b`, and return its function."""
+    """Declare a kernel of `a` and `b`, and return its function, for `module` to keep."""
     declare_elementwise(kernel, ("a", "b"), allowed, doc, derivatives=derivatives, **traits)
     inexact = dtypes.int32 not in allowed
 
@@ -142,5 +142,5 @@ def binary(
             a, b = promote(kernel, a, b, inexact=inexact)
         return dispatch_binary(kernel, a, b)
 
-    _named(function, name, doc)
+    _named(function, module, name, doc)
     return function

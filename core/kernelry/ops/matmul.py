@@ -44,7 +44,8 @@ def fused_matmul(
     attrs: dict[str, Any] = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
     plain = type(activation) is str and type(leakyrelu_alpha) is float and prelu_weights is None
     if plain and _is_dense_layer(a, b, bias, transpose_b):
-        # The kernel's rule checks the rest, once. The steps below would slow one row by a sixth.
+        # The kernel's rule checks the rest, once. The steps below would slow one row by a sixth
+        # in benchmarks/matmul.py.
         inputs, shape = _as_batches(op, a, b, attrs)
         if bias is not None:
             inputs["bias"] = bias

@@ -1,6 +1,7 @@
 """Rounding, whole division, and the parts of a floating-point number."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from kernelry.engine.data.conversion import as_tensor
@@ -9,10 +10,12 @@ from kernelry.engine.data.spec import Attrs, Inputs
 from kernelry.engine.data.tensor import Tensor
 from kernelry.ops.arguments import integers
 from kernelry.ops.elementwise import sign
-from kernelry.ops.elementwise_family import BINARY_SHAPES, binary, flat, unary
+from kernelry.ops.elementwise_family import BINARY_SHAPES, declare_binary, declare_unary, flat
 from kernelry.ops.promotion import cast
 from kernelry.ops.reduction import widened
 from kernelry.ops.sample_data import Rng, values
+
+unary, binary = partial(declare_unary, __name__), partial(declare_binary, __name__)
 
 
 def _finite_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:

@@ -1,11 +1,14 @@
 """The trigonometric and hyperbolic functions, and the rarer logarithms."""
 
 import math
+from functools import partial
 
 from kernelry.engine.data.dtypes import FLOATING, INEXACT
 from kernelry.engine.data.tensor import Tensor
 from kernelry.ops.elementwise import exp, sqrt, where
-from kernelry.ops.elementwise_family import Unary, binary, unary
+from kernelry.ops.elementwise_family import Unary, declare_binary, declare_unary
+
+unary, binary = partial(declare_unary, __name__), partial(declare_binary, __name__)
 
 
 def _one_less_square(x: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from typing_extensions import override
+
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Spec, each_input, map_inputs
@@ -47,5 +49,6 @@ class _MadeOnDemand(Storage):
         super().__init__(spec, None)
         self._make = make
 
+    @override
     def fetch(self) -> Array:
         return self._make()

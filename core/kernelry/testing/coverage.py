@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.dtypes import DType
 from kernelry.engine.execution.device import Device
-from kernelry.engine.registry.kernels import Kernel
+from kernelry.engine.registry.kernels import Registration
 from kernelry.testing.cases import Case
 
 
@@ -16,7 +16,7 @@ class Coverage:
 
     name: str
     device: Device
-    kernels: Sequence[Kernel]  # newest first
+    kernels: Sequence[Registration]  # in the order in which they are tried
     cases: Sequence[Case]
     ran: set[tuple[int, DType]] = field(default_factory=set)
     without_oracle: set[DType] = field(default_factory=set)
@@ -44,7 +44,7 @@ class Coverage:
             if gap := self._gap(place, kernel):
                 yield f"no sample reaches {which}{gap}"
 
-    def _gap(self, place: int, kernel: Kernel) -> str | None:
+    def _gap(self, place: int, kernel: Registration) -> str | None:
         if not self.cases:
             return (
                 f", since {self.name} declares none. Pass samples= to register_op, "
@@ -73,7 +73,7 @@ class Coverage:
             + ("." if missed == self.offered(place) else ", or leave these out of its dtypes=.")
         )
 
-    def _fits(self, kernel: Kernel, case: Case) -> bool:
+    def _fits(self, kernel: Registration, case: Case) -> bool:
         specs = case.request.inputs, case.request.outputs
         too_wide = case.dtype == dtypes.float64 and not self.device.backend.has_float64
         return kernel.refused_dtype(*specs) is None and (kernel.overrides or not too_wide)

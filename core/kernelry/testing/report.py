@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from typing_extensions import override
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -46,6 +48,7 @@ class Report:
     def __bool__(self) -> bool:
         return all(kernel.verdict == "ok" for kernel in self.kernels)
 
+    @override
     def __repr__(self) -> str:
         if not self.kernels:
             return f"Backend {self.backend!r} has no kernels to check."

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.engine.data.lengths import NumberNeeded, Tape
+from kernelry.engine.data.lengths import NumberNeeded, LengthTape
 from kernelry.formats.onnx import registry
 from kernelry.formats.program import Step
 from kernelry.ops.subscripts import _picked
@@ -140,7 +140,7 @@ def test_a_tape_replays_just_where_its_comparisons_hold():
         return max(a - 2 * b, -(-a // 3)) * abs(7 - b) % (a or 5)
 
     for first in itertools.product(range(9), repeat=2):
-        tape = Tape(first)
+        tape = LengthTape(first)
         result = f(*tape.free)
         assert tape.replay(first)
         for other in itertools.product(range(9), repeat=2):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.dtypes import Array, DType
@@ -26,6 +27,7 @@ class StandIn:
         self._tensor, self._kind = tensor, kind
 
     @property  # type: ignore[misc]
+    @override
     def __class__(self) -> type:
         return self._kind  # so that `isinstance` takes the branch that the array would
 

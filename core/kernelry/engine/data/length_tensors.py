@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dtypes import Array, DType, float16
@@ -27,6 +28,7 @@ class Lengths(Storage):
         super().__init__(Spec(items.shape, dtype), None)
         self.items = items
 
+    @override
     def fetch(self) -> Array:
         next(lengths_in(tuple(self.items.flat))).tape.give_up()
 
@@ -45,6 +47,7 @@ class Table(Lengths):
         super().__init__(np.fromiter(lengths, object), spec.dtype)
         self._make, self.spec = make, spec
 
+    @override
     def filled(self, numbers: Sequence[int]) -> Array:
         return np.asarray(self._make(*with_numbers(tuple(self.items), numbers)), self.spec.dtype)
 

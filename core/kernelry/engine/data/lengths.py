@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+from typing_extensions import override
 
 Operation = Callable[[int, int], Any]
 
@@ -18,7 +19,7 @@ class NumberNeeded(BaseException):
     """Code asked for the number behind a `Length`. No handler of ordinary errors may go on."""
 
 
-class Tape:
+class LengthTape:
     """Numbers in slots: first the free lengths, then literals and results as they arise."""
 
     def __init__(self, numbers: Sequence[int]) -> None:
@@ -85,10 +86,11 @@ class Length:
     __slots__ = ("slot", "tape")
     __array_ufunc__ = None
 
-    def __init__(self, tape: Tape, slot: int) -> None:
+    def __init__(self, tape: LengthTape, slot: int) -> None:
         self.tape, self.slot = tape, slot
 
     @property  # type: ignore[misc]
+    @override
     def __class__(self) -> type:
         """So that `isinstance` sends it the way of an int."""
         return int
@@ -102,6 +104,7 @@ class Length:
     __lt__, __le__ = _taped(operator.lt), _taped(operator.le)
     __gt__, __ge__ = _taped(operator.gt), _taped(operator.ge)
 
+    @override
     def __eq__(self, other: object) -> bool:
         if other is None or isinstance(other, str | tuple | list):
             return False
@@ -122,6 +125,7 @@ class Length:
     __index__ = __int__ = __float__ = __array__ = __str__ = __format__ = __reduce_ex__ = _number
     __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _number
 
+    @override
     def __repr__(self) -> str:
         return f"<length {self.slot}>"
 

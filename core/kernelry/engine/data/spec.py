@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from typing_extensions import override
+
 from kernelry.engine.data.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
@@ -30,6 +32,7 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @override
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 

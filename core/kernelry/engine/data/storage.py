@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import ref
 
+from typing_extensions import override
+
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Shape, Spec
 from kernelry.engine.errors import KernelryError
@@ -98,6 +100,7 @@ class Lent(Storage):
 
     __slots__ = ()
 
+    @override
     def alias(self, shape: Shape) -> Storage:
         return Lent(Spec(shape, self.spec.dtype), self.read().reshape(shape))
 
@@ -111,9 +114,11 @@ class Absent(Storage):
         self.spec, self.host, self.copies, self.aliases = spec, None, {}, None
         self.error, self.message = error, message
 
+    @override
     def fetch(self) -> Array:
         raise self.error(f"This {self.spec} tensor {self.message}")
 
+    @override
     def stage(self, device: Device) -> None:
         self.fetch()
 

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import ref
 
 import numpy as np
+from typing_extensions import override
 
 import kernelry  # the operators reach the ops: the one import against the layers' direction
 from kernelry.engine.data.dtypes import Array, DType
@@ -267,6 +268,7 @@ class Tensor:
 
     __copy__ = copy
 
+    @override
     def __reduce__(self) -> tuple[Any, ...]:
         return kernelry.asarray, (self.numpy(),)
 
@@ -305,6 +307,7 @@ class Tensor:
         self._leave_tapes()
         return complex(self._number())
 
+    @override
     def __format__(self, spec: str) -> str:
         return format(self._number(), spec) if spec else str(self)
 
@@ -321,6 +324,7 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[i] for i in range(len(self)))
 
+    @override
     def __repr__(self) -> str:
         if isinstance(self._storage, Absent):
             return f"Tensor(<{self._storage.spec}, no data>)"

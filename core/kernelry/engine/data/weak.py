@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from typing_extensions import override
+
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import PYTHON_DEFAULTS, PYTHON_NUMBERS, as_tensor
 from kernelry.engine.data.dtypes import Array, DType
@@ -43,6 +45,7 @@ class Weak(Tensor):
             storage = plain_cast(self.exact, dtype)._storage
         return Tensor(storage, get_backend())
 
+    @override
     def copy(self) -> "Weak":
         twin = object.__new__(Weak)
         twin.exact, twin._storage, twin._device = self.exact.copy(), self._storage, self._device
@@ -51,32 +54,40 @@ class Weak(Tensor):
     __copy__ = __pos__ = copy
 
     @property
+    @override
     def real(self) -> Tensor:
         return on_exact(lambda x: x.real, self)
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
+    @override
     def __neg__(self) -> Tensor:
         return on_exact(lambda x: -_counted(x), self)
 
+    @override
     def __abs__(self) -> Tensor:
         return on_exact(lambda x: abs(_counted(x)), self)
 
+    @override
     def __setitem__(self, index: Any, value: Any) -> None:
         exact = self.exact.copy()
         exact[index] = value
         self.exact, self._storage = exact, Weak(exact)._storage
 
+    @override
     def __reduce__(self) -> tuple[Any, ...]:
         return Weak, (self.exact,)
 
+    @override
     def _all_digits(self) -> Array:
         return self.exact.numpy()
 
+    @override
     def _update(self, op: str, result: Tensor) -> Tensor:
         return result  # `rate *= 2` makes a new float
 
+    @override
     def _dispose(self) -> None:
         super()._dispose()
         self.exact = Tensor(self._storage, self._device)

@@ -1,4 +1,17 @@
-"""Running a kernel call: through the interceptors, then along its cached route."""
+"""Dispatch: running one kernel call, through the interceptors or along its cached route.
+
+    dispatch("Add", {"a": x, "b": y}, {})               # both float32[16], on cpu
+    key = ("Add", scope.key, "a", x_spec, "b", y_spec)
+    routes[key] = _resolve(request)                     # the first time only
+    return routes[key](inputs, attrs)
+
+The first call with a key checks it against the op's shape rule, asks `routing` where it runs,
+and keeps a runner: here one that calls NumPy's `add`, by the small route. Later calls cost one
+lookup. The cache is emptied when a kernel or a flag changes.
+
+While `jit` traces or `grad` records, an interceptor gets the call first. A trace makes a node of
+it. A tape notes it and dispatches it again, to the interceptors below.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -9,10 +22,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.reshapes import reshaped, stage_reshapes
 from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.data.storage import Operand, Storage
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.data.views import reshaped, stage_views
 from kernelry.engine.errors import KernelNotFoundError, ShapeError
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.profile import Record, Stopwatch, report
@@ -22,7 +35,7 @@ from kernelry.engine.execution.scope import call_interceptor, changed, current_s
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.array_kernel import QUIET, ArrayKernel
 from kernelry.engine.registry.backends import current_device, device_of
-from kernelry.engine.registry.kernels import Call, Kernel, kernels_for
+from kernelry.engine.registry.kernels import Call, Registration, kernels_for
 from kernelry.engine.registry.ops import Decomposition, op_named
 
 Runner: TypeAlias = Callable[[Inputs, Attrs], Tensor]
@@ -67,7 +80,10 @@ def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
 
 
 def dispatch_binary(name: str, a: Tensor, b: Tensor) -> Tensor:
-    """`dispatch` for inputs `a` and `b`, with the key spelt out: arithmetic is called the most."""
+    """`dispatch` for inputs `a` and `b`, with the key spelt out: arithmetic is called the most.
+
+    This copy of the key's format is paid for by `kr.add` in benchmarks/eager.py.
+    """
     scope = current_scope()
     key = (name, scope.key, "a", a._storage.spec, "b", b._storage.spec)
     runner: Runner | None = None if scope.interceptors else revision.routes.get(key)
@@ -82,7 +98,7 @@ def _resolve(request: Request) -> Runner:
     main = _runner(request, route, device.name)
     leaves = route.hop == "forwarded" and not _relies_on_forwarding(device)
     if leaves and request.op.name == "Reshape" and not kernels_for("Reshape", device.name):
-        return partial(_run_view, request, route, device)
+        return partial(_run_pending_reshape, request, route, device)
     if leaves and scope.first_hop is None and flags.fallback != "allow":
         main = partial(_complain, request, route, main)
     elif leaves and route.reason == NO_FLOAT64:
@@ -141,7 +157,7 @@ def _object_to_forwarding(request: Request, route: Route) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def _run_view(
+def _run_pending_reshape(
     request: Request, route: Route, device: Device, inputs: Inputs, attrs: Attrs
 ) -> Tensor:
     def detour(download: Callable[[], object]) -> None:
@@ -183,7 +199,7 @@ def _runner(request: Request, route: Route, owner: str) -> Runner:
 
 
 def _run_native(
-    request: Request, route: Route, kernel: Kernel, owner: str, inputs: Inputs, attrs: Attrs
+    request: Request, route: Route, kernel: Registration, owner: str, inputs: Inputs, attrs: Attrs
 ) -> Any:
     device = route.device
     operands = map_inputs(lambda tensor: Operand(tensor._storage, device), inputs)
@@ -194,13 +210,16 @@ def _run_native(
     return tuple([Tensor(storage, owner) for storage in storages])
 
 
-def _call_kernel(kernel: Kernel, call: Call, device: Device) -> list[Storage]:
+def _call_kernel(kernel: Registration, call: Call, device: Device) -> list[Storage]:
     result, specs = kernel.function(call), call.outputs
     return adopt_results(call.name, device, (result,) if len(specs) == 1 else result, specs)
 
 
 def _array_runner(request: Request, route: Route, kernel: ArrayKernel, owner: str) -> Runner:
-    """`_run_native` with no lock and no `Call`, which would be most of a small call's time."""
+    """`_run_native` with no lock and no `Call`, which would be most of a small call's time.
+
+    This copy of `adopt_results`' usual case is paid for by `kr.add` in benchmarks/eager.py.
+    """
     function, spec = kernel.function, request.outputs[0]
     shape, dtype = spec
     quiet, ndarray = QUIET.copy, np.ndarray
@@ -220,7 +239,7 @@ def _array_runner(request: Request, route: Route, kernel: ArrayKernel, owner: st
 
 
 def _run_observed(request: Request, route: Route, run: Runner, inputs: Inputs, attrs: Attrs) -> Any:
-    stage_views(each_input(inputs), route.device)
+    stage_reshapes(each_input(inputs), route.device)
     stopwatch = Stopwatch(route.device)
     result = run(inputs, attrs)
     hop, reason = current_scope().first_hop or (route.hop, route.reason)

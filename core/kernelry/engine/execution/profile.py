@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from typing_extensions import override
+
 from kernelry.engine.execution.device import Device, traffic
 from kernelry.engine.execution.scope import changed, current_scope
 
@@ -34,6 +36,7 @@ class Profile:
 
     records: list[Record] = field(default_factory=list)
 
+    @override
     def __str__(self) -> str:
         groups: dict[tuple[str, str, str, str], list[Record]] = {}
         for r in self.records:

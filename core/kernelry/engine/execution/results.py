@@ -16,6 +16,7 @@ from kernelry.engine.flags import flags
 
 def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...]) -> list[Storage]:
     """Storage for `result`: a sequence with one handle for each spec."""
+    # The usual case first: the one-row products of benchmarks/matmul.py come this way.
     if device.host_memory and type(result) is tuple and len(result) == len(specs) == 1:
         (y,), (spec,) = result, specs
         fits = type(y) is np.ndarray and y.shape == spec.shape and y.dtype is spec.dtype

@@ -1,9 +1,23 @@
-"""Choosing how a call runs, from its shapes, dtypes and attributes alone."""
+"""Routing: choosing how a call runs, from its shapes, dtypes and attributes alone.
+
+The first route that works is taken. On a backend whose only kernel is BatchMatMul:
+
+    BatchMatMul   native        its own kernel takes the call
+    Conv2D        decomposed    a decomposition `needs` only BatchMatMul, which stays on the device
+    Exp           forwarded     a backend along `forward_to` has a kernel
+    a user's op   decomposed    no backend has a kernel, but each piece runs somewhere
+
+Before all of these comes the small route, which forwards a call whose arrays are on the host and
+under `small_call_limit`, unless a user's override takes it. A decomposition is judged by running
+it on tensors with no data, and routing the calls that it makes.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
+
+from typing_extensions import override
 
 from kernelry.engine.data.dtypes import float64
 from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_inputs
@@ -13,7 +27,7 @@ from kernelry.engine.errors import BackendError, KernelNotFoundError, TraceError
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.scope import changed, revision
 from kernelry.engine.registry.backends import device_of
-from kernelry.engine.registry.kernels import Call, Kernel, kernels_for
+from kernelry.engine.registry.kernels import Call, Registration, kernels_for
 from kernelry.engine.registry.ops import Decomposition, Op, op_named
 
 # Ends decompositions that recurse forever on ever new shapes.
@@ -51,6 +65,7 @@ class Request:
     def of_tensors(name: str, inputs: Inputs, attrs: Attrs) -> "Request":
         return Request(name, map_inputs(lambda tensor: tensor._storage.spec, inputs), attrs)
 
+    @override
     def __str__(self) -> str:
         return f"{self.op.name}({', '.join(map(str, each_input(self.inputs)))})"
 
@@ -68,7 +83,7 @@ class Route:
     hop: str
     reason: str
     device: Device
-    action: Kernel | Decomposition
+    action: Registration | Decomposition
 
 
 def main_route(request: Request, device: Device, busy: frozenset[Hashable]) -> Route:
@@ -119,7 +134,7 @@ def is_overridden(request: Request, device: Device) -> bool:
     return kernel is not None and kernel.overrides
 
 
-def _native(request: Request, device: Device) -> tuple[Kernel | None, str]:
+def _native(request: Request, device: Device) -> tuple[Registration | None, str]:
     name = request.op.name
     call = Call(name, request.inputs, request.attrs, request.outputs, device.backend)
     specs = (*each_input(request.inputs), *request.outputs)

@@ -28,7 +28,9 @@ Function = TypeVar("Function", bound=Callable[[Call], Any])
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Registration:
+    """A kernel's function, with what `register_kernel` was told of it."""
+
     function: Callable[[Call], Any]
     dtypes: frozenset[DType]
     supports: Callable[[Call], bool] | None
@@ -91,7 +93,9 @@ def register_kernel(
             )
         # Where no package owns the backend, a user's kernel is known only by what it replaces.
         overrides = override or foreign or (bool(rivals) and not installed)
-        kernel = Kernel(function, taken, supports, overrides, samples, replaceable and not override)
+        kernel = Registration(
+            function, taken, supports, overrides, samples, replaceable and not override
+        )
         entry.kernels[name] = tuple(sorted((kernel, *earlier), key=lambda k: k.replaceable))
         entry.announce_change()
         return function
@@ -129,6 +133,6 @@ def list_kernels(backend: str) -> list[str]:
     return sorted(name for name, kernels in entry_of(backend).kernels.items() if kernels)
 
 
-def kernels_for(name: str, backend: str) -> tuple[Kernel, ...]:
+def kernels_for(name: str, backend: str) -> tuple[Registration, ...]:
     """In the order in which they are tried: newest first, but replaceable ones last."""
     return entry_of(backend).kernels.get(name, ())

@@ -85,7 +85,7 @@ class Context:
         if schema := schema_functions.find(domain, node.op_type, opset):
             objections = schema_functions.objections(schema, inputs, outputs, protos)
             self.unsupported.update(f"{op} {why}" for why in objections)
-            call = schema_functions.Call.of(schema, opset, node, protos)
+            call = schema_functions.FunctionCall.of(schema, opset, node, protos)
             return [Step(label, inputs, outputs, partial(_expand, call, self.opsets))]
         known = (domain, node.op_type) in {*IMPORTERS, *schema_functions.EXPANDED}
         self.unsupported[f"{op} of opset {opset}" if known else op] += 1
@@ -181,7 +181,7 @@ def _draw(
 
 
 def _expand(
-    call: schema_functions.Call, opsets: Mapping[str, int], *inputs: Tensor | None
+    call: schema_functions.FunctionCall, opsets: Mapping[str, int], *inputs: Tensor | None
 ) -> list[Tensor | None]:
     """An operator by its schema's function, whose body may depend on the inputs' types."""
     function = call.function(inputs)

@@ -60,6 +60,7 @@ def _schema() -> Any:
     """onnx's generated message classes, without the second that importing its package takes.
 
     Protobuf keeps one class for each message, so an `import onnx` gets these same classes.
+    This relies on the name of onnx's generated file, for the sake of benchmarks/first_result.py.
     """
     if _SCHEMA in sys.modules:
         return importlib.import_module(_SCHEMA)

@@ -92,7 +92,7 @@ def objections(
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     """A node of such an operator. `arguments` are its attributes, defaults included."""
 
     schema: Any
@@ -101,7 +101,7 @@ class Call:
     arguments: Mapping[str, Any]
 
     @classmethod
-    def of(cls, schema: Any, opset: int, node: Any, attrs: Mapping[str, Any]) -> "Call":
+    def of(cls, schema: Any, opset: int, node: Any, attrs: Mapping[str, Any]) -> "FunctionCall":
         node = deepcopy(node)  # or it would keep the whole model's message alive
         del node.attribute[:]
         for name, attr in attrs.items():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
+from typing_extensions import override
 
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.weak import Weak
@@ -15,7 +16,7 @@ from kernelry.engine.lazy import lazy
 from kernelry.graph.arguments import OPENED, RESULTS, UNOPENED, Arguments
 from kernelry.graph.attributes import has_identity
 from kernelry.graph.plans.cache import PlanCache
-from kernelry.graph.plans.variants import UNCOMPILED, Call, NeedsOriginals, Variants
+from kernelry.graph.plans.variants import UNCOMPILED, JitCall, NeedsOriginals, Variants
 from kernelry.graph.statics import hashable
 from kernelry.graph.trees import Flat, Leaves, holds, is_array, is_record, unflatten
 
@@ -55,7 +56,7 @@ def _is_only_one(seen: dict[type, Any], item: Any) -> bool:
     return holds(item, lambda x: isinstance(x, np.ndarray))
 
 
-def _call(rules: Leaves, given: Any) -> Call:
+def _call(rules: Leaves, given: Any) -> JitCall:
     try:
         flat = Flat(rules, given)
         arguments = Arguments.of("jit", flat.leaves, flat.tree)
@@ -64,14 +65,14 @@ def _call(rules: Leaves, given: Any) -> Call:
             raise
         raise NeedsOriginals from error
     if not flat.opened:
-        return Call(arguments, flat.tree, flat.statics, flat.opened)
+        return JitCall(arguments, flat.tree, flat.statics, flat.opened)
     by_identity = [id(x) for x in flat.opened if has_identity(x)]
     if len(set(by_identity)) < len(by_identity):  # its two copies would be two objects
         raise NeedsOriginals
     first: dict[int, int] = {}
     ties = [first.setdefault(id(x), i) if is_array(x) else i for i, x in enumerate(flat.leaves)]
     arguments = arguments._replace(ties=tuple(ties))
-    return Call(arguments, hashable(flat.tree), flat.statics, flat.opened)
+    return JitCall(arguments, hashable(flat.tree), flat.statics, flat.opened)
 
 
 class Jitted:
@@ -120,6 +121,7 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    @override
     def __reduce__(self) -> str | tuple[Any, ...]:
         module, name = self.__module__, getattr(self, "__qualname__", "")
         found: Any = sys.modules.get(module)

@@ -9,9 +9,9 @@ from typing import Any
 from typing_extensions import override
 
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.reshapes import stage_reshapes
 from kernelry.engine.data.spec import map_inputs
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.data.views import stage_views
 from kernelry.engine.errors import KernelryError
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.dispatch import among_pieces, as_tuple
@@ -44,6 +44,7 @@ class Plan:
         self.graph = graph
         steps = list(_steps(graph, current_device()))
         self.run: Callable[[Sequence[Tensor]], list[Tensor]] = Schedule(graph, steps).run
+        # One compiled run needs no schedule, which would add a seventh to a small jitted call.
         if len(steps) == 1 and isinstance(only := steps[0], Compiled):
             ends = (only.graph.inputs, only.outputs)
             if isinstance(only.function, _CompiledRun) and ends == (graph.inputs, graph.outputs):
@@ -195,7 +196,7 @@ class _CompiledRun:
 
     def _observed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         device = self._device
-        stage_views(inputs, device)
+        stage_reshapes(inputs, device)
         stopwatch = Stopwatch(device)
         handles = [tensor._storage.handle_on(device) for tensor in inputs]
 

@@ -39,7 +39,7 @@ class NeedsOriginals(Exception):
     """The function did not get by with copies of its dataclasses and stand-ins for arrays."""
 
 
-class Call(NamedTuple):
+class JitCall(NamedTuple):
     arguments: Arguments
     # The arguments' tree, made fit to compare, and what a snapshot must compare beside it.
     key: Tree
@@ -78,7 +78,7 @@ class Variants:
         self._misses = self._effects = 0
         self._last_miss: State | None = None
 
-    def run(self, call: Call, lock: AbstractContextManager[Any]) -> Any:
+    def run(self, call: JitCall, lock: AbstractContextManager[Any]) -> Any:
         """The result, or UNCOMPILED."""
         if self._latest:
             variant, statics, now = self._latest
@@ -106,12 +106,12 @@ class Variants:
         return last is not None and last.holds_for(now)
 
     @staticmethod
-    def _require_no_aliases(call: Call, now: Snapshot) -> None:
+    def _require_no_aliases(call: JitCall, now: Snapshot) -> None:
         """A copy would not be the same object, as a dict's key for one."""
         if call.opened and any(id(x) in now.seen and has_identity(x) for x in call.opened):
             raise NeedsOriginals
 
-    def _first_run(self, call: Call) -> Any:
+    def _first_run(self, call: JitCall) -> Any:
         self._reach, now = self._reach.widened([self._f, *call.statics])
         self._require_no_aliases(call, now)
         if not now.is_whole:
@@ -140,10 +140,10 @@ class Variants:
         self._effects = 0
         return variant(arguments.tensors, now)
 
-    def _still_holds(self, state: State, call: Call) -> bool:
+    def _still_holds(self, state: State, call: JitCall) -> bool:
         return state.holds_for(Snapshot([self._f, *call.statics], self._reach))
 
-    def _traced(self, call: Call, state: State, undo: Undo, lent: list[Tensor]) -> Recording:
+    def _traced(self, call: JitCall, state: State, undo: Undo, lent: list[Tensor]) -> Recording:
         roots = [self._f, *call.statics]
 
         def reachable(returned: list[Any]) -> list[Tensor]:

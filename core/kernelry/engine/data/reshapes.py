@@ -7,6 +7,8 @@ anyway. Only when a kernel on the same device needs the new shape is it a forwar
 
 from collections.abc import Callable, Iterable
 
+from typing_extensions import override
+
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.storage import Storage
@@ -17,7 +19,7 @@ from kernelry.engine.execution.device import Buffer, Device
 Detour = Callable[[Callable[[], object]], None]
 
 
-class View(Storage):
+class PendingReshape(Storage):
     """Data that is on a device under another shape."""
 
     __slots__ = ("buffer", "detour", "stored")
@@ -25,15 +27,18 @@ class View(Storage):
     def __init__(self, spec: Spec, buffer: Buffer, stored: Spec, detour: Detour) -> None:
         super().__init__(spec, None)
         self.buffer, self.stored, self.detour = buffer, stored, detour
-        self.copies[buffer.device, View] = buffer
+        self.copies[buffer.device, PendingReshape] = buffer
 
     @property
+    @override
     def only_on_device(self) -> bool:
         return self.host is None
 
+    @override
     def fetch(self) -> Array:
         return self.buffer.device.download(self.buffer.handle, self.stored).reshape(self.spec.shape)
 
+    @override
     def stage(self, device: Device) -> None:
         if self.host is None and device is self.buffer.device:
             self.detour(self.read)
@@ -45,14 +50,14 @@ def reshaped(source: Storage, spec: Spec, device: Device, detour: Detour) -> Sto
     buffer = next(iter(source.copies.values())) if source.only_on_device else None
     if buffer is None or buffer.device is not device:
         return Storage(spec, source.read().reshape(spec.shape))
-    stored = source.stored if isinstance(source, View) else source.spec
+    stored = source.stored if isinstance(source, PendingReshape) else source.spec
     if stored == spec:
         return Storage.of_handle(spec, device, buffer.handle)
-    return View(spec, buffer, stored, detour)
+    return PendingReshape(spec, buffer, stored, detour)
 
 
-def stage_views(tensors: Iterable[Tensor], device: Device) -> None:
+def stage_reshapes(tensors: Iterable[Tensor], device: Device) -> None:
     """Called before a kernel is timed, since these transfers have records of their own."""
     for tensor in tensors:
-        if isinstance(tensor._storage, View) and tensor._storage.buffer.device is device:
+        if isinstance(tensor._storage, PendingReshape) and tensor._storage.buffer.device is device:
             tensor._storage.stage(device)
