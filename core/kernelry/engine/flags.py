@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import typing_extensions  # by its full name, since Flags has an `override` of its own
+
 from kernelry.engine import errors
 from kernelry.engine.errors import FlagError
 from kernelry.engine.execution.scope import changed, current_scope, revision
