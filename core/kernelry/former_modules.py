@@ -32,3 +32,5 @@ _MOVED = {
 }
 
 sys.modules.update({old: import_module(new) for old, new in _MOVED.items()})
+# One public function moved alone, to a module that imports its old one.
+vars(import_module("kernelry.graph.tracing"))["trace"] = import_module("kernelry.graph").trace

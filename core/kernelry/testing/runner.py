@@ -22,6 +22,7 @@ from kernelry.engine.registry.ops import list_ops, op_named
 from kernelry.graph.plans.plan import Plan
 from kernelry.testing.blame import described
 from kernelry.testing.cases import Case, cases
+from kernelry.testing.cases import samples as samples  # old pickles name it here
 from kernelry.testing.comparison import Precision, converted, disagreement, in_phase
 from kernelry.testing.compile_hook import as_graph, as_node, has_hook, hook_takes
 from kernelry.testing.coverage import Coverage

@@ -149,6 +149,29 @@ def test_an_unusable_cache_folder_stops_neither_pyopencl_nor_the_driver(tmp_path
     assert os.listdir(tmp_path) == ["file"]
 
 
+USE_GPU = """
+kr.flags.gpu_cpu_forward = False
+kr.set_backend("gpu")
+print(kr.jit(kr.negative)(np.float32([1])).numpy())
+"""
+
+
+def test_pyopencl_keeps_its_own_cache():
+    code = """
+        import pyopencl, pyopencl.invoker as invoker
+        print(type(invoker.invoker_cache).__module__, pyopencl._PYOPENCL_NO_CACHE)
+    """
+    assert run(USE_GPU + textwrap.dedent(code)) == "[-1.]\n" + run(code)
+
+
+def test_a_damaged_cache_of_pyopencl_is_passed_by_and_left_to_it(tmp_path):
+    run(USE_GPU, XDG_CACHE_HOME=str(tmp_path))
+    (database,) = tmp_path.glob("pytools/*.sqlite")
+    database.write_text("not a database" * 9)
+    code = USE_GPU + "print('pyopencl.invoker' in sys.modules)"
+    assert run(code, XDG_CACHE_HOME=str(tmp_path)) == "[-1.]\nFalse\n"
+
+
 def test_an_upload_outlives_its_array():
     results = [kr.negative(np.full(5000, i, np.float32)) for i in range(50)]
     assert [set(y.numpy().tolist()) for y in results] == [{-i} for i in range(50)]

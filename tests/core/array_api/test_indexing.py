@@ -161,3 +161,61 @@ def test_a_traced_float_stays_a_value():
 
     results = kr.jit(halved)(np.float16([4]), 0.5)
     assert [(y.item(), y.dtype) for y in results] == [(1, kr.float16), (2, kr.float16)]
+
+
+def random_block(rng):
+    def item(length):
+        ends = [None if rng.random() < 0.4 else int(n) for n in rng.integers(-6, 6, 2)]
+        return slice(*ends) if rng.random() < 0.7 else int(rng.integers(-length, length))
+
+    index = [item(length) for length in X.shape]
+    first, last = sorted(rng.integers(0, 5, 2))
+    index[first:last] = [Ellipsis]
+    if rng.random() < 0.3:
+        index.insert(rng.integers(len(index) + 1), None)
+    return tuple(index)
+
+
+def test_a_traced_write_to_a_block_is_slices_and_joins(rng):
+    for index in [(), *(random_block(rng) for _ in range(150))]:
+        shape = [n if rng.random() < 0.7 else 1 for n in X[index].shape]
+        value = rng.integers(-9, 0, shape).astype(np.float32)
+        expected, kept = X.copy(), X.copy()
+        expected[index], kept[index] = value, 0
+
+        def write(x, value, index=index):
+            x[index] = value
+            return x
+
+        graph = kr.graph.trace(write, X, value)
+        assert {node.op for node in graph.nodes} <= {"Slice", "Concat", "Reshape", "BroadcastTo"}
+        with kr.use_backend("reference"):
+            np.testing.assert_array_equal(graph(X, value), expected, strict=True)
+            loss = kr.grad(lambda x, value: kr.sum(write(x, value) * X), argnums=(0, 1))
+            dx, dvalue = kr.jit(loss)(X, value)
+        spread = tuple(axis for axis, n in enumerate(shape) if n == 1)
+        np.testing.assert_array_equal(dx, kept)
+        np.testing.assert_array_equal(dvalue, X[index].sum(spread, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("index", "kernel"),
+    [(np.s_[1:-1, 1:-1], "Concat"), (np.s_[...], "BroadcastTo"), (np.s_[3:4, 4], "Scatter")],
+)
+def test_an_eager_write_joins_a_large_block_and_scatters_a_small_one(index, kernel):
+    expected = np.arange(90000, dtype=np.int32).reshape(300, 300)
+    x, value = kr.asarray(expected), -expected[index]
+    expected[index] = value
+    with kr.use_backend("reference"), kr.profile() as profile:
+        x[index] = value
+    value[...] = 0
+    np.testing.assert_array_equal(x, expected, strict=True)
+    assert [r.name for r in profile.records if r.name != "Reshape"][-1] == kernel
+
+
+@pytest.mark.parametrize(
+    ("index", "error"), [(np.s_[1:1], kr.ShapeError), (0, kr.ShapeError), (2, kr.IndexingError)]
+)
+def test_a_traced_write_that_does_not_fit_is_refused(index, error):
+    with pytest.raises(error):
+        kr.jit(lambda x: x.__setitem__(index, kr.ones(7)))(X)

@@ -39,13 +39,13 @@ def no_driver():
     raise OSError("no driver")
 
 
-def test_importing_kernelry_imports_numpy_only():
+def test_importing_kernelry_imports_numpy_and_typing_extensions_only():
     code = """
         import sys, numpy.random
         before = set(sys.modules)
         import kernelry
         packages = {name.split(".")[0] for name in set(sys.modules) - before}
-        print(packages - sys.stdlib_module_names - {"numpy"})
+        print(packages - sys.stdlib_module_names - {"numpy", "typing_extensions"})
     """
     assert output_of(code) == "{'kernelry'}"
 

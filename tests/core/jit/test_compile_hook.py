@@ -5,6 +5,7 @@ import pytest
 
 import kernelry as kr
 from support.mock_backend import routes_of
+from support.onnx_models import parsed
 
 FUNCTIONS = {"Exp": np.exp, "Tanh": np.tanh, "Maximum": np.maximum}
 X = np.float32([-1, 0, 1])
@@ -72,4 +73,45 @@ def test_check_numerics_sees_inside_compiled_runs(compiled):
 def test_a_compiled_function_must_return_each_output(npu, compiled):
     npu.compile = lambda graph: lambda x: x
     with pytest.raises(kr.BackendError, match="tuple of 1 handles"):
+        kr.jit(kr.exp)(X)
+
+
+class Doubling(kr.CompiledGraph[np.ndarray]):
+    def __call__(self, x):
+        self.result = x * 2
+        return (self.result,)
+
+
+class Members:
+    gives_new_arrays = True
+
+    def timed(self, x):
+        return self(x), [("First", 1.0), ("Second", 2.0)]
+
+
+class Declared(Members, Doubling):
+    pass
+
+
+class Undeclared(Members):
+    __call__ = Doubling.__call__
+
+
+@pytest.mark.parametrize("kind", [Doubling, Declared, Undeclared])
+def test_a_compiled_graph_reports_its_steps_and_hands_over_its_arrays(make_backend, kind):
+    made = kind()
+    make_backend(host_memory=True, can_compile=lambda node: True, compile=lambda graph: made)
+    model = kr.load(parsed("(float[3] x) => (y) { y = Add(x, x) }"), backend="npu")
+    y = model.run({"x": X})["y"]
+    assert y.tolist() == [-2, 0, 2]
+    assert np.shares_memory(y, made.result) == (kind is not Doubling)
+    with kr.profile() as profile:
+        model.run({"x": X})
+    names = ["Add"] if kind is Doubling else ["First", "Second"]
+    assert [(r.name, r.reason) for r in profile.records] == [(n, "compiled") for n in names]
+
+
+def test_a_compiled_graph_must_be_callable(npu):
+    npu.can_compile, npu.compile = lambda node: True, lambda graph: kr.graph.CompiledGraph()
+    with pytest.raises(NotImplementedError, match="must define __call__"):
         kr.jit(kr.exp)(X)

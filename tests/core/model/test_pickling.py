@@ -144,3 +144,18 @@ def test_a_newer_form_is_refused():
     restore, (version, state) = kr.graph.trace(kr.exp, np.ones(1)).__reduce__()
     with pytest.raises(kr.ModelError, match="Upgrade kernelry"):
         restore(version + 1, state)
+
+
+def test_pickles_that_name_former_modules_still_open():
+    """Made by release 0.1.0, before the engine's files were grouped. Never remake it."""
+    things = pickle.loads(
+        (Path(__file__).parents[2] / "data/pickles/objects-1.pickle").read_bytes()
+    )
+    assert things["names"]["kernelry", "Tensor"] is kr.Tensor
+    for (module, name), value in things["names"].items():
+        assert value == getattr(sys.modules[module], name)
+    assert things["jitted"](things["tensor"]).tolist() == [-1, -2]
+    assert things["spec"] == kr.Spec((2,), kr.float32)
+    assert (things["record"].name, things["kernel"].function) == ("Exp", np.negative)
+    assert type(things["memory"]) is type(kr.memory())
+    assert type(things["error"]) is kr.ShapeError
