@@ -35,8 +35,8 @@ from kernelry.ops.promotion import cast
 from kernelry.ops.sorting import true_positions
 
 # Eagerly, Scatter copies x once and then pays for each element. Joining makes more calls and
-# more copies, so it wins only for a block of this many elements and this share of x.
-_MIN_JOINED, _MIN_JOINED_SHARE = 32768, 0.5
+# more copies, so it wins only for a block of this many elements for each axis, and this share of x.
+_MIN_JOINED, _MIN_JOINED_SHARE = 16384, 0.75
 
 
 class _Part(NamedTuple):
@@ -117,7 +117,8 @@ def _joins(x: Tensor, block: list[Pick], value: Tensor) -> bool:
     """Always in a trace, since plans compile Slice and Concat, and not Scatter."""
     if isinstance(x._storage, Absent) or isinstance(value._storage, Absent):
         return True
-    return math.prod(pick.size for pick in block) >= max(_MIN_JOINED, _MIN_JOINED_SHARE * x.size)
+    least = max(_MIN_JOINED * len(block), _MIN_JOINED_SHARE * x.size)
+    return math.prod(pick.size for pick in block) >= least
 
 
 def _with_block(x: Tensor, block: list[Pick], value: Tensor) -> Tensor:
