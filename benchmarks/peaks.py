@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 import kernelry as kr
-from kernelry_cpu import native_code
+from kernelry_cpu.native import loader
+from kernelry_cpu.simd.elements import FLOAT32
 from kernelry_cpu.simd.function import Function
+from kernelry_cpu.simd.pointers import Pointer
 from kernelry_cpu.simd.targets import Target
-from kernelry_cpu.simd.values import Int, Pointer
+from kernelry_cpu.simd.values import Int
 from timing import instruction_set, interleave, processor
 
 # Enough independent sums to hide the latency of two multiply-add units.
@@ -30,7 +32,7 @@ class _Loop(NamedTuple):
 
     def source(self) -> str:
         f = Function(self.target, (Pointer, Int))
-        data, turns = f.parameters
+        data, turns = f.parameters[0].cast(FLOAT32), f.parameters[1]
         x, *sums = [(data + i * f.lanes).load() for i in range(_SUMS + 1)]
         with f.loop(0, turns, carry=sums) as loop:
             start = data + loop.index * (_SUMS * f.lanes)
@@ -50,7 +52,7 @@ class Probe(NamedTuple):
 
 def _runner(reads: bool, data: np.ndarray, turns: int) -> Callable[[], object]:
     with kr.flags.override(cache_dir=""):
-        code = native_code.load(_Loop(instruction_set(), reads))
+        code = loader.load(_Loop(instruction_set(), reads))
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
     return lambda: signature(code.address)(data.ctypes.data, turns)
 

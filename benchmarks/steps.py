@@ -12,8 +12,8 @@ from unittest import mock
 import kernelry as kr
 import kernelry_cpu.backend
 import peaks
-from kernelry_cpu.kernels.program import Step
-from kernelry_cpu.kernels.views import View
+from kernelry_cpu.program.program import Step
+from kernelry_cpu.program.views import View
 from models import seeded_inputs
 
 _RUNS = 15
@@ -49,7 +49,7 @@ def timed_steps(model: kr.Model, feeds: dict) -> list[tuple[str, Step | None, fl
 
 def weight_bytes(step: Step) -> int:
     views = {view.buffer: view for view in step.arguments if isinstance(view, View)}.values()
-    given = sum(4 * view.size for view in views if view.buffer.is_given)
+    given = sum(view.dtype.itemsize * view.size for view in views if view.buffer.is_given)
     # A lookup reads only some rows of its table.
     return given if step.multiply_adds else 0
 

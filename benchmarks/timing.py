@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import kernelry as kr
-from kernelry_cpu import native_code
+from kernelry_cpu.native import loader
 from kernelry_cpu.simd.targets import NATIVE_TARGETS, Target
 
 # Long enough for threads that spin after a call to go to sleep before the next contender's turn.
@@ -82,7 +82,7 @@ def require_agreement(name: str, ours: object, theirs: object, tolerance: float 
 
 def instruction_set() -> Target:
     """The one that cpu's kernels use."""
-    return NATIVE_TARGETS.get(kr.flags.cpu_target) or native_code.host_target()
+    return NATIVE_TARGETS.get(kr.flags.cpu_target) or loader.host_target()
 
 
 def processor() -> str:

@@ -61,7 +61,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_itemcollected(item):
     """Marks a test with its `backend` parameter, or else with its folder's backend."""
-    name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    name = params.get("backend") or params.get("guarded")
     if name not in FOLDER_MARKERS.values() and item.path.is_relative_to(BACKEND_TESTS):
         name = FOLDER_MARKERS.get(item.path.relative_to(BACKEND_TESTS).parts[0])
     if name in FOLDER_MARKERS.values():

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+from typing_extensions import override
+
 import kernelry as kr
-import kernelry_cpu.cache_folder  # noqa: F401 - defines the flag
+import kernelry_cpu.runtime.cache_folder  # noqa: F401 - defines the flag
 from kernelry.graph import Graph, Node, Value
-from kernelry_cpu import native_code
-from kernelry_cpu.executable import Executable
 from kernelry_cpu.impl import HostBackend
-from kernelry_cpu.kernels import positions
-from kernelry_cpu.kernels.binding import BoundProgram, EagerPrograms, packing_meanwhile
-from kernelry_cpu.kernels.lowering import HEADS, can_lower, lower
+from kernelry_cpu.lowering.lower import lower
+from kernelry_cpu.lowering.support import ANCHORS, can_lower
+from kernelry_cpu.native import loader
+from kernelry_cpu.native.executable import Executable
+from kernelry_cpu.native.packing_thread import packing_meanwhile
+from kernelry_cpu.runtime.binding import BoundProgram
+from kernelry_cpu.runtime.eager import EagerPrograms
 from kernelry_cpu.simd.targets import NATIVE_TARGETS
 
 kr.flags.define(
@@ -29,46 +33,49 @@ kr.flags.define(
 
 class CpuBackend(HostBackend):
     forward_to = "reference"
+    computes_float16 = False
 
     def __init__(self) -> None:
         self.eager = EagerPrograms(self._build)
 
     @property
+    @override
     def small_call_limit(self) -> int:  # type: ignore[override]
         return int(kr.flags.cpu_small_call_limit)
 
+    @override
     def can_compile(self, node: Node) -> bool:
-        return can_lower(node) and native_code.is_available()
+        return can_lower(node) and loader.is_available()
 
+    @override
     def compile(self, graph: Graph) -> Callable[..., tuple[Any, ...]]:
         try:
             return self._build(graph, [])
-        except native_code.NotExecutableError:
+        except loader.NotExecutableError:
             return lambda *arrays: _in_numpy(graph, *arrays)
 
     def _build(self, graph: Graph, weights: list[Value]) -> BoundProgram:
-        if not native_code.is_available():
-            raise native_code.NotExecutableError
-        target = NATIVE_TARGETS.get(kr.flags.cpu_target) or native_code.host_target()
-        assert target is not None
-        program = lower(graph, target, kr.flags.num_threads, weights)
-        shapes = [value.shape for value in graph.outputs]
-        compiles = program.threads > 1 and not all(map(native_code.is_loaded, program.kernels()))
+        if not loader.is_available():
+            raise loader.NotExecutableError
+        program = lower(
+            graph, loader.target_named(kr.flags.cpu_target), kr.flags.num_threads, weights
+        )
+        compiles = program.threads > 1 and not all(map(loader.is_loaded, program.kernels()))
         with packing_meanwhile(program, self.upload) if compiles else nullcontext():
-            executable = Executable(program, shapes)
-        return BoundProgram(executable, graph, self)
+            executable = Executable(program)
+        return BoundProgram(executable, program, graph, self)
 
 
 def _is_worth_generated_code(call: kr.Call) -> bool:
     # A lone column would be packed into a panel many times its size, to be read once.
     dot_product = "MatMul" in call.name and math.prod(call.outputs[0].shape[1:]) == 1
-    return not dot_product and native_code.is_available()
+    return not dot_product and loader.is_available()
 
 
 def _run(call: kr.Call) -> Any:
     try:
         return call.backend.eager.run(call, (kr.flags.cpu_target, kr.flags.num_threads))
-    except native_code.NotExecutableError:
+    except loader.NotExecutableError:
         arrays = {name: x.data for name, x in call.inputs.items()}
         return _in_numpy(kr.run_kernel, call.name, arrays, call.attrs)[0]
 
@@ -81,15 +88,15 @@ def _in_numpy(function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
 
 
 def _has_many_lines(call: kr.Call) -> bool:
-    suits = positions.suits(call.inputs["x"].shape, call.attrs["axes"])
-    return suits and native_code.is_available()
+    """Whether an argmax beats NumPy's, which is as fast along a long line."""
+    shape, axes = call.inputs["x"].shape, call.attrs["axes"]
+    if not axes or 0 in shape or axes[-1] - axes[0] >= len(axes):
+        return False
+    length, side_by_side = math.prod(shape[axis] for axis in axes), math.prod(shape[axes[-1] + 1 :])
+    return (length <= 64 or side_by_side >= 32) and loader.is_available()
 
 
-def _run_positions(call: kr.Call) -> Any:
-    return _run(call).astype(call.outputs[0].dtype)
-
-
-for _name in positions.POSITIONS:
-    kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_has_many_lines)(_run_positions)
-for _name in HEADS:
+for _name in ("ArgMax", "ArgMin"):
+    kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_has_many_lines)(_run)
+for _name in ANCHORS:
     kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_is_worth_generated_code)(_run)

@@ -10,7 +10,7 @@ import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
 
 import kernelry as kr
-from kernelry_cpu.code_cache import cached_object
+from kernelry_cpu.runtime.code_cache import cached_object
 from kernelry_gpu.foreign_caches import KernelMaker
 from kernelry_gpu.sources import Source
 

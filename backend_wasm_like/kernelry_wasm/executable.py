@@ -8,15 +8,15 @@ from typing import Any
 import wasmtime
 
 import kernelry as kr
-from kernelry_cpu.code_cache import cached_object
-from kernelry_cpu.kernels.layout import Layout
-from kernelry_cpu.kernels.program import Program
-from kernelry_cpu.kernels.views import View
+from kernelry_cpu.program.program import Program
+from kernelry_cpu.program.views import View
+from kernelry_cpu.program.words import Linker
+from kernelry_cpu.runtime.code_cache import cached_object
+from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.compiler import Machine, compile_object
 from kernelry_cpu.simd.function import ENTRY
-from kernelry_cpu.simd.kernel import Kernel
 from kernelry_cpu.simd.runner import BUDGET, SerialRunner
-from kernelry_cpu.simd.targets import FLOAT_BYTES, WASM
+from kernelry_cpu.simd.targets import WASM
 from kernelry_wasm.heap import Block
 from kernelry_wasm.sandbox import Sandbox, as_i32
 
@@ -47,16 +47,16 @@ def _check_sizes(program: Program) -> None:
 class Executable:
     def __init__(self, sandbox: Sandbox, program: Program) -> None:
         _check_sizes(program)
-        self._sandbox, self._program, self._layout = sandbox, program, Layout(program)
-        self.given = self._layout.given
+        self._sandbox, self._program, self._linker = sandbox, program, Linker(program)
+        self.given = self._linker.given
         # The step and job that the runner has reached, then the bases.
-        self._call = sandbox.allocate(_WORD_BYTES * (3 + len(program.outputs) + len(self.given)))
+        self._call = sandbox.allocate(_WORD_BYTES * (3 + len(program.results) + len(self.given)))
         self._link()
 
     def _link(self) -> None:
         sandbox = self._sandbox
         sandbox.renew_if_crowded()
-        words = self._layout.words(lambda k: sandbox.index_of(k, partial(_function, sandbox, k)))
+        words = self._linker.words(lambda k: sandbox.index_of(k, partial(_function, sandbox, k)))
         self._words = sandbox.allocate(_WORD_BYTES * len(words))
         self._write(self._words, words)
         self._runner = _function(sandbox, SerialRunner(WASM))
@@ -87,11 +87,11 @@ class Executable:
         return tuple(blocks[1:]), seconds
 
     def _prepare(self, addresses: list[int]) -> list[Block]:
-        """The arena and the outputs."""
+        """The arena and the results."""
         if self._generation != self._sandbox.generation:
             self._link()
-        sizes = [self._layout.arena_size, *(buffer.size for buffer in self._program.outputs)]
-        blocks = [self._sandbox.allocate(FLOAT_BYTES * size) for size in sizes]
+        sizes = [self._linker.arena.size, *(view.buffer.nbytes for view in self._program.results)]
+        blocks = [self._sandbox.allocate(size) for size in sizes]
         self._write(self._call, [0, 0, *(block.address for block in blocks), *addresses])
         return blocks
 

@@ -136,7 +136,7 @@ IMAGE_CASES = {
     "resizing three channels": partial(resizing, channels=3),
 }
 # These are eager kernels, since a plan holds no integers.
-POSITION_CASES = {
+ARGMAX_CASES = {
     "argmax of planes": partial(
         both_ways, shapes=[(2, 5, 71)], function=lambda xp, x: xp.argmax(x, axis=1)
     ),

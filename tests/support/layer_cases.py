@@ -158,7 +158,7 @@ def functions(rng):
 
 CASES = {
     "matmul": lambda rng: matmul(rng, 23, 12, 70),
-    "matmul with a long tail": lambda rng: matmul(rng, 7, 5, 19, "elu"),
+    "matmul with a long epilogue": lambda rng: matmul(rng, 7, 5, 19, "elu"),
     "matmul in parts": lambda rng: matmul(rng, 3, 12007, 64),
     "attention": attention,
     "masked attention": masked_attention,
@@ -216,7 +216,7 @@ def run_compiled(case):
 
 
 def lowered(case, target, threads=1):
-    from kernelry_cpu.kernels.lowering import lower
+    from kernelry_cpu.lowering.lower import lower
 
     graph = kr.graph.optimize(kr.graph.trace(case.function, *case.inputs))
     return graph, lower(graph, target, threads)

@@ -21,3 +21,22 @@ def run_steps(function, *inputs):
         assert_close(np.float32(ours.numpy()), np.float64(theirs))
     assert {(r.backend, r.reason) for r in profile.records} == {(kr.get_backend(), "compiled")}
     return [record.name for record in profile.records]
+
+
+def compiled(function, *inputs):
+    """The results of `function` under `jit` as arrays, and its steps, all of them generated."""
+    with kr.profile() as profile:
+        got = kr.jit(function)(*inputs)
+    assert {(r.backend, r.reason) for r in profile.records} == {(kr.get_backend(), "compiled")}
+    arrays = [y.numpy() for y in (got if isinstance(got, tuple | list) else [got])]
+    return arrays, [record.name for record in profile.records]
+
+
+def assert_as_reference(function, *inputs):
+    """The plan gives exactly what eager NumPy kernels give. Returns its steps."""
+    got, steps = compiled(function, *inputs)
+    with kr.use_backend("reference"):
+        want = function(*map(kr.asarray, inputs))
+    for i, theirs in enumerate(want if isinstance(want, tuple | list) else [want]):
+        np.testing.assert_array_equal(got[i], theirs.numpy(), f"output {i}", strict=True)
+    return steps

@@ -24,12 +24,18 @@ FLOAT32_FAMILIES = {
 }
 TRIGONOMETRY = {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh"}
 SELECTING = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Select", "Cast"}
+OTHER_FORMULAS = {
+    *("Asinh", "Acosh", "Atanh", "Log2", "Log10", "LogAddExp", "Hypot", "FloorDiv", "Mod"),
+    *("CopySign", "NextAfter", "SignBit", "IsInf", "IsFinite", "Conj", "Real", "Imag"),
+    *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "LeftShift", "RightShift"),
+    *("Prod", "All", "Any", "ArgMax", "ArgMin", "Cumsum", "Cumprod"),
+}
 # The kernels that each backend must run itself, on float32 arrays that are not empty.
 NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}
-NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES
+NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | OTHER_FORMULAS
 NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | {"Prod"}
 # And those that it must take into a compiled plan.
-COMPILED = dict.fromkeys(["cpu", "wasm"], NATIVE["wasm"] | SELECTING) | {"gpu": NATIVE["gpu"]}
+COMPILED = dict.fromkeys(["cpu", "wasm"], NATIVE["wasm"]) | {"gpu": NATIVE["gpu"]}
 
 
 def run(kernel, function, *args, **kwargs):

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
 import kernelry as kr
 
@@ -12,15 +13,17 @@ Array: TypeAlias = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class HostBackend(kr.Backend):
+class HostBackend(kr.Backend[Array]):
     """A backend whose handles are NumPy arrays."""
 
     host_memory = True
     thread_safe = True
 
+    @override
     def upload(self, array: Array) -> Array:
         return array
 
+    @override
     def download(self, data: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return data
 

@@ -1,5 +1,5 @@
-"""The tuned float32 kernels, and the lowering of graphs to them. They know no runtime.
+"""The tuned kernels. They take views, and know neither graphs nor runtimes.
 
-A family's file holds a code template and the rules that choose its parameters. Sizes are
-run-time arguments, so a few compiled kernels serve every layer and every input shape.
+A file holds a template, its arguments, and the function that launches it. Sizes are run-time
+arguments, so a few compiled kernels serve every layer and every input shape.
 """

@@ -1,147 +1,187 @@
-"""One loop nest for every formula over strided views, which includes every copy."""
+"""One loop nest for every formula over strided views, which includes every copy.
 
-import math
+    for row in job's rows:                  # the other axes are taken from the job's number
+        for column in job's columns, a vector at a time:
+            out[row, column] = formula(x[row, column] for x in operands)
+
+A slice is a view, so `u[2:, 1:-1] + u[:-2, 1:-1]` is one such loop. Where an operand is a pad or
+a join, the loop runs once for each cell in which all operands are views.
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelry_cpu.kernels.formulas import ABREAST, COPY, Formula
-from kernelry_cpu.kernels.program import Program, ceil_div, even_share
-from kernelry_cpu.kernels.traversal import Access, TileCursor, traversal_of
-from kernelry_cpu.kernels.views import Shape, View, merged_axes
-from kernelry_cpu.simd.function import Function
-from kernelry_cpu.simd.kernel import Arguments
-from kernelry_cpu.simd.values import Condition, Int, Pointer, Vec
+from typing_extensions import override
 
-# Moving a float takes about as long as this many multiply-adds.
-MOVE_COST = 16
-# A job that comes back to its cache lines for each row has at least so many columns and floats.
-_STRIDED_COLUMNS, _STRIDED_FLOATS = 64, 8192
-# In instructions. A longer formula is written out for several vectors abreast.
+from kernelry_cpu.kernels import parts
+from kernelry_cpu.kernels.formula import COPY, INTERLEAVE, Formula
+from kernelry_cpu.kernels.traversal import ALONG, Access, Block, Grid, grid_of, traversal_of
+from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.piecewise import Piecewise
+from kernelry_cpu.program.program import Program, Step
+from kernelry_cpu.program.views import Shape, View, merged_axes
+from kernelry_cpu.simd.abi import Template
+from kernelry_cpu.simd.elements import DType
+from kernelry_cpu.simd.function import Function
+from kernelry_cpu.simd.pointers import Pointer
+from kernelry_cpu.simd.values import Condition, Int
+from kernelry_cpu.simd.vectors import Vec
+
+# A job that comes back to its cache lines for each row has at least so many columns and elements.
+_STRIDED_COLUMNS, _STRIDED_ELEMENTS = 64, 8192
+# In instructions. A longer formula is interleaved.
 _SHORT_FORMULA = 16
+# A cell with less than this part of the elements is a border.
+_BORDER = 1 / 32
+_ANY_STRIDE: Access = "scattered"
 
 
 @dataclass(frozen=True)
-class Map:
-    """`out = formula(operands)`. A job is a block of the last two axes.
-
-    `views` is the result and then the operands; `strides` has each view's for each axis.
-    The last tile along an axis steps back and repeats some floats, so `out` overlaps no operand.
-    """
+class Map(Template[Grid[View, int], Grid[Pointer, Int]]):
+    """`out = formula(operands)`. Some elements are written twice, so `out` overlaps no operand."""
 
     formula: Formula
     height: int
     accesses: tuple[Access, ...]
+    # Whether its vectors are wider than usual. It is then launched only for rows that fill them.
+    is_wide: bool = False
 
-    def emit(self, f: Function, a: Arguments, job: Int) -> None:
-        job, column_block = divmod(job, a.column_blocks)
-        job, row_block = divmod(job, a.row_blocks)
-        starts, (row_count, width) = a.views, a.lengths[-2:]
-        for length, strides in zip(a.lengths[-3::-1], a.strides[-3::-1], strict=True):
-            job, index = divmod(job, length)
-            starts = [start + index * s for start, s in zip(starts, strides, strict=True)]
-        first_row, first_column = row_block * a.job_rows, column_block * a.job_columns
-        end_column = (first_column + a.job_columns).at_most(width)
-        last_tile = (width - f.lanes).at_least(0)
-        out, *operands = (
-            TileCursor(f, access, self.height, (row_stride, stride), width)
-            for access, row_stride, stride in zip(self.accesses, *a.strides[-2:], strict=True)
-        )
+    @override
+    def emit(self, f: Function, a: Grid[Pointer, Int], job: Int, thread: Int) -> None:
+        block = Block(a, job)
+        out, *operands = block.cursors(self.accesses, self.height)
 
-        def block(whole_vectors: bool) -> None:
-            with f.loop(first_row, (first_row + a.job_rows).at_most(row_count), self.height) as row:
-                top = row.index.at_most(row_count - self.height)
-                rows = [start + top * s for start, s in zip(starts, a.strides[-2], strict=True)]
+        def walk(whole_vectors: bool) -> None:
+            with block.rows(self.height) as rows:
                 if not whole_vectors:
-                    self._short_row(rows, width.first_lanes())
+                    self._short_row(rows, block.width.first_lanes())
                     return
                 sources = list(zip(operands, rows[1:], self.accesses[1:], strict=True))
-                fixed = {x: x.load(at, first_column) for x, at, how in sources if how == "fixed"}
+                fixed = {x: x.load(at, block.first) for x, at, how in sources if how == "fixed"}
 
                 def tile_at(column: Int) -> None:
                     tiles = [fixed.get(x) or x.load(at, column) for x, at, _ in sources]
-                    out.store(rows[0], column, self._applied(f, tiles))
+                    out.store(rows[0], column, self._applied(f, tiles, rows[0].dtype))
 
-                done = first_column
-                is_long = self.formula.length > _SHORT_FORMULA
-                if self.height == 1 and is_long and self.formula.abreast > 1:
-                    turn = ABREAST * f.lanes
-                    done += (end_column - first_column) // turn * turn
-                    with f.loop(first_column, done, turn, may_skip=True) as turns:
-                        for offset in f.in_step(range(0, turn, f.lanes)):
+                done = block.first
+                is_long = self.formula.length > _SHORT_FORMULA and f.lanes > 1 and not self.is_wide
+                if self.height == 1 and is_long and self.formula.interleave > 1:
+                    turn = INTERLEAVE * f.lanes
+                    done += (block.end - block.first) // turn * turn
+                    with f.loop(block.first, done, turn, may_skip=True) as turns:
+                        for offset in f.interleaved(range(0, turn, f.lanes)):
                             tile_at(turns.index + offset)
-                with f.loop(done, end_column, f.lanes, may_skip=True) as columns:
-                    tile_at(columns.index.at_most(last_tile))
+                with f.loop(done, block.end, f.lanes, may_skip=True) as columns:
+                    tile_at(columns.index.at_most(block.last_tile))
 
-        if self.height == 1 and "scattered" not in self.accesses:
-            f.either(width >= f.lanes, block)
+        if self.height == 1 and "scattered" not in self.accesses and not self.is_wide:
+            f.either(block.width >= f.lanes, walk)
         else:
-            block(True)
+            walk(True)
 
     def _short_row(self, rows: list[Pointer], mask: Condition) -> None:
         pairs = zip(rows[1:], self.accesses[1:], strict=True)
-        operands = [
-            row.broadcast() if how == "fixed" else row.load(mask, 1.0) for row, how in pairs
-        ]
+        operands = [row.broadcast() if how == "fixed" else row.load(mask, 1) for row, how in pairs]
         rows[0].store(self.formula.apply(operands), mask)
 
-    def _applied(self, f: Function, tiles: list[list[Vec]]) -> list[Vec]:
-        count = self.height
-        if count <= self.formula.abreast or self.formula.length <= _SHORT_FORMULA:
-            return [
-                self.formula.apply([tile[i] for tile in tiles]) for i in f.in_step(range(count))
-            ]
-        size, turn = count * f.lanes, self.formula.abreast * f.lanes
-        result, *spilled = (f.stack(size) for _ in range(1 + len(tiles)))
+    def _applied(self, f: Function, tiles: list[list[Vec]], dtype: DType) -> list[Vec]:
+        count, formula = self.height, self.formula
+        if count <= formula.interleave or formula.length <= _SHORT_FORMULA:
+            return [formula.apply([tile[i] for tile in tiles]) for i in f.interleaved(range(count))]
+        size, turn = count * f.lanes, formula.interleave * f.lanes
+        result, spilled = f.stack(size, dtype), [f.stack(size, tile[0].dtype) for tile in tiles]
         for room, tile in zip(spilled, tiles, strict=True):
             for i, vector in enumerate(tile):
                 (room + i * f.lanes).store(vector)
         with f.loop(0, size, turn) as loop:
-            for offset in f.in_step(range(0, turn, f.lanes)):
+            for offset in f.interleaved(range(0, turn, f.lanes)):
                 at = loop.index + offset
-                (result + at).store(self.formula.apply([(room + at).load() for room in spilled]))
+                (result + at).store(formula.apply([(room + at).load() for room in spilled]))
         return [(result + at).load() for at in range(0, size, f.lanes)]
 
 
-def compute(program: Program, out: View, formula: Formula, operands: Sequence[View]) -> None:
-    """Write the formula of `operands`, which broadcast, to `out`."""
-    if (size := out.size) == 0:
-        return
-    views, lanes = [out, *(view.broadcast(out.shape) for view in operands)], program.target.lanes
-    merged = merged_axes(out.shape, views) or [(1, (1,) * len(views))]
-    axes, height, accesses = traversal_of(merged, lanes)
-    lengths, strides = zip(*axes, strict=True)
-    rows, columns = lengths[-2:]
+def _step(
+    program: Program, out: View, formula: Formula, operands: Sequence[View], whole: int
+) -> Step:
+    """`out` has elements, and is a part of a result that has `whole`."""
+    views, size = [out, *(view.broadcast(out.shape) for view in operands)], out.size
+    if formula == COPY and out.dtype == views[1].dtype:
+        views = [view.as_bits() for view in views]
+    unit, widest = (1, (1,) * len(views)), formula.widest(views)
+    merged, lanes = merged_axes(out.shape, views), program.target.lanes_for(widest)
+    if size < whole * _BORDER:
+        # One small kernel serves all borders, whatever their strides.
+        axes = [*[unit] * (max(2, len(out.shape)) - len(merged)), *merged]
+        accesses = (_ANY_STRIDE,) * len(views)
+        lanes, height, is_wide = 1, 1, False
+    else:
+        axes, height, accesses = traversal_of(merged or [unit], lanes)
+        # Narrow elements fill a register too. And code that branches cannot be interleaved, but
+        # LLVM splits wide vectors to the same effect.
+        most = program.target.lanes * 4 // widest
+        most = max(most, 2 * program.target.lanes) if formula.branches else most
+        is_contiguous = height == 1 and set(accesses) <= {*ALONG.values()}
+        if is_wide := is_contiguous and lanes < most <= axes[-1][0]:
+            lanes = most
+    rows, columns = axes[-2][0], axes[-1][0]
 
     cost = size * (MOVE_COST * len(operands) + formula.length)
-    widest = job_size = ceil_div(size, program.wanted_jobs(cost))
+    job_width = job_size = ceil_div(size, program.wanted_jobs(cost))
     if "scattered" in accesses or "columns" in accesses:
-        widest = min(job_size, max(_STRIDED_COLUMNS, _STRIDED_FLOATS // rows))
-    job_columns = even_share(columns, min(widest, job_size // height), lanes)
+        job_width = min(job_size, max(_STRIDED_COLUMNS, _STRIDED_ELEMENTS // rows))
+    job_columns = even_share(columns, min(job_width, job_size // height), lanes)
     job_rows = even_share(rows, job_size // job_columns, height)
-    blocks = ceil_div(rows, job_rows), ceil_div(columns, job_columns)
-    program.launch(
-        Map(formula, height, accesses),
-        math.prod(lengths[:-2]) * math.prod(blocks),
-        cost,
-        views=views,
-        lengths=lengths,
-        strides=strides,
-        job_rows=job_rows,
-        job_columns=job_columns,
-        row_blocks=blocks[0],
-        column_blocks=blocks[1],
+    grid, jobs = grid_of(views, axes, job_rows, job_columns)
+    template = Map(formula, height, accesses, is_wide)
+    return program.step(template, grid, lanes=lanes, jobs=jobs, cost=cost)
+
+
+def cells_of(shape: Shape, operands: Sequence[View | Piecewise]) -> list[list[tuple[int, int]]]:
+    """For each axis, the start and length of each stretch that no operand's border cuts."""
+    piecewise = [x for x in operands if isinstance(x, Piecewise)]
+    borders = (
+        sorted({0, length}.union(*(x.borders(axis) for x in piecewise)))
+        for axis, length in enumerate(shape)
     )
+    return [[(start, end - start) for start, end in itertools.pairwise(each)] for each in borders]
 
 
-def copy(program: Program, out: View, source: View) -> View:
-    if not out.coincides_with(source):
-        compute(program, out, COPY, [source])
+def compute(
+    program: Program, out: View, formula: Formula, operands: Sequence[View | Piecewise]
+) -> None:
+    """Write the formula of `operands` to `out`. Views broadcast, and the others have its shape."""
+    if out.size == 0:
+        return
+    views = [x for x in operands if isinstance(x, View)]
+    if len(views) == len(operands):
+        program.steps.append(_step(program, out, formula, views, out.size))
+        return
+    whole = [x.broadcast(out.shape) if isinstance(x, View) else x for x in operands]
+    steps = []
+    for cell in itertools.product(*cells_of(out.shape, operands)):
+        start, size = zip(*cell, strict=True)
+        views = [view for x in whole if isinstance(view := x.sliced(start, size), View)]
+        steps.append(_step(program, out.sliced(start, size), formula, views, out.size))
+    parts.launch(program, steps)
+
+
+def copy(program: Program, out: View, source: View | Piecewise) -> View:
+    """What already lies in its place is left there. float16 and float32 convert to each other."""
+    pairs = [(out, source)] if isinstance(source, View) else list(source.places_in(out))
+    moved = [(into, view) for into, view in pairs if into.size and not into.coincides_with(view)]
+    parts.launch(program, [_step(program, into, COPY, [view], out.size) for into, view in moved])
     return out
+
+
+def stored(program: Program, x: View | Piecewise, dtype: DType | None = None) -> View:
+    """A dense copy."""
+    return copy(program, program.new(x.shape, x.dtype if dtype is None else dtype), x)
 
 
 def dense(program: Program, view: View) -> View:
     """The same elements in row-major order, copied only if they are not."""
-    return view if view.is_dense else copy(program, program.new(view.shape), view)
+    return view if view.is_dense else stored(program, view)
 
 
 def in_even_rows(program: Program, view: View) -> View:
@@ -153,21 +193,3 @@ def reshaped(program: Program, view: View, shape: Shape) -> View:
     result = view.reshaped(shape) or dense(program, view).reshaped(shape)
     assert result is not None
     return result
-
-
-def padded(program: Program, x: View, paddings: Sequence[tuple[int, int]], fill: float) -> View:
-    out = program.new(tuple(n + sum(p) for n, p in zip(x.shape, paddings, strict=True)))
-    return pad_into(program, out, x, paddings, fill)
-
-
-def pad_into(
-    program: Program, out: View, x: View, paddings: Sequence[tuple[int, int]], fill: float
-) -> View:
-    inside = out
-    for axis, (before, after) in enumerate(paddings):
-        for start, length in ((0, before), (before + x.shape[axis], after)):
-            if length:
-                copy(program, inside.along(axis, start, length), program.filled(fill))
-        inside = inside.along(axis, before, x.shape[axis])
-    copy(program, inside, x)
-    return out

@@ -2,6 +2,13 @@
 
 The code is already in SSA form, with phis for what loops carry, so it needs no optimisation
 pass. It is written as text because building objects for it takes as long as compiling it.
+
+    f = Function(AVX2, (Pointer, Int))
+    x, length = f.parameters[0].cast(FLOAT32), f.parameters[1]
+    with f.loop(0, length, f.lanes, carry=[f.vec(0, FLOAT32)]) as loop:
+        loop.values = [loop.values[0] + (x + loop.index).load()]
+
+Python runs the body once, and each operator in it appends an instruction. `str(f)` is the text.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,12 +17,19 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
+from typing_extensions import override
+
+from kernelry_cpu.simd.elements import DType, in_memory, llvm_type
+from kernelry_cpu.simd.pointers import Pointer
 from kernelry_cpu.simd.targets import Target
-from kernelry_cpu.simd.values import Condition, Int, IntLike, Pointer, Value, Vec
+from kernelry_cpu.simd.values import Condition, Int, IntLike, Value
+from kernelry_cpu.simd.vectors import Vec
 
 Kind = TypeVar("Kind", bound=Value)
 Item = TypeVar("Item")
 ENTRY = "entry_point"
+# The second keeps wide vectors whole.
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
 
 
 @dataclass
@@ -27,34 +41,51 @@ class Loop:
 
 
 class Function:
-    def __init__(self, target: Target, parameters: Sequence[type[Int] | type[Pointer]]) -> None:
+    """All its vectors have `lanes` lanes, whatever their type. LLVM splits those too wide."""
+
+    def __init__(
+        self, target: Target, parameters: Sequence[type[Int] | type[Pointer]], lanes: int = 0
+    ) -> None:
         self.target = target
-        self.lanes = target.lanes
-        self.word = f"i{target.word_bits}"
+        self.lanes = lanes or target.lanes
+        self.word_type = llvm_type(target.word)
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._declarations: set[str] = set()
+        self._subroutines: dict[str, str] = {}
         self._count = 0
         self._block = "start"
         self.parameters: list[Any] = [
-            kind(self, "ptr" if kind is Pointer else self.word, f"%p{i}")
+            Pointer(self, target.word, f"%p{i}")
+            if kind is Pointer
+            else Int(self, self.word_type, f"%p{i}")
             for i, kind in enumerate(parameters)
         ]
 
+    @override
     def __str__(self) -> str:
-        # The first attribute keeps wide vectors whole; the second lets wasm load without a linker.
-        attributes = f'nounwind "min-legal-vector-width"="512" "wasm-export-name"="{ENTRY}"'
-        head = f"define void @{ENTRY}({', '.join(map(str, self.parameters))}) {attributes} {{"
-        body = ["start:", *self._allocations, *self._lines, "ret void", "}"]
-        return "\n".join([*sorted(self._declarations), head, *body, ""])
+        # The export's name lets wasm load without a linker.
+        entry = self._text(f"void @{ENTRY}", f'"wasm-export-name"="{ENTRY}"', "void")
+        return "\n".join([*sorted(self._declarations), entry, *self._subroutines.values(), ""])
+
+    def _text(self, name: str, attributes: str, result: object) -> str:
+        head = (
+            f"define {name}({', '.join(map(str, self.parameters))}) {_ATTRIBUTES} {attributes} {{"
+        )
+        return "\n".join([head, "start:", *self._allocations, *self._lines, f"ret {result}", "}"])
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
 
+    def define(self, instruction: str) -> str:
+        """The name of the instruction's result."""
+        self._count += 1
+        name = f"%v{self._count}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
     def emit(self, kind: type[Kind], type: str, instruction: str) -> Kind:
-        value = kind(self, type, f"%{self._fresh('v')}")
-        self._lines.append(f"{value.name} = {instruction}")
-        return value
+        return kind(self, type, self.define(instruction))
 
     def intrinsic(self, result: str, name: str, *arguments: object) -> str:
         """The instruction that calls an intrinsic, which is declared on the way."""
@@ -63,15 +94,15 @@ class Function:
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
     def integer(self, value: IntLike) -> Int:
-        return value if isinstance(value, Int) else Int(self, self.word, str(value))
+        return value if isinstance(value, Int) else Int(self, self.word_type, str(value))
 
-    def vec(self, value: Vec | float) -> Vec:
-        return value if isinstance(value, Vec) else Vec.constant(self, value)
+    def vec(self, value: float, dtype: DType) -> Vec:
+        return Vec.constant(self, value, dtype)
 
-    def stack(self, size: int) -> Pointer:
-        """Room for `size` floats."""
-        pointer = Pointer(self, "ptr", f"%{self._fresh('v')}")
-        self._allocations.append(f"{pointer.name} = alloca [{size} x float], align 64")
+    def stack(self, count: int, dtype: DType) -> Pointer:
+        """Room for `count` elements."""
+        pointer, element = Pointer(self, dtype, f"%{self._fresh('v')}"), llvm_type(in_memory(dtype))
+        self._allocations.append(f"{pointer.name} = alloca [{count} x {element}], align 64")
         return pointer
 
     @contextmanager
@@ -91,7 +122,7 @@ class Function:
         before = self._block
         self._label(head)
         at = len(self._lines)
-        phis = [self.emit(type(value), value.type, "") for value in first]
+        phis = [value.derived("") for value in first]
         loop = Loop(phis[0], phis[1:])  # type: ignore[arg-type]
         yield loop
         following = loop.index + step
@@ -102,12 +133,13 @@ class Function:
         self._label(after)
         if may_skip:
             pairs = zip(carry, loop.values, strict=True)
-            loop.values = [self.emit(type(p[0]), p[0].type, _phi(p, (before, last))) for p in pairs]
+            loop.values = [pair[0].derived(_phi(pair, (before, last))) for pair in pairs]
 
-    def in_step(self, items: Iterable[Item]) -> Iterator[Item]:
+    def interleaved(self, items: Iterable[Item]) -> Iterator[Item]:
         """Loop over this to alternate the instructions of the turns, which must be independent.
 
         A core looks too few instructions ahead to overlap long chains that follow each other.
+        Turns that branch stay in order.
         """
         turns, block = [], self._block
         for item in items:
@@ -115,16 +147,45 @@ class Function:
             yield item
             turns.append(self._lines[start:])
             del self._lines[start:]
-        assert self._block == block, "a turn may not branch"
-        self._lines += filter(None, chain.from_iterable(zip_longest(*turns)))
+        order = zip_longest(*turns) if self._block == block else turns
+        self._lines += filter(None, chain.from_iterable(order))
 
     def repeat(self, body: Callable[[], Condition]) -> None:
         """Run `body` until it returns false."""
-        head, after = self._fresh("repeat"), self._fresh("after")
+        self.iterate([], lambda _: ([], body()))
+
+    def iterate(
+        self, carry: list[Kind], body: Callable[[list[Kind]], tuple[list[Kind], Condition]]
+    ) -> list[Kind]:
+        """`body` gives the next values, and whether to go on. It runs at least once."""
+        head, after, before = self._fresh("repeat"), self._fresh("after"), self._block
         self._branch(None, head, after)
         self._label(head)
-        self._branch(body(), head, after)
+        at = len(self._lines)
+        values, goes_on = body([value.derived("") for value in carry])
+        self._branch(goes_on, head, after)
+        for i, pair in enumerate(zip(carry, values, strict=True)):
+            self._lines[at + i] += _phi(pair, (before, self._block))
         self._label(after)
+        return values
+
+    def patched(self, rare: Condition, usual: Vec, slow: Callable[..., Vec], *inputs: Vec) -> Vec:
+        """`usual`, but `slow(*inputs)` in the `rare` lanes.
+
+        `slow` is a named function. It is written once, out of line, and called only if needed.
+        """
+        name = "@" + ".".join([slow.__module__, slow.__name__, *(x.dtype.name for x in inputs)])
+        if name not in self._subroutines:
+            inner = Function(self.target, (), self.lanes)
+            inner._declarations, inner._subroutines = self._declarations, self._subroutines
+            inner.parameters = [Vec(inner, x.dtype, f"%p{i}") for i, x in enumerate(inputs)]
+            result = slow(*inner.parameters)
+            self._subroutines[name] = inner._text(f"internal {result.type} {name}", "cold", result)
+        needed, before = rare.any(), self._block
+        with self.when(needed):
+            called = usual.derived(f"call {usual.type} {name}({', '.join(map(str, inputs))})")
+            mended, then = rare.select(called, usual), self._block
+        return usual.derived(_phi((usual, mended), (before, then)))
 
     @contextmanager
     def when(self, condition: Condition) -> Iterator[None]:

@@ -8,8 +8,9 @@ Python can act on a signal, and goes on from there when it is called again.
 from typing import NamedTuple
 
 from kernelry_cpu.simd.function import Function
+from kernelry_cpu.simd.pointers import Pointer
 from kernelry_cpu.simd.targets import Target
-from kernelry_cpu.simd.values import Condition, Int, Pointer
+from kernelry_cpu.simd.values import Condition, Int
 
 STEP_WORDS = 4
 # In multiply-adds: some hundredths of a second. It fits wasm's words.
@@ -26,12 +27,12 @@ def job_cost(step_cost: int, jobs: int) -> int:
 
 
 def _step(words: Pointer, index: Int) -> tuple[Pointer, Int, Pointer, Int]:
-    record = words.words_on(index * STEP_WORDS)
-    return record[0].as_pointer(), record[1], words.words_on(record[2]), record[3]
+    record = words + index * STEP_WORDS
+    return Pointer.at(record[0]), record[1], words + record[2], record[3]
 
 
 def _variable(f: Function, value: Int | int) -> Pointer:
-    place = f.stack(2)
+    place = f.stack(1, f.target.word)
     place[0] = value
     return place
 
@@ -76,7 +77,7 @@ class CallHeader(NamedTuple):
     # With several threads: the function that yields the core, the word that holds the highest
     # ticket of all calls so far, and this call's ticket.
     give_way: int = 0
-    bell: int = 0
+    latest: int = 0
     ticket: int = 0
 
 
@@ -103,18 +104,18 @@ class ThreadedRunner(NamedTuple):
         call, thread, end, budget = f.parameters
         fields = len(CallHeader._fields)
         reached = _load(call, "acquire")
-        words, bases, steps, threads, give_way, bell, ticket = (call[i] for i in range(1, fields))
-        words, bases, give_way, bell = (x.as_pointer() for x in (words, bases, give_way, bell))
+        words, bases, steps, threads, give_way, latest, ticket = (call[i] for i in range(1, fields))
+        words, bases, give_way, latest = map(Pointer.at, (words, bases, give_way, latest))
         step, left, tally = _variable(f, reached), _variable(f, budget), _variable(f, 0)
 
         def next_step() -> Condition:
             kernel, jobs, arguments, cost = _step(words, step[0])
-            finished = call.words_on(step[0] + fields)
+            finished = call + (step[0] + fields)
             tally[0] = 0
             with f.loop(thread, thread + threads) as turn:
                 owner = (turn.index < threads).select(turn.index, turn.index - threads)
                 start, stop = (_share_start(jobs, i, threads) for i in (owner, owner + 1))
-                taken = finished.words_on((owner + 1) * (steps + _LINE_WORDS))
+                taken = finished + (owner + 1) * (steps + _LINE_WORDS)
 
                 def claim() -> Condition:
                     job = start + _update(taken, "add", f.integer(1), "monotonic")
@@ -132,15 +133,15 @@ class ThreadedRunner(NamedTuple):
                 step[0] += 1
             return (step[0] < f.integer(end)) & (left[0] > 0)
 
-        # Rung from here, a lingering helper finds the GIL free when it goes for its task.
+        # Told from here, a lingering helper finds the GIL free when it goes for its task.
         with f.when(thread.equals(0) & (threads > 1)):
-            _update(bell, "max", ticket, "monotonic")
+            _update(latest, "max", ticket, "monotonic")
         with f.when(reached < end):
             f.repeat(next_step)
         with f.when(thread.equals(0)):
             f.do(f"store atomic {step[0]}, {call} release, align 8")
         with f.when(thread > 0):
-            _linger(f, bell, ticket, give_way)
+            _linger(f, latest, ticket, give_way)
         return str(f)
 
 
@@ -169,12 +170,12 @@ def _await_step(f: Function, finished: Pointer, jobs: Int, give_way: Pointer) ->
     f.repeat(poll)
 
 
-def _linger(f: Function, bell: Pointer, ticket: Int, give_way: Pointer) -> None:
+def _linger(f: Function, latest: Pointer, ticket: Int, give_way: Pointer) -> None:
     """Keeps a helper awake for the next call, and off the GIL while its caller wants that."""
     yields = _variable(f, 0)
 
     def poll() -> Condition:
-        waiting = (_load(bell, "monotonic") <= ticket) & (yields[0] < _YIELDS_BEFORE_SLEEPING)
+        waiting = (_load(latest, "monotonic") <= ticket) & (yields[0] < _YIELDS_BEFORE_SLEEPING)
         with f.when(waiting):
             give_way.call()
             yields[0] += 1
@@ -190,5 +191,5 @@ def _update(counter: Pointer, operation: str, operand: Int, ordering: str) -> In
 
 
 def _load(counter: Pointer, ordering: str) -> Int:
-    word = counter.f.word
+    word = counter.f.word_type
     return counter.f.emit(Int, word, f"load atomic {word}, {counter} {ordering}, align 8")

@@ -1,25 +1,24 @@
-"""Moving floats between the lanes of vectors, and between lanes and scattered addresses."""
+"""Moving elements between the lanes of vectors, and between lanes and scattered addresses."""
 
 from collections.abc import Sequence
 
-from kernelry_cpu.simd.values import Pointer, Value, Vec
+from kernelry_cpu.simd import storage
+from kernelry_cpu.simd.pointers import Pointer
+from kernelry_cpu.simd.vectors import Vec
 
 
 def gathered(addresses: Sequence[Pointer]) -> Vec:
-    """One float for each lane. Gather instructions are no faster, where they exist."""
-    vector = addresses[0].broadcast()
-    f = vector.f
+    """One element for each lane. Gather instructions are no faster, where they exist."""
+    vector = addresses[0].raw().broadcast()
     for lane, address in enumerate(addresses[1:], 1):
-        number = f.emit(Value, "float", f"load float, {address}, align 4")
-        vector = f.emit(Vec, vector.type, f"insertelement {vector}, {number}, i32 {lane}")
-    return vector
+        vector = vector.derived(f"insertelement {vector}, {address.scalar()}, i32 {lane}")
+    return storage.decoded(vector, addresses[0].dtype)
 
 
 def scatter(vector: Vec, addresses: Sequence[Pointer]) -> None:
-    f = vector.f
+    raw = storage.encoded(vector, addresses[0].dtype)
     for lane, address in enumerate(addresses):
-        number = f.emit(Value, "float", f"extractelement {vector}, i32 {lane}")
-        f.do(f"store {number}, {address}, align 4")
+        address.store_lane(raw, lane)
 
 
 def transposed(vectors: Sequence[Vec], rows: int) -> list[Vec]:
@@ -45,7 +44,7 @@ def _square_transposed(rows: list[Vec]) -> list[Vec]:
 
 
 def _picked(vectors: Sequence[Vec], positions: Sequence[int]) -> Vec:
-    """The floats at `positions` of the vectors laid end to end."""
+    """The elements at `positions` of the vectors laid end to end."""
     lanes = len(positions)
     result, order = vectors[0], [position % lanes for position in positions]
     for number, vector in enumerate(vectors[1:], 1):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-FLOAT_BYTES = 4
-# The floats in a cache line.
-LINE_FLOATS = 16
+from kernelry_cpu.simd.elements import INT32, INT64, DType
+
+LINE_BYTES = 64
 
 
 class Tile(NamedTuple):
@@ -26,6 +26,7 @@ class Target:
     name: str
     architecture: str
     features: tuple[str, ...]
+    # Of float32.
     lanes: int
     # Matrix tiles, best first; the number of columns decides between them.
     tiles: tuple[Tile, ...]
@@ -36,17 +37,25 @@ class Target:
     # Whether a masked load or store costs no more than a whole one.
     free_masks: bool = False
     prefetches: bool = True
-    # In floats: how far ahead a tile asks for its own panel, where the first-level cache would not
+    # In bytes: how far ahead a tile asks for its own panel, where the first-level cache would not
     # fetch it fast enough. Such a core has few requests to spare for other prefetches.
     panel_lead: int = 0
     # Whether to load a whole vector and spread its lanes, where broadcasting loads are slow. That
     # reads up to a vector past a buffer's end, which the runtime must allow for.
     spreads_lanes: bool = False
-    word_bits: int = 64
-    # In floats: the second-level cache that such processors can be relied on to have.
-    cache: int = 128 << 10
+    # The integer as wide as an address.
+    word: DType = INT64
+    # In bytes: the second-level cache that such processors can be relied on to have.
+    cache: int = 512 << 10
     # The instruction that tells the core that a thread is spinning.
     pause: str = ""
+    # Whether it has a multiply-add that always rounds once, and instructions that round to whole
+    # numbers and convert float16. Elsewhere LLVM would call a library for those, and we link none.
+    full_floats: bool = False
+
+    def lanes_for(self, itemsize: int) -> int:
+        """How many elements fill a register, but no more than of float32: code grows with them."""
+        return self.lanes * 4 // max(itemsize, 4)
 
     @property
     def triple(self) -> str:
@@ -60,26 +69,28 @@ _X86_PAUSE = "llvm.x86.sse2.pause()"
 AVX512 = Target(
     "avx512",
     "x86_64",
-    ("avx512f", "avx512vl", "avx512dq", "avx512bw", "fma"),
+    ("avx512f", "avx512vl", "avx512dq", "avx512bw", "fma", "f16c"),
     lanes=16,
     tiles=(Tile(6, 4), Tile(8, 3), Tile(10, 2), Tile(12, 1)),
     pixels=8,
     unroll=2,
     free_masks=True,
-    panel_lead=384,
-    cache=256 << 10,
+    panel_lead=1536,
+    cache=1 << 20,
     pause=_X86_PAUSE,
+    full_floats=True,
 )
 AVX2 = Target(
     "avx2",
     "x86_64",
-    ("avx2", "fma"),
+    ("avx2", "fma", "f16c"),
     lanes=8,
     # LLVM gives each row of a tile one vector wide a second register.
     tiles=(Tile(6, 2), Tile(4, 3), Tile(7, 1)),
     pixels=8,
     unroll=4,
     pause=_X86_PAUSE,
+    full_floats=True,
 )
 SSE = Target(
     "sse", "x86_64", ("sse2",), lanes=4, tiles=(Tile(4, 2), Tile(8, 1)), pixels=4, pause=_X86_PAUSE
@@ -92,6 +103,7 @@ NEON = Target(
     tiles=(Tile(5, 4), Tile(7, 3), Tile(10, 2), Tile(12, 1)),
     pixels=8,
     pause="llvm.aarch64.hint(i32 1)",
+    full_floats=True,
 )
 # wasmtime keeps all of a turn's loads in registers at once, so a larger tile or turn would spill.
 WASM = Target(
@@ -104,7 +116,7 @@ WASM = Target(
     unroll=2,
     prefetches=False,
     spreads_lanes=True,
-    word_bits=32,
+    word=INT32,
 )
 # Its multiply-add rounds once or twice, as the machine prefers.
 WASM_RELAXED = replace(WASM, name="wasm-relaxed", features=("simd128", "relaxed-simd"))

@@ -25,7 +25,6 @@ from kernelry.graph import optimizer
 from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.optimizer import Pass, resolve_passes
-from kernelry.graph.passes.skip_integers import skip_integers
 from kernelry.graph.passes.widen_halves import widen_halves
 from kernelry.graph.plans.cache import PlanCache
 from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
@@ -273,7 +272,7 @@ class Model:
 
 
 def _optimized(graph: Graph) -> Graph:
-    return optimizer.optimize(graph, (widen_halves, skip_integers, *optimizer.PIPELINE))
+    return optimizer.optimize(graph, (widen_halves, *optimizer.PIPELINE))
 
 
 def _handed_over(result: Tensor, unshared: bool) -> Array:

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import kernelry as kr
-from kernelry_cpu import code_cache, native_code
+from kernelry_cpu.native import loader
+from kernelry_cpu.runtime import code_cache
 from kernelry_cpu.simd.runner import ThreadedRunner
 from kernelry_cpu.simd.targets import AVX2, WASM
 from support.layer_cases import CASES, lowered
@@ -117,10 +118,10 @@ def test_writers_that_race_and_trim_get_whole_objects(folder, monkeypatch):
 
 
 def test_every_file_of_the_package_counts_towards_the_generator_version(tmp_path):
-    package = shutil.copytree(Path(code_cache.__file__).parent, tmp_path / "package")
+    package = shutil.copytree(Path(code_cache.__file__).parents[1], tmp_path / "package")
     seen = [code_cache._digest_of_sources(package)]
     assert code_cache._generator_version().startswith(seen[0])
-    for name in ("native_code.py", "simd/vector_math.py", "kernels/gemm.py"):
+    for name in ("native/loader.py", "simd/vectors.py", "kernels/products/gemm.py"):
         (package / name).write_text((package / name).read_text() + "#")
         seen.append(code_cache._digest_of_sources(package))
     assert len(set(seen)) == 4
@@ -136,16 +137,16 @@ def test_a_kernel_s_key_decides_its_source_and_holds_no_address(rng):
 
 
 def test_another_processor_does_not_find_this_one_s_code(folder, monkeypatch):
-    runner, host = ThreadedRunner(native_code.host_target()), native_code._host()
+    runner, host = ThreadedRunner(loader.host_target()), loader._host()
     for machine in (host, host._replace(features=host.features[1:])):
-        monkeypatch.setattr(native_code, "_machine_for", lambda target, machine=machine: machine)
-        native_code.Code(runner)
+        monkeypatch.setattr(loader, "_machine_for", lambda target, machine=machine: machine)
+        loader.Code(runner)
     assert len(list(folder.iterdir())) == 2
 
 
 def test_a_second_process_compiles_nothing(tmp_path):
     product = "import kernelry as kr; a = kr.ones((99, 99)); assert kr.min(a @ a) == 99"
-    no_compiler = "import kernelry_cpu.native_code as n; n.compile_object = None; "
+    no_compiler = "import kernelry_cpu.native.loader as n; n.compile_object = None; "
     environment = os.environ | {"KERNELRY_CACHE_DIR": str(tmp_path)}
     for program in (product, no_compiler + product):
         subprocess.run([sys.executable, "-c", program], env=environment, check=True)

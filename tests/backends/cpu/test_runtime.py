@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry_cpu import native_code
+from kernelry_cpu.native import loader
 from support import layer_cases, oracles
 from support.fresh_process import output_of
 from support.layer_cases import CASES, normal, run_compiled
@@ -112,10 +112,10 @@ def test_a_new_shape_shares_code_and_folded_weights(rng):
     w = kr.asarray(normal(rng, 64, 32, 1, 1))
     f = kr.jit(lambda x: kr.nn.conv2d(x, kr.permute_dims(w, (2, 3, 1, 0))) * 3)
     f(normal(rng, 1, 12, 12, 32))
-    memory, compiled = kr.memory(), native_code.load.cache_info().misses
+    memory, compiled = kr.memory(), loader.load.cache_info().misses
     x = normal(rng, 3, 18, 7, 32)
     assert_close(f(x).numpy(), 3 * np.float64(x) @ w.numpy()[:, :, 0, 0].T)
-    assert (kr.memory(), native_code.load.cache_info().misses) == (memory, compiled)
+    assert (kr.memory(), loader.load.cache_info().misses) == (memory, compiled)
 
 
 @pytest.mark.parametrize("name", ["grouped and dilated", "depthwise", "functions"])

@@ -64,7 +64,7 @@ def test_a_query_that_sees_no_key_gives_nan_unless_that_is_guarded(backend, rng)
         return xp.where(visible, s, -np.inf)
 
     for weights in (lambda xp, w: w, without_nan(0.0)):
-        assert run_steps(attention(hide, weights), *qkv(rng), visible) == ["Cast", "BatchMatMul"]
+        assert run_steps(attention(hide, weights), *qkv(rng), visible) == ["BatchMatMul"]
 
 
 @pytest.mark.parametrize(("shape", "fused"), [((2, 1, 19, 1), True), ((), True), ((27,), False)])

@@ -1,13 +1,17 @@
 """The ops' samples as compiled plans, which is the only way to most of cpu's generated code."""
 
+from itertools import chain
+
 import numpy as np
 import pytest
 
 import kernelry as kr
 from kernelry.engine.data.spec import each_input
+from kernelry.engine.registry.backends import device_of
 from kernelry.testing import check_backend, samples
-from kernelry_cpu.simd.targets import NATIVE_TARGETS
-from support.routes import COMPILED
+from kernelry.testing.cases import cases
+from kernelry.testing.compile_hook import hook_takes
+from support.routes import COMPILED, POOLS, PRODUCTS
 
 
 def is_usual(inputs, attrs):
@@ -31,16 +35,20 @@ def check_in_plans(backend, kernel):
 
 
 @pytest.mark.parametrize("kernel", sorted(COMPILED["cpu"]))
-@pytest.mark.parametrize("target", NATIVE_TARGETS)
-def test_each_cpu_target(target, kernel):
-    with kr.flags.override(cpu_target=target):
-        check_in_plans("cpu", kernel)
+def test_every_dtype_on_every_target(guarded, kernel):
+    check_in_plans(guarded, kernel)
 
 
-@pytest.mark.parametrize(
-    ("backend", "kernel"),
-    [(backend, kernel) for backend in ("wasm", "gpu") for kernel in sorted(COMPILED[backend])],
-    indirect=["backend"],
-)
-def test_other_backends(backend, kernel):
+@pytest.mark.parametrize("backend", ["cpu", "wasm"], indirect=True)
+@pytest.mark.parametrize("kernel", sorted(COMPILED["cpu"]))
+def test_only_complex_numbers_and_integer_products_are_declined(backend, kernel):
+    kinds = "f" if kernel in PRODUCTS | POOLS else "biuf"
+    for case in chain.from_iterable(cases(kernel, backend, 0)):
+        specs = (*each_input(case.request.inputs), *case.request.outputs)
+        assert hook_takes(device_of(backend), case) == all(x.dtype.kind in kinds for x in specs)
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize("kernel", sorted(COMPILED["gpu"]))
+def test_gpu(backend, kernel):
     check_in_plans(backend, kernel)

@@ -45,9 +45,7 @@ def test_integers_are_cast(backend, dtype):
 
 def test_a_large_mask_is_moved_as_bytes(backend, rng):
     mask = rng.random((200, 200)) < 0.5
-    with kr.flags.override(fallback="allow"), kr.profile() as profile:
-        np.testing.assert_array_equal(kr.jit(lambda m: m.T)(mask).numpy(), mask.T)
-    assert [record.backend for record in profile.records] == ["reference"]
+    assert run_steps(lambda xp, m: m.T, mask) == ["Transpose"]
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])

@@ -1,12 +1,14 @@
 """Results are written straight into concatenations and pads."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry_cpu.kernels.views import View
+from kernelry_cpu.program.views import View
+from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.targets import AVX2
 from support.image_cases import IMAGE_CASES, both_ways, branches, conv
 from support.layer_cases import lowered, normal, run_compiled
@@ -21,8 +23,10 @@ def test_a_concatenation_copies_nothing(name, rng):
 
 def test_pads_write_only_their_borders(rng):
     program = lowered(IMAGE_CASES["borders"](rng), AVX2)[1]
-    views = [[x for x in step.arguments if isinstance(x, View)] for step in program.steps]
-    assert sum(each[0].size for each in views) == program.outputs[0].size
+    # A kernel's first argument is its result, and a step may have several parts.
+    words = [x for step in program.steps for x in (step.kernel, *step.arguments)]
+    written = [y for x, y in pairwise(words) if isinstance(x, Kernel) and isinstance(y, View)]
+    assert sum(view.size for view in written) == program.outputs[0].size
 
 
 def test_large_branches_on_several_threads(rng):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry_cpu.kernels.layout import Layout
+from kernelry_cpu.program.words import Linker
 from kernelry_cpu.simd.targets import AVX2
 from support.layer_cases import Case, lowered
 
@@ -26,7 +26,7 @@ def test_the_products_of_one_long_line_are_shared_among_threads():
 
 def test_scratch_memory_follows_the_image_and_not_the_window():
     program = block((1, 64, 64, 64), threads=1, dilations=(300_000, 1))
-    assert Layout(program).arena_size < 2 * 64**3
+    assert Linker(program).arena.size < 2 * 64**3 * 4
 
 
 @pytest.mark.parametrize("finish", [lambda x: x, lambda x: kr.sum(x, axis=0), lambda x: x.mT])

@@ -1,4 +1,4 @@
-"""Compiled plans against NumPy in float64, on random graphs that mix views, tails and branches."""
+"""Compiled plans against NumPy in float64, on random graphs that mix views and epilogues."""
 
 import os
 

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry_cpu.kernels import chaining
+from kernelry_cpu.kernels import chain
+from kernelry_cpu.lowering import chains
 from kernelry_cpu.simd.targets import NATIVE_TARGETS
 from support import oracles
 from support.layer_cases import Case, normal, run_compiled
 
 # How kernelry and the oracle each finish a layer, given another array of its shape.
-TAILS = [
+EPILOGUES = [
     (lambda y, skip: y, lambda y, skip: y),
     (lambda y, skip: kr.nn.relu(y + skip), lambda y, skip: np.maximum(y + skip, 0)),
     (lambda y, skip: kr.tanh(y) * skip, lambda y, skip: np.tanh(y) * skip),
@@ -58,14 +59,14 @@ def random_stack(rng):
     products, windows = ["pointwise", "pointwise", "three", "any"], ["pool", "grouped", "grouped"]
     for kinds in (products, windows, products):
         ours, theirs = random_layer(rng, y.shape, rng.choice(kinds))
-        y, (our_tail, their_tail) = theirs(y), TAILS[rng.integers(len(TAILS))]
+        y, (our_epilogue, their_epilogue) = theirs(y), EPILOGUES[rng.integers(len(EPILOGUES))]
         skip = normal(rng, *y.shape)
-        y = their_tail(y, skip)
-        layers.append((ours, our_tail, skip))
+        y = their_epilogue(y, skip)
+        layers.append((ours, our_epilogue, skip))
 
     def function(x, *skips):
-        for (layer, tail, _), skip in zip(layers, skips, strict=True):
-            x = tail(layer(x), skip)
+        for (layer, epilogue, _), skip in zip(layers, skips, strict=True):
+            x = epilogue(layer(x), skip)
         return x
 
     return Case(function, (x, *(skip for *_, skip in layers)), y)
@@ -75,8 +76,8 @@ def random_stack(rng):
 def test_stacks_match_float64(seed, monkeypatch):
     # Small images then go a line at a time too.
     for limit in ("_LARGE_IMAGE", "_SHORTEST_LINE", "_LINES_A_THREAD"):
-        monkeypatch.setattr(chaining, limit, 0)
-    monkeypatch.setattr(chaining, "_MOST_REPEATED", 9)
+        monkeypatch.setattr(chains, limit, 0)
+    monkeypatch.setattr(chain, "MOST_REPEATED", 9)
     case, targets = random_stack(np.random.default_rng(seed)), list(NATIVE_TARGETS)
     with kr.flags.override(cpu_target=targets[seed % len(targets)], num_threads=1 + seed % 3):
         oracles.assert_close(run_compiled(case), case.expected)

@@ -8,12 +8,13 @@ import pytest
 
 import kernelry as kr
 from kernelry.testing import check_backend
-from kernelry_cpu.kernels.chaining import Chain
-from kernelry_cpu.kernels.dots import Dots
-from kernelry_cpu.kernels.gemm import Gemm
-from kernelry_cpu.kernels.layout import Layout
-from kernelry_cpu.kernels.streaming import Streamed
-from kernelry_cpu.kernels.winograd import Winograd
+from kernelry_cpu.kernels.chain import Chain
+from kernelry_cpu.kernels.products.few_columns import FewColumns
+from kernelry_cpu.kernels.products.few_rows import FewRows
+from kernelry_cpu.kernels.products.gemm import Gemm
+from kernelry_cpu.kernels.products.winograd import Winograd
+from kernelry_cpu.program.words import Linker
+from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.compiler import Machine, compile_assembly, compile_object
 from kernelry_cpu.simd.function import ENTRY
 from kernelry_cpu.simd.runner import ThreadedRunner, call_words
@@ -86,12 +87,14 @@ def test_the_cases_reach_the_paths_that_they_name(target, rng):
     for name in ("matmul in parts", "convolution in parts"):
         assert sum(isinstance(template, Gemm) for template in templates(name)) > 1
     for name in ("few rows", "few rows, transposed"):
-        assert [type(template) for template in templates(name)] == [Streamed]
+        assert [type(template) for template in templates(name)] == [FewRows]
     for name in ("one column", "two channels a group"):
-        assert [type(template) for template in templates(name)] == [Dots]
+        assert [type(template) for template in templates(name)] == [FewColumns]
     assert [template.group for template in templates("small groups")] == [2]
-    assert templates("chain of three") == [Chain(has_before=True, has_after=True)]
-    assert templates("chain of two") == [Chain(has_before=True, has_after=False)]
+    for name, count in (("chain of three", 3), ("chain of two", 2)):
+        program = lowered(CASES[name](rng), target)[1]
+        assert [step.kernel.template for step in program.steps] == [Chain()]
+        assert sum(isinstance(x, Kernel) for x in program.steps[0].arguments) == count
     for name in ("winograd, small", "winograd, large", "winograd, dilated"):
         assert [type(template) for template in templates(name)] == [Winograd]
 
@@ -131,13 +134,14 @@ def test_neon_code_runs_on_arm(name, rng, tmp_path):
     )
     case = CASES[name](rng)
     graph, program = lowered(case, NEON)
-    layout = Layout(program)
+    layout = Linker(program)
     symbols = {kernel: f"kernel{i}" for i, kernel in enumerate(program.kernels())}
     machine = Machine(NEON.triple, (*NEON.features, "-outline-atomics"))
     for generated, symbol in (symbols | {ThreadedRunner(NEON): "runner"}).items():
         code = compile_object(generated.source().replace(ENTRY, symbol), machine)
         (tmp_path / f"{symbol}.o").write_bytes(code)
-    arrays = [np.zeros(size, np.float32) for size in (layout.arena_size, case.expected.size)]
+    arrays = [np.zeros(layout.arena.size, np.uint8)]
+    arrays += [np.zeros(view.shape, view.dtype) for view in program.results]
     arrays += [given_array(buffer, graph, case) for buffer in layout.given]
     source = START.format(
         steps=len(program.steps),
@@ -153,5 +157,5 @@ def test_neon_code_runs_on_arm(name, rng, tmp_path):
     subprocess.run([linker, "-o", "plan", *tmp_path.glob("*.o")], cwd=tmp_path, check=True)
     with (tmp_path / "result").open("wb") as result:
         subprocess.run([qemu, tmp_path / "plan"], stdout=result, check=True, timeout=60)
-    got = np.fromfile(tmp_path / "result", np.float32).reshape(case.expected.shape)
+    got = np.fromfile(tmp_path / "result", arrays[1].dtype).reshape(case.expected.shape)
     assert_close(got, case.expected)

@@ -13,7 +13,7 @@ from support.oracles import assert_close
 # They change only when the order of a kernel's arithmetic does.
 DIGESTS = {
     "matmul": "e8763fb155a9a33f",
-    "matmul with a long tail": "115e337a49e677f3",
+    "matmul with a long epilogue": "115e337a49e677f3",
     "matmul in parts": "889024a7ff4739fc",
     "attention": "de927618a83329f6",
     "masked attention": "0ff3fb5e026b725a",
@@ -92,10 +92,10 @@ def test_an_index_out_of_range_is_refused():
         kr.take([1.0, 2.0, 3.0], [0, 3], axis=0)
 
 
-def test_other_dtypes_are_forwarded():
+def test_complex_numbers_are_forwarded():
     with kr.flags.override(fallback="allow"), kr.profile() as profile:
-        y = kr.add([1, 2], [3, 4])
-    assert (y.numpy().tolist(), y.device) == ([4, 6], "wasm")
+        y = kr.add([1j, 2], [3, 4 + 0j])
+    assert (y.numpy().tolist(), y.device) == ([3 + 1j, 6], "wasm")
     assert [record.route for record in profile.records] == ["forwarded"]
 
 

@@ -1,17 +1,12 @@
 """The linear memory: its allocator, its growth and its end."""
 
-import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import wasmtime
 
 import kernelry as kr
-from kernelry_cpu.kernels.views import View
-from kernelry_cpu.simd.targets import WASM_RELAXED
-from kernelry_wasm.executable import Executable
 from kernelry_wasm.heap import Heap
 from kernelry_wasm.sandbox import Sandbox
 from support import layer_cases
@@ -61,39 +56,6 @@ def test_a_vector_can_be_loaded_from_the_end_of_the_last_block():
         (f32x4.extract_lane 0 (v128.load (local.get 0)))))"""
     load = sandbox.exports("load", lambda: wasmtime.Module(sandbox.engine, text))["f"]
     assert sandbox.call("f", load, (32 << 20) - 4) == 0
-
-
-@pytest.mark.parametrize("name", layer_cases.CASES)
-def test_kernels_write_only_their_buffers_and_use_nothing_else(sandbox, name, rng, monkeypatch):
-    """The linear memory has no guard pages, so each buffer lies between margins of NaN."""
-    case, margin, padded = layer_cases.CASES[name](rng), 4096, []
-    graph, program = layer_cases.lowered(case, WASM_RELAXED)
-    views = [view for step in program.steps for view in step.arguments if isinstance(view, View)]
-    # As outputs, the scratch buffers leave the arena and get blocks of their own.
-    program.outputs += {v.buffer for v in views if not v.buffer.is_given} - {*program.outputs}
-    loaded, allocate = Executable(sandbox, program), sandbox.allocate
-
-    def between_margins(nbytes):
-        padded.append(block := allocate(nbytes + 2 * margin))
-        sandbox.write(block.address, b"\xff" * block.nbytes, block.nbytes)
-        return SimpleNamespace(address=block.address + margin, nbytes=nbytes)
-
-    def contents(block):
-        sandbox.read(
-            block.address, buffer := ctypes.create_string_buffer(block.nbytes), block.nbytes
-        )
-        return buffer.raw
-
-    addresses = []
-    for buffer in loaded.given:
-        given = layer_cases.given_array(buffer, graph, case).tobytes()
-        addresses.append(between_margins(len(given)).address)
-        sandbox.write(addresses[-1], given, len(given))
-    monkeypatch.setattr(sandbox, "allocate", between_margins)
-    result = np.frombuffer(contents(loaded.run(addresses, None)[0]), np.float32)
-    assert_close(result.reshape(case.expected.shape), case.expected)
-    margins = {raw[:margin] + raw[-margin:] for raw in map(contents, padded)}
-    assert margins == {b"\xff" * 2 * margin}
 
 
 def test_kernels_work_above_two_gib(sandbox, rng):

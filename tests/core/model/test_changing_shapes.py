@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.engine.data.lengths import NumberNeeded, LengthTape
+from kernelry.engine.data.lengths import LengthTape, NumberNeeded
 from kernelry.formats.onnx import registry
 from kernelry.formats.program import Step
 from kernelry.ops.subscripts import _picked

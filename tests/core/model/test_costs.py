@@ -9,7 +9,7 @@ import pytest
 
 import kernelry as kr
 from kernelry.graph import constants
-from kernelry_cpu import native_code
+from kernelry_cpu.native import loader
 from support.fresh_process import output_of
 from support.onnx_models import floats, onnx_runtime, parsed
 
@@ -89,7 +89,7 @@ def test_new_shapes_on_cpu_seldom_compile_or_pack_and_memory_stays_bounded(monke
         return kr.memory().num_bytes, len(gc.get_objects())
 
     held, objects = run(80)
-    compiles = calls_to(monkeypatch, native_code, "cached_object")
+    compiles = calls_to(monkeypatch, loader, "cached_object")
     packs = calls_to(monkeypatch, constants, "_evaluate")
     later = run(120)
     assert len(compiles) <= 4
@@ -104,7 +104,7 @@ def test_a_first_call_on_cpu_packs_each_weight_once_and_keeps_no_folded_copy(thr
     text = "(float[N, 1024] x) => (y) { t = Transpose(w) p = MatMul(x, t) y = Mul(p, scale) }"
     model, x = kr.load(parsed(text, w=w, scale=scale), backend="cpu"), floats(24, 1024)
     packs = calls_to(monkeypatch, constants, "_evaluate")
-    monkeypatch.setattr(native_code, "is_loaded", lambda kernel: False)
+    monkeypatch.setattr(loader, "is_loaded", lambda kernel: False)
     gc.collect()
     before = kr.memory().num_bytes
     with kr.flags.override(num_threads=threads):

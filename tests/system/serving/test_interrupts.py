@@ -70,7 +70,8 @@ def test_a_long_run_ends_and_so_does_the_process(name):
     ],
 )
 def test_a_plan_that_pauses_after_every_job_gives_the_same_answer(name, threads, rng, monkeypatch):
-    monkeypatch.setattr(f"kernelry_{name}.executable.BUDGET", 1)
+    package = "kernelry_cpu.native" if name == "cpu" else "kernelry_wasm"
+    monkeypatch.setattr(f"{package}.executable.BUDGET", 1)
     for case in (layer_cases.matmul(rng, 301, 700, 333), layer_cases.attention(rng)):
         with kr.use_backend(name), kr.flags.override(num_threads=threads):
             assert_close(kr.jit(case.function)(*case.inputs).numpy(), case.expected)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry_cpu.threads import pool
+from kernelry_cpu.native.threads import pool
 from support import served
 from support.fresh_process import output_of
 from support.oracles import assert_close

@@ -17,15 +17,15 @@ NAME = MARK + ' "x" */ \\\n#error %s {0} @entry_point() é'
 @pytest.fixture
 def sources(backend, monkeypatch):
     """The source of every kernel that is asked for, whether or not it has been compiled."""
-    from kernelry_cpu.kernels.layout import Layout
+    from kernelry_cpu.program.words import Linker
 
-    texts, lay_out = [], Layout.__init__
+    texts, lay_out = [], Linker.__init__
 
     def spy(layout, program):
-        texts.extend(step.kernel.source() for step in program.steps)
+        texts.extend(kernel.source() for kernel in program.kernels())
         lay_out(layout, program)
 
-    monkeypatch.setattr(Layout, "__init__", spy)
+    monkeypatch.setattr(Linker, "__init__", spy)
     if backend == "gpu":
         from kernelry_gpu.programs import Programs
 

@@ -32,7 +32,7 @@ def test_float16_is_rounded_at_the_ends_of_a_plan(backend):
     assert h.dtype == y.dtype == np.float16
     np.testing.assert_allclose(h, exact, rtol=2**-11, atol=1e-5)
     np.testing.assert_allclose(y, powers / powers.sum(-1, keepdims=True), rtol=2**-11, atol=1e-6)
-    assert set(outside) == {"Cast"}
+    assert not outside
 
 
 def test_float16_still_rounds_where_that_decides(load):

@@ -1,0 +1,136 @@
+"""A product with its operands ready, and the step that computes it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kernelry_cpu.kernels.epilogue import Destination
+from kernelry_cpu.kernels.products import few_columns, gemm, tiling
+from kernelry_cpu.kernels.products.packing import RightSide, packed
+from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.program import Program, Step
+from kernelry_cpu.program.views import View
+from kernelry_cpu.simd.targets import Tile
+
+# In bytes: rows stream past resident weights in blocks of this size.
+_SMALL_ROW_BLOCK = 32 << 10
+# Larger weights stream past blocks of rows that fill this part of the second-level cache.
+_LARGE_ROW_BLOCK = 3 / 8
+
+
+@dataclass(frozen=True)
+class LeftSide:
+    start: View
+    batch: int
+    rows: int
+    strides: gemm.Strides[int]
+    kind: gemm.RowKind = "strided"
+    convolution: gemm.Convolution[View, int] | None = None
+    # How many elements a row brings into the cache, as a multiple of the depth.
+    footprint: int = 1
+    # How many neighbouring taps of a window are read as one.
+    joined_taps: int = 1
+
+
+@dataclass(frozen=True)
+class Product:
+    left: LeftSide
+    # [batch, panels, taps, depth, width]
+    panels: View
+    columns: int
+    tile: Tile
+    bias: View
+    destination: Destination
+
+    @property
+    def depth(self) -> int:
+        return self.panels.shape[2] * self.panels.shape[3]
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.left.batch * self.left.rows * self.depth * self.columns
+
+    @property
+    def sizes(self) -> str:
+        return f"{self.left.batch} x {self.left.rows} x {self.depth} x {self.columns}"
+
+    def launch(self, program: Program) -> None:
+        """In blocks that suit the caches."""
+        left, (_, panel_count, _, tap_depth, width) = self.left, self.panels.shape
+        jobs = ceil_div(program.wanted_jobs(self.multiply_adds), left.batch)
+        itemsize, height = self.panels.dtype.itemsize, self.tile.rows
+        if self.depth * self.columns * itemsize <= gemm.RESIDENT_WEIGHTS:
+            block, shares = _SMALL_ROW_BLOCK, jobs
+        else:
+            block = int(_LARGE_ROW_BLOCK * program.target.cache)
+            shares = ceil_div(jobs, 2 * panel_count)
+        most = max(block // (tap_depth * left.footprint * itemsize), 8 * height)
+        most = min(most, gemm.MAX_WINDOW_ROWS) if left.convolution else most
+        job_rows = even_share(left.rows, min(most, ceil_div(left.rows, shares)), height)
+        column_shares = ceil_div(jobs, ceil_div(left.rows, job_rows))
+        job_columns = even_share(self.columns, ceil_div(self.columns, column_shares), width)
+        program.steps.append(self.step(program, job_rows, job_columns))
+
+    def step(self, program: Program, job_rows: int, job_columns: int) -> Step:
+        target, left, panels, epilogue = (
+            program.target,
+            self.left,
+            self.panels,
+            self.destination.epilogue,
+        )
+        lanes, width = target.lanes_for(panels.dtype.itemsize), panels.shape[4]
+        run = panels.shape[3] * left.joined_taps
+        template: gemm.Gemm
+        if width == 1:
+            ragged = run % lanes != 0
+            template = few_columns.FewColumns(self.tile, epilogue, left.kind, ragged_depth=ragged)
+        else:
+            unroll = next(n for n in (target.unroll, 3, 1) if n <= target.unroll and run % n == 0)
+            lead = tiling.lead_for(target, self.depth * width * panels.dtype.itemsize)
+            ragged = self.columns % width != 0
+            template = gemm.Gemm(self.tile, epilogue, left.kind, unroll, ragged, lead)
+        matrices = gemm.Matrices(
+            a=left.start,
+            b=panels,
+            b_batch=panels.strides[0] if panels.shape[0] > 1 else 0,
+            bias=self.bias,
+            output=self.destination.output,
+            columns=self.columns,
+            depth=self.depth,
+            tap_depth=run,
+            strides=left.strides,
+            convolution=left.convolution,
+        )
+        blocks = ceil_div(left.rows, job_rows), ceil_div(self.columns, job_columns)
+        step = program.step(
+            template,
+            gemm.Arguments(matrices, left.rows, job_rows, job_columns, *blocks),
+            lanes=lanes,
+            jobs=left.batch * blocks[0] * blocks[1],
+            cost=self.multiply_adds + left.batch * self.depth * self.columns * MOVE_COST,
+        )
+        step.multiply_adds = self.multiply_adds
+        step.detail = f"{self.sizes}, {left.kind}, tile {self.tile.rows} x {self.tile.vectors}"
+        return step
+
+
+def in_parts(
+    program: Program, left: LeftSide, right: RightSide, bias: View, destination: Destination
+) -> Iterator[Product]:
+    """One for each part of the depth, which adds to the result of the part before."""
+    target, dtype = program.target, left.start.dtype
+    _, taps, depth, columns = (right.shape[axis] for axis in right.perm)
+    tile, lanes = (
+        tiling.choose_tile(target, dtype, left.rows, columns),
+        target.lanes_for(dtype.itemsize),
+    )
+    width, part_depth = tile.vectors * lanes, tiling.part_depth(target, dtype, columns, taps, depth)
+    if tiling.has_few_columns(lanes, part_depth * left.joined_taps, columns):
+        tile, width = few_columns.TILE, 1
+    so_far = None
+    for panels in packed(program, right, dtype, width, part_depth):
+        depth -= panels.shape[3]
+        stage = Destination(program.new(destination.out.shape, dtype)) if depth else destination
+        yield Product(left, panels, columns, tile, bias, stage.after_adding(so_far, dtype))
+        if depth:
+            left = replace(left, start=left.start._replace(offset=left.start.offset + part_depth))
+            bias, so_far = program.filled(0, dtype, bias.shape), stage.out

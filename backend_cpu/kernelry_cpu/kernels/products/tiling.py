@@ -1,0 +1,48 @@
+"""Choosing the tile and the cache blocks of a product. Sizes are in bytes."""
+
+from functools import lru_cache
+
+from kernelry_cpu.kernels.products.gemm import FEW_ROWS
+from kernelry_cpu.program.jobs import ceil_div, even_share
+from kernelry_cpu.simd.elements import DType
+from kernelry_cpu.simd.targets import Target, Tile
+
+# The second-level cache holds one panel of this size while the next arrives.
+_LARGEST_PANEL = 320 << 10
+# A panel of this size stays in the first-level cache.
+_SMALL_PANEL = 16 << 10
+
+
+def choose_tile(target: Target, dtype: DType, rows: int, columns: int) -> Tile:
+    """The width depends on the columns alone, so that all input shapes share packed weights."""
+    tallest = _tallest_tile(target, target.lanes_for(dtype.itemsize), columns)
+    # Few heights, since each is compiled.
+    return Tile(FEW_ROWS, tallest.vectors) if rows <= FEW_ROWS else tallest
+
+
+@lru_cache(maxsize=1024)
+def _tallest_tile(target: Target, lanes: int, columns: int) -> Tile:
+    def time(tile: Tile) -> float:
+        # Loads slow the multiply-adds a little, or else set the pace themselves.
+        loads = tile.rows + tile.vectors
+        step = max(tile.rows * tile.vectors + loads / 16, loads * 1.1)
+        return ceil_div(columns, tile.vectors * lanes) * step / tile.rows
+
+    return min(target.tiles, key=time)
+
+
+def lead_for(target: Target, panel_bytes: int) -> int:
+    return target.panel_lead if panel_bytes > _SMALL_PANEL else 0
+
+
+def part_depth(target: Target, dtype: DType, columns: int, taps: int, depth: int) -> int:
+    """Parts of this depth (BLIS's KC) have panels that fit the cache, and accurate sums."""
+    lanes = target.lanes_for(dtype.itemsize)
+    width = _tallest_tile(target, lanes, columns).vectors * lanes
+    most = _LARGEST_PANEL // (taps * width * dtype.itemsize)
+    return depth if depth <= most else even_share(depth, most, lanes)
+
+
+def has_few_columns(lanes: int, depth: int, columns: int) -> bool:
+    """Whether vectors along a tap's depth waste less than vectors along the columns."""
+    return columns * (ceil_div(depth, lanes) + 4) < depth

@@ -1,0 +1,314 @@
+"""3 by 3 convolution with 2.25 or 4 times fewer multiplications.
+
+With F(4, 3), a patch of 6 by 6 pixels gives 4 by 4 results from 36 products, in place of 144:
+
+    patches[36, count, channels] = the input transform of each of the job's patches
+    for panel in the job's columns:
+        for position in range(36):
+            sums[position] = patches[position] @ filters[panel, position]     # a Gemm
+        out[patch, panel] = epilogue(the output transform of sums[:, patch] + bias)
+
+All of it is float32, and stays in the cache. A NaN or an infinity spreads over its patch.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, NamedTuple
+
+import numpy as np
+from typing_extensions import override
+
+from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels.epilogue import Destination, Epilogue, Output
+from kernelry_cpu.kernels.products import gemm, tiling
+from kernelry_cpu.kernels.products.toom_cook import TRANSFORMS, Transform
+from kernelry_cpu.program.alignment import aligned_empty
+from kernelry_cpu.program.jobs import ceil_div, even_share
+from kernelry_cpu.program.program import Program
+from kernelry_cpu.program.views import Array, Shape, View
+from kernelry_cpu.simd.abi import Ptr, Template, Word
+from kernelry_cpu.simd.elements import FLOAT32
+from kernelry_cpu.simd.function import Function
+from kernelry_cpu.simd.pointers import Pointer
+from kernelry_cpu.simd.targets import Tile
+from kernelry_cpu.simd.values import Int
+
+# In elements: the transformed patches of a job and one panel's products.
+_BLOCK = 176 << 10
+# Weights of about this size stay in the cache beside a block of the same size.
+_SMALL_BLOCK = 64 << 10
+# Keeps the positions of a patch, which are a power of two apart, out of one set of the cache.
+_SKEW = 16
+# A patch touches too many lines of the image at once for the processor to foresee the next.
+_PATCHES_AHEAD = 2
+# In multiply-adds: what transforming a float costs.
+_TRANSFORM_COST = 12
+
+
+class Arguments(NamedTuple, Generic[Ptr, Word]):
+    """Pairs are vertical and then horizontal."""
+
+    x: Ptr
+    x_gap: Word
+    b: Ptr
+    bias: Ptr
+    output: Output[Ptr, Word]
+    zeros: Ptr
+    scratch: Ptr
+    scratch_size: Word
+    # From one position to the next, in the scratch.
+    patch_step: Word
+    sum_step: Word
+    size: Sequence[Word]
+    out_size: Sequence[Word]
+    padding: Sequence[Word]
+    dilations: Sequence[Word]
+    # In patches.
+    grid: Sequence[Word]
+    patches: Word
+    channels: Word
+    columns: Word
+    job_patches: Word
+    job_columns: Word
+    column_blocks: Word
+
+
+_Code = Arguments[Pointer, Int]
+
+
+@dataclass(frozen=True)
+class Winograd(Template[Arguments[View, int], _Code]):
+    transform: Transform
+    tile: Tile
+    unroll: int
+    lead: int
+    epilogue: Epilogue
+    dilated: bool
+
+    @override
+    def emit(self, f: Function, a: _Code, job: Int, thread: Int) -> None:
+        if not self.dilated:
+            a = a._replace(dilations=[f.integer(1)] * 2)
+        positions, width = self.transform.inputs**2, self.tile.vectors * f.lanes
+        block, column_block = divmod(job, a.column_blocks)
+        first = block * a.job_patches
+        count = (a.patches - first).at_most(a.job_patches)
+        patches = a.scratch + thread * a.scratch_size
+        sums = patches + a.patch_step * positions
+        with f.loop(0, count) as patch:
+            self._read(f, a, first + patch.index, patches + patch.index * a.channels)
+        start = column_block * a.job_columns
+        with f.loop(start, (start + a.job_columns).at_most(a.columns), width) as panel:
+            zero, wide = f.integer(0), f.integer(width)
+            matrices = gemm.Matrices(
+                a=patches,
+                b=a.b + panel.index * a.channels * positions,
+                b_batch=a.channels * width,
+                bias=a.zeros,
+                output=Output(sums, zero, ()),
+                columns=wide,
+                depth=a.channels,
+                tap_depth=a.channels,
+                strides=gemm.Strides(a.patch_step, a.channels, a.sum_step, wide, zero),
+            )
+            product = gemm.Gemm(self.tile, Epilogue(), "strided", self.unroll, lead=self.lead)
+            with f.loop(0, positions) as position:
+                product.emit_block(f, matrices, position.index, (zero, count), (zero, wide))
+            with f.loop(0, count) as patch:
+                self._write(f, a, first + patch.index, sums + patch.index * width, panel.index)
+
+    def _corner(self, a: _Code, patch: Int) -> tuple[Int, Int, Int]:
+        """The image, and the top and left of the patch's result."""
+        line, x = divmod(patch, a.grid[1])
+        image, y = divmod(line, a.grid[0])
+        if not self.dilated:
+            return image, y * self.transform.outputs, x * self.transform.outputs
+        top, left = (
+            at + at // step * step * (self.transform.outputs - 1)
+            for at, step in zip((y, x), a.dilations, strict=True)
+        )
+        return image, top, left
+
+    def _read(self, f: Function, a: _Code, patch: Int, out: Pointer) -> None:
+        n = self.transform.inputs
+        image, top, left = self._corner(a, patch)
+        pixels, halfway = f.stack(n * n, f.target.word), f.stack(n * n * f.lanes, FLOAT32)
+        pitch = a.channels + a.x_gap
+        ys = [top - a.padding[0] + a.dilations[0] * k for k in range(n)]
+        lines = [a.x + (image * a.size[0] + y) * (a.size[1] * pitch) for y in ys]
+        widths = [y.within(a.size[0]).select(a.size[1], f.integer(0)) for y in ys]
+        with f.loop(0, n) as j:
+            x, column = left - a.padding[1] + j.index * a.dilations[1], pixels + j.index * n
+            for k, (start, width) in enumerate(zip(lines, widths, strict=True)):
+                column[k] = x.within(width).select(start + x * pitch, a.zeros).as_int()
+        with f.loop(0, a.channels, f.lanes) as channel:
+            with f.loop(0, n) as j:
+                starts, into = pixels + j.index * n, halfway + j.index * f.lanes
+                sources = [Pointer.at(starts[k], FLOAT32) + channel.index for k in range(n)]
+                for source in sources:
+                    (source + pitch * (_PATCHES_AHEAD * self.transform.outputs)).prefetch(2)
+                for k, value in enumerate(self.transform.of_input([p.load() for p in sources])):
+                    (into + k * n * f.lanes).store(value)
+            with f.loop(0, n) as i:
+                source = halfway + i.index * (n * f.lanes)
+                into = out + (i.index * n * a.patch_step + channel.index)
+                line = [(source + k * f.lanes).load() for k in range(n)]
+                for k, value in enumerate(self.transform.of_input(line)):
+                    (into + a.patch_step * k).store(value)
+
+    def _write(self, f: Function, a: _Code, patch: Int, sums: Pointer, first: Int) -> None:
+        n, m = self.transform.inputs, self.transform.outputs
+        image, top, left = self._corner(a, patch)
+        corner = (image * a.out_size[0] + top) * a.out_size[1] + left
+        result, gap, operands = a.output
+        halfway, pitch = f.stack(m * n * f.lanes, FLOAT32), a.columns + gap
+        down, across = a.dilations
+        last_line, last = (a.out_size[0] - 1 - top) // down, (a.out_size[1] - 1 - left) // across
+        places = [last.at_most(k) * across for k in range(m)]
+        end = (first + self.tile.vectors * f.lanes).at_most(a.columns)
+        with f.loop(first, end, f.lanes) as loop:
+            channel = loop.index
+            with f.loop(0, n) as j:
+                source = sums + (j.index * a.sum_step + (channel - first))
+                into = halfway + j.index * f.lanes
+                column = [(source + a.sum_step * (k * n)).load() for k in range(n)]
+                for k, value in enumerate(self.transform.of_product(column)):
+                    (into + k * n * f.lanes).store(value)
+            bias = (a.bias + channel).load()
+            with f.loop(0, (last_line + 1).at_most(m)) as i:
+                source = halfway + i.index * (n * f.lanes)
+                pixel = corner + i.index * down * a.out_size[1]
+                start, out = pixel * a.columns + channel, result + (pixel * pitch + channel)
+                line = [(source + k * f.lanes).load() for k in range(n)]
+                for k in range(_PATCHES_AHEAD * m, (_PATCHES_AHEAD + 1) * m):
+                    (out + pitch * k).prefetch(2)
+                    for kind, operand in zip(self.epilogue.kinds, operands, strict=True):
+                        if kind == "full":
+                            (operand + start + a.columns * k).prefetch(2)
+                pairs = zip(places, self.transform.of_product(line), strict=True)
+                results = [
+                    self.epilogue.apply(y + bias, operands, start + a.columns * x, channel, None)
+                    for x, y in f.interleaved(pairs)
+                ]
+                # Pixels past the edge land on the last one, which is then written over them.
+                for x, y in reversed([*zip(places, results, strict=True)]):
+                    (out + pitch * x).store(y)
+
+
+class Choice(NamedTuple):
+    cost: int
+    transform: Transform
+    tile: Tile
+    grid: tuple[int, int]
+    job_patches: int
+
+
+def choose(program: Program, shape: Shape, channels: int, dilations: Shape) -> Choice | None:
+    """For a result of this shape, if Winograd's way applies and should beat the direct one."""
+    if channels % program.target.lanes + shape[3] % program.target.lanes:
+        return None
+    best = min(_estimate(program, shape, channels, dilations, each) for each in TRANSFORMS)
+    return best if best.cost < 0.8 * math.prod(shape) * 9 * channels else None
+
+
+def _patches_along(length: int, outputs: int, dilation: int) -> int:
+    """A dilated patch takes every so many pixels, and the next patches take those between."""
+    whole, rest = divmod(length, outputs * dilation)
+    return whole * dilation + min(rest, dilation)
+
+
+def _estimate(
+    program: Program, shape: Shape, channels: int, dilations: Shape, transform: Transform
+) -> Choice:
+    target, positions = program.target, transform.inputs**2
+    batch, *size, columns = shape
+    down, across = map(_patches_along, size, [transform.outputs] * 2, dilations)
+    grid = down, across
+    patches = batch * grid[0] * grid[1]
+    tallest = tiling.choose_tile(target, FLOAT32, 1 << 20, columns)
+    block = _SMALL_BLOCK if positions * channels * columns <= 1.2 * _SMALL_BLOCK else _BLOCK
+    most = block // (positions * (channels + tallest.vectors * target.lanes))
+    blocks = ceil_div(patches, max(most, 16))
+    if blocks > 1:
+        blocks = ceil_div(blocks, program.threads) * program.threads
+    job_patches = ceil_div(patches, min(blocks, ceil_div(patches, 2 * tallest.rows)))
+    tile = tiling.choose_tile(target, FLOAT32, job_patches, columns)
+    # Every block streams all the weights, which wide vectors can use up faster than they come.
+    rows = ceil_div(patches, job_patches) * max(job_patches, target.lanes * 5 // 4)
+    cost = positions * (
+        rows * channels * columns + patches * (channels + columns) * _TRANSFORM_COST
+    )
+    return Choice(cost, transform, tile, grid, job_patches)
+
+
+def convolve(
+    program: Program,
+    choice: Choice,
+    x: View,
+    filter: View,
+    bias: View,
+    padding: Shape,
+    dilations: Shape,
+    shape: Shape,
+    destination: Destination,
+) -> None:
+    """`filter` is a weight, `padding` the top and the left, and `shape` the result's."""
+    cost, transform, tile, grid, job_patches = choice
+    x = elementwise.in_even_rows(program, x)
+    (channels, columns), positions = filter.shape[2:], transform.inputs**2
+    width, patches = tile.vectors * program.target.lanes, x.shape[0] * grid[0] * grid[1]
+    blocks = ceil_div(patches, job_patches)
+    # Few blocks are also cut by columns, though each part must then transform the image itself.
+    job_columns = even_share(columns, ceil_div(columns, ceil_div(program.threads, blocks)), width)
+    patch_step, sum_step = (job_patches * n + _SKEW for n in (channels, width))
+    scratch = program.per_thread(positions * (patch_step + sum_step), FLOAT32)
+    panels = (ceil_div(columns, width), positions, channels, width)
+    key, convert = ("winograd", transform, width), partial(_transformed, transform, panels)
+    arguments = Arguments(
+        x=x,
+        x_gap=x.row_gap,
+        b=program.laid_out(filter, panels, FLOAT32, key, convert),
+        bias=bias,
+        output=destination.output,
+        zeros=program.filled(0, FLOAT32, (max(channels, width),)),
+        scratch=scratch,
+        scratch_size=scratch.shape[1],
+        patch_step=patch_step,
+        sum_step=sum_step,
+        size=x.shape[1:3],
+        out_size=shape[1:3],
+        padding=padding,
+        dilations=dilations,
+        grid=grid,
+        patches=patches,
+        channels=channels,
+        columns=columns,
+        job_patches=job_patches,
+        job_columns=job_columns,
+        column_blocks=ceil_div(columns, job_columns),
+    )
+    target, jobs = program.target, blocks * arguments.column_blocks
+    lead, dilated = (
+        tiling.lead_for(target, channels * width * FLOAT32.itemsize),
+        dilations != (1, 1),
+    )
+    template = Winograd(transform, tile, target.unroll, lead, destination.epilogue, dilated)
+    step = program.launch(template, arguments, lanes=target.lanes, jobs=jobs, cost=cost)
+    step.multiply_adds = positions * patches * channels * columns
+    size = f"{positions} x {patches} x {channels} x {columns}"
+    step.detail = f"{size}, Winograd, tile {tile.rows} x {tile.vectors}"
+
+
+def _transformed(transform: Transform, shape: tuple[int, ...], filter: Array) -> Array:
+    """[panels, positions, channels, width]"""
+    (_, positions, channels, width), result = shape, aligned_empty(shape, FLOAT32)[0]
+    both_axes = np.kron(transform.of_filter(), transform.of_filter()).astype(np.float32)
+    for i, panel in enumerate(result):
+        taps = np.zeros((3, 3, channels, width), np.float32)
+        own = filter[..., i * width : (i + 1) * width]
+        taps[..., : own.shape[3]] = own
+        with np.errstate(all="ignore"):
+            np.matmul(both_axes, taps.reshape(9, -1), out=panel.reshape(positions, -1))
+    return result

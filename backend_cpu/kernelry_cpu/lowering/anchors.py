@@ -1,0 +1,62 @@
+"""A product or a window, with the elementwise nodes after it as its epilogue."""
+
+from kernelry.graph import Node
+from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels.epilogue import Destination, Epilogue, OperandKind
+from kernelry_cpu.kernels.formula import Formula
+from kernelry_cpu.lowering import products, windows
+from kernelry_cpu.lowering.context import Lowering
+from kernelry_cpu.lowering.formulas import flattened
+from kernelry_cpu.lowering.regions.groups import Anchored
+from kernelry_cpu.lowering.support import MATMULS
+from kernelry_cpu.lowering.translation import Translation
+from kernelry_cpu.program.views import Shape, View
+from kernelry_cpu.simd.elements import in_registers
+
+
+def destination_of(lowering: Lowering, group: Anchored) -> Destination:
+    anchor, shape, translation = group.anchor, group.result.shape, Translation()
+    translation.anchor(anchor, has_empty_input(anchor))
+    expression = translation.finished(group.nodes[1:], group.result)
+    views = [flattened(lowering, operand, shape) for operand in expression.operands]
+    epilogue = Epilogue(expression.formula, tuple(_kind(view.shape, shape) for view in views))
+    out = lowering.place_for(group.result)
+    # Convolutions and windows can skip a gap after each pixel.
+    if not (out.is_dense or (anchor.op not in MATMULS and out.has_even_rows)):
+        out = lowering.new(group.result)
+    return Destination(out, epilogue, tuple(elementwise.dense(lowering.program, x) for x in views))
+
+
+def lower(lowering: Lowering, group: Anchored) -> View:
+    anchor, program = group.anchor, lowering.program
+    out, epilogue, operands = destination = destination_of(lowering, group)
+    dtype = in_registers(anchor.output.dtype)
+    if has_empty_input(anchor):
+        elementwise.compute(program, out, epilogue.formula, operands)
+    elif epilogue.is_short or out.dtype == dtype:
+        _launch(lowering, anchor, destination)
+    else:
+        # A long epilogue works in place, for which the result has the wrong type.
+        plain = program.new(out.shape, dtype)
+        _launch(lowering, anchor, Destination(plain))
+        formula = epilogue.formula.fed_by(Formula(result=("operand", len(operands))))
+        elementwise.compute(program, out, formula, [*operands, plain])
+    return out
+
+
+def _launch(lowering: Lowering, anchor: Node, destination: Destination) -> None:
+    if windows.is_window(lowering, anchor):
+        windows.slide_of(lowering, anchor, destination).launch(lowering.program)
+    else:
+        (products.matmul if anchor.op in MATMULS else products.conv2d)(
+            lowering, anchor, destination
+        )
+
+
+def _kind(operand: Shape, result: Shape) -> OperandKind:
+    return "scalar" if operand == () else "full" if operand == result else "channel"
+
+
+def has_empty_input(anchor: Node) -> bool:
+    """Then a result that has elements is all padding, or a sum of no terms."""
+    return next(anchor.operands()).spec.size == 0

@@ -1,0 +1,38 @@
+"""GatherV2 and Resample. Constant indices are checked once, and others by a step of each run."""
+
+import numpy as np
+
+from kernelry.graph import Node
+from kernelry_cpu.impl.movement import check_indices
+from kernelry_cpu.kernels import elementwise, gather, indices
+from kernelry_cpu.lowering.context import Lowering
+from kernelry_cpu.program.views import Array, View
+
+
+def lower(lowering: Lowering, node: Node) -> View:
+    x, axis, program = node.inputs["x"], node.attrs["axis"], lowering.program
+    # Even a result that is empty has its indices checked.
+    table = _words(lowering, node) if node.inputs["indices"].spec.size else None
+    if table is None or 0 in (x.spec.size, node.output.spec.size):
+        return lowering.new(node.output)
+    weights = node.inputs.get("weights")
+    factors = weights and elementwise.dense(program, lowering[weights])
+    table = elementwise.reshaped(program, table, table.shape if weights else (1, table.size))
+    return gather.gather(
+        program, lowering.place_for(node.output), lowering[x], axis, table, factors
+    )
+
+
+def _words(lowering: Lowering, node: Node) -> View:
+    given, shape, axis = node.inputs["indices"], node.inputs["x"].shape, node.attrs["axis"]
+    program, word = lowering.program, lowering.program.target.word
+    if not (given.is_constant and node.output.spec.size and shape[axis]):
+        return indices.checked(
+            program, elementwise.dense(program, lowering[given]), node.op, shape, axis
+        )
+
+    def convert(array: Array) -> Array:
+        check_indices(array, shape, axis, node.op)
+        return np.asarray(array.astype(np.int64).ravel() % shape[axis], word)
+
+    return program.laid_out(lowering[given], given.shape, word, ("words", shape[axis]), convert)

@@ -1,0 +1,101 @@
+"""Writing a graph's nodes as the lines of a formula.
+
+A line of float16 rounds its result, so an op is split into lines where eager code rounds.
+"""
+
+from collections.abc import Iterable
+
+from kernelry.graph import Node, Value
+from kernelry_cpu.kernels.formula import ANCHOR, Reference
+from kernelry_cpu.lowering import peepholes
+from kernelry_cpu.lowering.expression import Expression
+from kernelry_cpu.lowering.support import REDUCING
+from kernelry_cpu.simd.elements import FLOAT16, DType, in_registers
+
+_ACTIVATIONS = {"relu": "Relu", "relu6": "Relu6", "elu": "Elu", "sigmoid": "Sigmoid"}
+# A batch norm's parameters are read on the host only up to this size.
+_MOST_READ = 1 << 14
+
+
+class Translation:
+    """If it `rounds_freely`, a division by a constant may become a multiplication."""
+
+    def __init__(self, rounds_freely: bool = False) -> None:
+        self._rounds_freely = rounds_freely
+        self._expression = Expression()
+        self._known: dict[Value, Reference] = {}
+
+    def anchor(self, node: Node, is_empty: bool) -> None:
+        """The result of a kernel that adds its own bias, and its activation."""
+        dtype, activation = in_registers(node.output.dtype), node.attrs.get("activation", "linear")
+        y = self._read(node.inputs.get("bias", 0.0), dtype) if is_empty else ANCHOR
+        if activation in ("prelu", "leakyrelu"):
+            slopes = node.inputs.get("prelu_weights", node.attrs["leakyrelu_alpha"])
+            y = self._apply("Prelu", dtype, y, self._read(slopes, dtype))
+        elif activation != "linear":
+            y = self._apply(_ACTIVATIONS[activation], dtype, y)
+        self._known[node.output] = self._narrowed(y, node)
+
+    def product_with_bias(self, node: Node) -> None:
+        """The result of a kernel that leaves its bias to the formula."""
+        bias, dtype = node.inputs.get("bias"), node.output.dtype
+        y = self._apply("Add", dtype, ANCHOR, self._read(bias, dtype)) if bias else ANCHOR
+        self._known[node.output] = y
+
+    def finished(self, nodes: Iterable[Node], result: Value) -> Expression:
+        """With the lines of `nodes` too."""
+        for node in nodes:
+            self._known[node.output] = self._translated(node)
+        self._expression.result = self._read(result, result.dtype)
+        self._expression.prune()
+        return self._expression
+
+    def _translated(self, node: Node) -> Reference:
+        op, dtype = node.op, node.output.dtype
+        if op == "FusedBatchNorm":
+            return self._narrowed(self._batch_norm(node), node)
+        reads = [self._read(value, dtype) for value in node.inputs.values()]
+        if op == "Reshape" or (op == "Cast" and node.inputs["x"].dtype == dtype):
+            return reads[0]
+        if op == "RealDiv" and self._rounds_freely:
+            return peepholes.quotient(self._expression, dtype, *reads)
+        if op == "SquaredDifference" and dtype == FLOAT16:
+            return self._apply("Square", dtype, self._apply("Sub", dtype, *reads))
+        if op == "NextAfter" and dtype == FLOAT16:
+            op = "NextHalfAfter"
+        numbers = () if op in REDUCING or op == "Cast" else node.attrs.values()
+        return self._apply(op, dtype, *reads, *(self._read(number, dtype) for number in numbers))
+
+    def _batch_norm(self, node: Node) -> Reference:
+        """The optimizer makes one of a plain scale and shift, so that form is kept cheap."""
+        inputs, epsilon, dtype = node.inputs, node.attrs["epsilon"], in_registers(node.output.dtype)
+
+        def line(op: str, y: Reference, operand: Value | float) -> Reference:
+            return self._apply(op, dtype, y, self._read(operand, dtype))
+
+        y, factor = self._read(inputs["x"], dtype), self._read(inputs.get("scale", 1.0), dtype)
+        if not _is_all(inputs["mean"], 0):
+            y = line("Sub", y, inputs["mean"])
+        if epsilon or not _is_all(inputs["variance"], 1):
+            variance = line("Add", self._read(inputs["variance"], dtype), epsilon)
+            factor = self._apply("RealDiv", dtype, factor, self._apply("Sqrt", dtype, variance))
+        y = self._apply("Multiply", dtype, y, factor)
+        return line("Add", y, inputs["offset"]) if "offset" in inputs else y
+
+    def _narrowed(self, y: Reference, node: Node) -> Reference:
+        """For an op that computes float16 in float32, and rounds once."""
+        return self._apply("Cast", FLOAT16, y) if node.output.dtype == FLOAT16 else y
+
+    def _apply(self, op: str, dtype: DType, *reads: Reference) -> Reference:
+        return peepholes.apply(self._expression, op, dtype, *reads)
+
+    def _read(self, given: Value | float, dtype: DType) -> Reference:
+        """`dtype` is for a number."""
+        if not isinstance(given, Value):
+            return self._expression.literal(given, dtype)
+        return self._known.get(given) or self._expression.operand(given)
+
+
+def _is_all(value: Value, number: float) -> bool:
+    array = value.constant if value.spec.size <= _MOST_READ else None
+    return array is not None and bool((array == number).all())

@@ -1,0 +1,30 @@
+"""Cutting a step into jobs. Costs are in multiply-adds, or the like for other work."""
+
+# What moving an element costs.
+MOVE_COST = 16
+# Enough jobs that a thread which falls behind can be helped.
+_JOBS_PER_THREAD = 8
+# Less than this is not worth the cost of claiming a job.
+_SMALLEST_JOB = 1 << 17
+# A longer one keeps the other threads waiting at the end of its step.
+_LONG_JOB = 1 << 24
+# Ctrl-C takes effect between jobs.
+_LARGEST_JOB = 1 << 32
+
+
+def wanted_jobs(cost: int, threads: int) -> int:
+    most = 1 if threads == 1 else max(threads * _JOBS_PER_THREAD, cost // _LONG_JOB)
+    return max(1, min(most, cost // _SMALLEST_JOB), cost // _LARGEST_JOB)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+def even_share(length: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal blocks, of about `most` at most, that cover `length`."""
+    return round_up(ceil_div(length, ceil_div(length, max(most, multiple))), multiple)

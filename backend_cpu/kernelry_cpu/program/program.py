@@ -1,0 +1,146 @@
+"""A program: a list of steps, each of which launches one kernel over views of buffers."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelry_cpu.program import jobs
+from kernelry_cpu.program.views import Array, Buffer, Shape, View
+from kernelry_cpu.simd.abi import REST, WORD, Called, Form, Given, Kernel, Record, Template
+from kernelry_cpu.simd.elements import INT64, DType
+from kernelry_cpu.simd.targets import LINE_BYTES, Target
+
+
+@dataclass
+class Step:
+    kernel: Kernel
+    jobs: int
+    cost: int
+    arguments: list[int | View | Kernel]
+    # For profiles: the op that it goes by, the arithmetic that it cannot do without, and the
+    # sizes of its work.
+    name: str = ""
+    multiply_adds: int = 0
+    detail: str = ""
+
+
+class Inlined(NamedTuple):
+    """A last argument of any length: each step's jobs, count of words, kernel and arguments."""
+
+    steps: Sequence[Step]
+
+
+class IndexCheck(NamedTuple):
+    """Indices into `axis` of `shape` are checked by a step, which reports in these `rows`."""
+
+    op: str
+    shape: Shape
+    axis: int
+    dtype: DType
+    rows: slice
+
+
+# A row of the report is for one job: whether an index was out of range, the least and the greatest.
+REPORT_COLUMNS = 3
+
+
+class Program:
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target = target
+        self.threads = threads
+        self.steps: list[Step] = []
+        # Each is all of its buffer.
+        self.outputs: list[View] = []
+        self.checks: list[IndexCheck] = []
+        self._report = Buffer(0, INT64)
+        self._literals: dict[Hashable, Buffer] = {}
+
+    @property
+    def cost(self) -> int:
+        return sum(step.cost for step in self.steps)
+
+    @property
+    def results(self) -> list[View]:
+        """What each run allocates: the outputs, and then the report of the checks, if any."""
+        shape = (self._report.size // REPORT_COLUMNS, REPORT_COLUMNS)
+        return [*self.outputs, View.whole(self._report, shape)] if self.checks else self.outputs
+
+    def new(self, shape: Shape, dtype: DType) -> View:
+        return View.whole(Buffer(math.prod(shape), dtype), shape)
+
+    def per_thread(self, size: int, dtype: DType) -> View:
+        """A row of at least `size` elements for each thread, in cache lines of its own."""
+        return self.new((self.threads, jobs.round_up(size, LINE_BYTES // dtype.itemsize)), dtype)
+
+    def filled(self, value: float, dtype: DType, shape: Shape = ()) -> View:
+        """A dense constant."""
+        # As text, -0.0 differs from 0.0, and NaN equals itself.
+        key = (size := math.prod(shape), dtype.char, repr(value))
+        if key not in self._literals:
+            with np.errstate(over="ignore"):
+                self._literals[key] = Buffer(size, dtype, literal=np.full(shape, value, dtype))
+        return View.whole(self._literals[key], shape)
+
+    def laid_out(
+        self, weight: View, shape: Shape, dtype: DType, key: Hashable, convert: Callable[..., Array]
+    ) -> View:
+        """A weight in another layout, which is made once for all programs."""
+        buffer = Buffer(math.prod(shape), dtype, weight.buffer.value, (key, convert))
+        return View.whole(buffer, shape)
+
+    def check(self, op: str, shape: Shape, axis: int, dtype: DType, job_count: int) -> View:
+        """The rows of the report for a step that checks indices."""
+        first, offset = self._report.size // REPORT_COLUMNS, self._report.size
+        self.checks.append(IndexCheck(op, shape, axis, dtype, slice(first, first + job_count)))
+        self._report.size += job_count * REPORT_COLUMNS
+        return View.whole(self._report, (job_count, REPORT_COLUMNS))._replace(offset=offset)
+
+    def wanted_jobs(self, cost: int) -> int:
+        """How many jobs work of this cost should be cut into."""
+        return jobs.wanted_jobs(cost, self.threads)
+
+    def step(
+        self, template: Template[Given, Any], arguments: Given, *, lanes: int, jobs: int, cost: int
+    ) -> Step:
+        """A step that is not yet part of the program."""
+        flat: list[int | View | Kernel] = []
+        kernel = Kernel(template, _flatten(arguments, flat), self.target, lanes)
+        return Step(kernel, jobs, cost, flat)
+
+    def launch(
+        self, template: Template[Given, Any], arguments: Given, *, lanes: int, jobs: int, cost: int
+    ) -> Step:
+        self.steps.append(self.step(template, arguments, lanes=lanes, jobs=jobs, cost=cost))
+        return self.steps[-1]
+
+    def kernels(self) -> list[Kernel]:
+        """Each kernel that a step runs or calls, once."""
+        called = [x for step in self.steps for x in step.arguments if type(x) is Kernel]
+        return list(dict.fromkeys([*(step.kernel for step in self.steps), *called]))
+
+
+def _flatten(given: Any, flat: list[int | View | Kernel]) -> Form:
+    """Append an argument's parts to `flat`, and return its form."""
+    kind = type(given)
+    if kind is View:
+        flat.append(given)
+        return str(given.dtype.str)
+    if kind is list or kind is tuple:
+        return tuple([_flatten(part, flat) for part in given])
+    if kind is Step:
+        flat += [given.kernel, *given.arguments]
+        return Called(given.kernel.signature)
+    if kind is Inlined:
+        for step in given.steps:
+            words = sum(1 + (type(x) is View) for x in step.arguments)
+            flat += [step.jobs, words, step.kernel, *step.arguments]
+        return REST
+    if isinstance(given, tuple):
+        return Record(kind, tuple([_flatten(field, flat) for field in given]))
+    if given is None:
+        return None
+    flat.append(given)
+    return WORD

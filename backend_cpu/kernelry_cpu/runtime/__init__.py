@@ -1,0 +1,1 @@
+"""Giving a program its data, and keeping compiled code. cpu and wasm share this."""

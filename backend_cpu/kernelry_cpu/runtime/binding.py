@@ -1,0 +1,103 @@
+"""Connecting a loaded program to its data, on any runtime."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from typing_extensions import override
+
+import kernelry as kr
+from kernelry.graph import Graph, Value
+from kernelry_cpu.impl.movement import check_indices
+from kernelry_cpu.program.program import Program
+from kernelry_cpu.program.views import Buffer
+
+Handles = tuple[Any, ...]
+Upload = Callable[[Any], Any]
+
+
+class Runtime(Protocol):
+    """A loaded program. `addresses` are the `given` buffers', and `owners` keeps them valid."""
+
+    given: list[Buffer]
+
+    def address_of(self, handle: Any) -> int: ...
+
+    def run(self, addresses: list[int], owners: object) -> Handles: ...
+
+    def timed(
+        self, addresses: list[int], owners: object
+    ) -> tuple[Handles, list[tuple[str, float]]]: ...
+
+
+class BoundProgram(kr.CompiledGraph):
+    """A loaded program with its constants in place: a function of its inputs' handles."""
+
+    gives_new_arrays = True
+
+    def __init__(
+        self, runtime: Runtime, program: Program, graph: Graph, backend: kr.Backend
+    ) -> None:
+        self._runtime, self._backend, self._checks = runtime, backend, program.checks
+        self._report = program.results[-1] if program.checks else None
+        positions, upload = {value: i for i, value in enumerate(graph.inputs)}, backend.upload
+        # For each buffer that is an input: its place among the given, and among the inputs.
+        self._inputs: list[tuple[int, int]] = []
+        self._constants = []
+        self._addresses = [0] * len(runtime.given)
+        for slot, buffer in largest_first(runtime.given):
+            if buffer.value in positions:
+                self._inputs.append((slot, positions[buffer.value]))
+                continue
+            literal = buffer.literal
+            handle = handle_of(buffer, buffer.value, upload) if literal is None else upload(literal)
+            self._constants.append(handle)
+            self._addresses[slot] = runtime.address_of(handle)
+
+    @override
+    def __call__(self, *inputs: Any) -> Handles:
+        return self._checked(self._runtime.run(*self._bind([inputs[at] for _, at in self._inputs])))
+
+    @override
+    def timed(self, *inputs: Any) -> tuple[Handles, list[tuple[str, float]]]:
+        results, seconds = self._runtime.timed(*self._bind([inputs[at] for _, at in self._inputs]))
+        return self._checked(results), seconds
+
+    def on_operands(self, operands: Sequence[Any]) -> Handles:
+        """For an eager call, whose operands keep their packed copies."""
+        given, upload = self._runtime.given, self._backend.upload
+        handles = [handle_of(given[slot], operands[at], upload) for slot, at in self._inputs]
+        return self._checked(self._runtime.run(*self._bind(handles)))
+
+    def _bind(self, handles: list[Any]) -> tuple[list[int], object]:
+        addresses = self._addresses.copy()
+        for (slot, _), handle in zip(self._inputs, handles, strict=True):
+            addresses[slot] = self._runtime.address_of(handle)
+        return addresses, (self, handles)
+
+    def _checked(self, results: Handles) -> Handles:
+        """The outputs, unless the program reports an index that was out of range."""
+        if self._report is None:
+            return results
+        report = self._backend.download(results[-1], self._report.shape, self._report.dtype)
+        if report[:, 0].any():
+            for op, shape, axis, dtype, rows in self._checks:
+                check_indices(report[rows, 1:].astype(dtype), shape, axis, op)
+        return results[:-1]
+
+
+def largest_first(buffers: list[Buffer]) -> list[tuple[int, Buffer]]:
+    """Each with its place. Packing takes temporaries, which later weights can then reuse."""
+    return sorted(enumerate(buffers), key=lambda pair: -pair[1].nbytes)
+
+
+def handle_of(buffer: Buffer, source: Any, upload: Upload) -> Any:
+    """`source` is the constant Value, or the kernel's operand, that `buffer` stands for."""
+    if buffer.layout is None:
+        return source.data
+    key, convert = buffer.layout
+
+    def make() -> Any:
+        array: Any = source.constant if isinstance(source, Value) else source.numpy()
+        return upload(convert(array))
+
+    return source.cached(key, make)
