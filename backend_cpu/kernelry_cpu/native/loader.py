@@ -110,8 +110,12 @@ class Code:
         )
         _check_memory()
         with llvm_lock:
-            # The engine takes over its machine and its module, so neither can be shared.
-            self._engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), machine.create())
+            # The engine takes over its machine, so that cannot be shared.
+            empty = llvm().parse_assembly("")
+            self._engine = llvm().create_mcjit_compiler(empty, machine.create())
+            # It would compile that module, which doubles the time of a load.
+            self._engine.remove_module(empty)
+            empty.close()
             self._engine.add_object_file(llvm().ObjectFileRef.from_data(code))
             self._engine.finalize_object()
             self.address: int = self._engine.get_function_address(ENTRY)

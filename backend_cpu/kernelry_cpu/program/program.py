@@ -1,7 +1,8 @@
 """A program: a list of steps, each of which launches one kernel over views of buffers."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -107,7 +108,7 @@ class Program:
     ) -> Step:
         """A step that is not yet part of the program."""
         flat: list[int | View | Kernel] = []
-        kernel = Kernel(template, _flatten(arguments, flat), self.target, lanes)
+        kernel = Kernel(template, _flatten([arguments], flat)[0], self.target, lanes)
         return Step(kernel, jobs, cost, flat)
 
     def launch(
@@ -122,25 +123,26 @@ class Program:
         return list(dict.fromkeys([*(step.kernel for step in self.steps), *called]))
 
 
-def _flatten(given: Any, flat: list[int | View | Kernel]) -> Form:
-    """Append an argument's parts to `flat`, and return its form."""
-    kind = type(given)
-    if kind is View:
-        flat.append(given)
-        return str(given.dtype.str)
-    if kind is list or kind is tuple:
-        return tuple([_flatten(part, flat) for part in given])
-    if kind is Step:
-        flat += [given.kernel, *given.arguments]
-        return Called(given.kernel.signature)
-    if kind is Inlined:
-        for step in given.steps:
-            words = sum(1 + (type(x) is View) for x in step.arguments)
-            flat += [step.jobs, words, step.kernel, *step.arguments]
-        return REST
-    if isinstance(given, tuple):
-        return Record(kind, tuple([_flatten(field, flat) for field in given]))
-    if given is None:
-        return None
-    flat.append(given)
-    return WORD
+def _flatten(arguments: Iterable[Any], flat: list[int | View | Kernel]) -> tuple[Form, ...]:
+    """Append the arguments' parts to `flat`, and return their forms."""
+    forms: list[Form] = []
+    for given in arguments:
+        kind = type(given)
+        if kind is int or kind is View:
+            flat.append(given)
+            forms.append(WORD if kind is int else given.dtype.char)
+        elif kind is list or kind is tuple:
+            forms.append(_flatten(given, flat))
+        elif kind is Step:
+            flat += [given.kernel, *given.arguments]
+            forms.append(Called(given.kernel.signature))
+        elif kind is Inlined:
+            for step in given.steps:
+                words = sum(1 + (type(x) is View) for x in step.arguments)
+                flat += [step.jobs, words, step.kernel, *step.arguments]
+            forms.append(REST)
+        elif isinstance(given, tuple):
+            forms.append(Record(kind, _flatten(given, flat)))
+        else:
+            forms += [None] if given is None else _flatten([operator.index(given)], flat)
+    return tuple(forms)

@@ -30,7 +30,7 @@ Word = TypeVar("Word", covariant=True)
 Given = TypeVar("Given")
 Read = TypeVar("Read")
 
-# The form of an argument: `WORD`, a pointer's `dtype.str`, a tuple of forms, a `Record`, `Called`,
+# The form of an argument: `WORD`, a pointer's `dtype.char`, a tuple of forms, a `Record`, `Called`,
 # None for one that is absent, or `REST` for a pointer to all the words that remain.
 Form: TypeAlias = "str | tuple[Form, ...] | Record | Called | None"
 WORD, REST = "word", "rest"

@@ -40,6 +40,10 @@ class Machine(NamedTuple):
         return target.create_target_machine(self.cpu, features, opt=2, **placement)
 
 
+# Its tables take a millisecond to build.
+_shared = cache(Machine.create)
+
+
 def compile_object(text: str, machine: Machine) -> bytes:
     return bytes(_emit(text, machine, "emit_object"))
 
@@ -53,8 +57,8 @@ def _emit(text: str, machine: Machine, method: str) -> Any:
     with (
         llvm_lock,
         llvm().create_context() as context,
-        machine.create() as created,
         llvm().parse_assembly(text, context) as module,
     ):
+        created = _shared(machine)
         module.triple, module.data_layout = created.triple, str(created.target_data)
         return getattr(created, method)(module)
