@@ -41,6 +41,8 @@ def main() -> None:
     u, v = rng.standard_normal((2, 16), np.float32)
     x, y = kr.asarray(u), kr.asarray(v)
     compare("`kr.add`, 16 elements", 1, lambda: kr.add(x, y), lambda: np.add(u, v))
+    add = kr.jit(kr.add)
+    compare("The same under `jit`", 1, lambda: add(x, y), lambda: np.add(u, v))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,15 @@
 """The function that runs a whole plan, on any number of threads.
 
 A plan's words start with four for each step: its kernel, its number of jobs, where its arguments
-start, and the cost of a job. A runner returns early when its jobs have cost a `budget`, so that
-Python can act on a signal, and goes on from there when it is called again.
+start, and the cost of a job.
+
+    for kernel, jobs, arguments, cost in steps:
+        while (job := claim()) < jobs:
+            kernel(arguments, bases, job, thread)
+        wait until all the step's jobs are finished
+
+A runner returns early when its jobs have cost a `budget`, so that Python can act on a signal, and
+goes on from there when it is called again.
 """
 
 from typing import NamedTuple

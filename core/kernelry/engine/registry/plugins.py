@@ -100,7 +100,8 @@ def _is_importing(module: str) -> bool:
     """For an import that the engine did not start, such as a script's `import kernelry_wasm`."""
     spec = getattr(sys.modules.get(module), "__spec__", None)
     # Python has no public mark of an unfinished import. Without this one, such kernels would
-    # count as overrides: slower, with the same results.
+    # count as overrides, and a script that imports wasm first would lose its plans, with the
+    # same results (benchmarks/wasm.py times them).
     if not getattr(spec, "_initializing", False):
         return False
     with suppress(Exception):  # whoever began the import gets its error

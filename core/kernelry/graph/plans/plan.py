@@ -44,7 +44,8 @@ class Plan:
         self.graph = graph
         steps = list(_steps(graph, current_device()))
         self.run: Callable[[Sequence[Tensor]], list[Tensor]] = Schedule(graph, steps).run
-        # One compiled run needs no schedule, which would add a seventh to a small jitted call.
+        # One compiled run needs no schedule, which would add a seventh to a small jitted call
+        # (benchmarks/eager.py).
         if len(steps) == 1 and isinstance(only := steps[0], Compiled):
             ends = (only.graph.inputs, only.outputs)
             if isinstance(only.function, _CompiledRun) and ends == (graph.inputs, graph.outputs):
