@@ -24,7 +24,7 @@ FLOAT32_FAMILIES = {
 }
 TRIGONOMETRY = {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh"}
 SELECTING = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Select", "Cast"}
-OTHER_FORMULAS = {
+ALSO_GENERATED = {
     *("Asinh", "Acosh", "Atanh", "Log2", "Log10", "LogAddExp", "Hypot", "FloorDiv", "Mod"),
     *("CopySign", "NextAfter", "SignBit", "IsInf", "IsFinite", "Conj", "Real", "Imag"),
     *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "LeftShift", "RightShift"),
@@ -32,7 +32,7 @@ OTHER_FORMULAS = {
 }
 # The kernels that each backend must run itself, on float32 arrays that are not empty.
 NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}
-NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | OTHER_FORMULAS
+NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | ALSO_GENERATED
 NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | {"Prod"}
 # And those that it must take into a compiled plan.
 COMPILED = dict.fromkeys(["cpu", "wasm"], NATIVE["wasm"]) | {"gpu": NATIVE["gpu"]}

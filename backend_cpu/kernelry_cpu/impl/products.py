@@ -20,7 +20,7 @@ _PLAIN_ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
 _GEOMETRY = ("strides", "padding", "dilations")
 
 
-def finish(
+def with_epilogue(
     y: Array,
     dtype: np.dtype[Any],
     bias: Array | None = None,
@@ -41,7 +41,7 @@ def finish(
 @implements("BatchMatMul", "_FusedMatMul")
 def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool, **epilogue: Any) -> Any:
     y = widened(a.mT if transpose_a else a) @ widened(b.mT if transpose_b else b)
-    return finish(y, a.dtype, **epilogue)
+    return with_epilogue(y, a.dtype, **epilogue)
 
 
 @implements("Conv2D", "FusedConv2D")
@@ -55,7 +55,7 @@ def conv2d(x: Array, filter: Array, groups: int, **rest: Any) -> Any:
         y: Array = rows.transpose(1, 0, 2) @ matrices.transpose(1, 0, 2)
         return y.transpose(1, 0, 2).reshape(*cell.shape[:3], outputs)
 
-    return finish(reduce(_accumulate, map(product, cells, weights)), x.dtype, **rest)
+    return with_epilogue(reduce(_accumulate, map(product, cells, weights)), x.dtype, **rest)
 
 
 @implements("DepthwiseConv2dNative", "FusedDepthwiseConv2D")
@@ -64,7 +64,7 @@ def depthwise_conv2d(x: Array, filter: Array, **rest: Any) -> Any:
     repeated = widened(x) if multiplier == 1 else np.repeat(widened(x), multiplier, axis=3)
     cells = window_cells(repeated, (height, width), 0, *map(rest.pop, _GEOMETRY))
     weights = filter.reshape(height * width, channels * multiplier)
-    return finish(reduce(_accumulate, map(np.multiply, cells, weights)), x.dtype, **rest)
+    return with_epilogue(reduce(_accumulate, map(np.multiply, cells, weights)), x.dtype, **rest)
 
 
 def _accumulate(total: Array, term: Array) -> Array:

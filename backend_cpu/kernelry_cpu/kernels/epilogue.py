@@ -19,6 +19,7 @@ from kernelry_cpu.simd.vectors import Vec
 
 # An operand is one value, one for each channel, or shaped like the result.
 OperandKind = Literal["scalar", "channel", "full"]
+_FULL: OperandKind = "full"
 
 
 class Output(NamedTuple, Generic[Ptr, Word]):
@@ -35,10 +36,12 @@ class Epilogue(NamedTuple):
 
     formula: Formula = Formula()
     kinds: tuple[OperandKind, ...] = ()
+    # Whether a second pass is possible. It works in place, so the result must keep its dtype.
+    may_wait: bool = True
 
     @property
     def is_short(self) -> bool:
-        return self.formula.length <= 8
+        return self.formula.length <= 8 or not self.may_wait
 
     @property
     def in_registers(self) -> "Epilogue":
@@ -115,5 +118,6 @@ class Destination(NamedTuple):
         if earlier is None:
             return self
         total = Formula().then("Add", dtype, ("operand", len(self.operands)))
-        epilogue = Epilogue(self.epilogue.formula.fed_by(total), (*self.epilogue.kinds, "full"))
+        formula, kinds = self.epilogue.formula.fed_by(total), (*self.epilogue.kinds, _FULL)
+        epilogue = Epilogue(formula, kinds, may_wait=self.out.dtype == dtype)
         return Destination(self.out, epilogue, (*self.operands, earlier))

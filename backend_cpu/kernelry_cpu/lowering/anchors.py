@@ -15,7 +15,7 @@ from kernelry_cpu.simd.elements import in_registers
 
 
 def destination_of(lowering: Lowering, group: Anchored) -> Destination:
-    anchor, shape, translation = group.anchor, group.result.shape, Translation()
+    anchor, shape, translation = group.anchor, group.result.shape, Translation(lowering.bakes)
     translation.anchor(anchor, has_empty_input(anchor))
     expression = translation.finished(group.nodes[1:], group.result)
     views = [flattened(lowering, operand, shape) for operand in expression.operands]

@@ -10,7 +10,8 @@ from kernelry_cpu.program.views import Shape, View
 
 
 def lower(lowering: Lowering, group: Attention) -> View:
-    translation, scoring = Translation(group.is_smooth), [group.first, *group.scoring]
+    translation = Translation(lowering.bakes, group.is_smooth)
+    scoring = [group.first, *group.scoring]
     translation.product_with_bias(group.first)
     expression = translation.finished(group.scoring, scoring[-1].output)
     # Each broadcasts to the scores as its reader sees them, since a reshape may regroup the batch.

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 
 from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.lowering import peepholes
 from kernelry_cpu.lowering.expression import Literal, Operand
 from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.program import Program
@@ -27,6 +28,7 @@ class Lowering:
         winograd: Container[Node],
     ) -> None:
         self.graph, self.program, self.places, self.winograd = graph, program, places, winograd
+        self.bakes = peepholes.may_bake(graph)
         self._weights = set(weights)
         self._values: dict[Value, View | Piecewise] = {}
 

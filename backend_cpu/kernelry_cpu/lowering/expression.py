@@ -24,6 +24,8 @@ Operand = Value | Literal
 
 @dataclass
 class Expression:
+    # Whether integer constants may become immediates.
+    bakes: bool
     lines: list[Line] = field(default_factory=list)
     operands: list[Operand] = field(default_factory=list)
     result: Reference = ANCHOR

@@ -36,7 +36,8 @@ def _in_pieces(lowering: Lowering, operands: list[Operand], shape: Shape) -> lis
 
 
 def lower_elementwise(lowering: Lowering, group: Elementwise) -> View:
-    expression, shape = Translation().finished(group.nodes, group.result), group.result.shape
+    expression = Translation(lowering.bakes).finished(group.nodes, group.result)
+    shape = group.result.shape
     operands: list[View | Piecewise]
     if group.has_reshapes:
         operands = [flattened(lowering, x, shape) for x in expression.operands]
@@ -48,7 +49,8 @@ def lower_elementwise(lowering: Lowering, group: Elementwise) -> View:
 
 
 def lower_rows(lowering: Lowering, group: Rows) -> View:
-    expression, out = Translation().finished(group.nodes, group.result), lowering.new(group.result)
+    expression = Translation(lowering.bakes).finished(group.nodes, group.result)
+    out = lowering.new(group.result)
     *leading, _ = group.shape
     in_rows = View.whole(out.buffer, (*leading, out.size // math.prod(leading)))
     operands = [lowering[x] for x in expression.operands]
@@ -59,7 +61,7 @@ def lower_rows(lowering: Lowering, group: Rows) -> View:
 def lower_reduced(lowering: Lowering, group: Reduced) -> View:
     *before, node = group.nodes
     x, program, out = node.inputs["x"], lowering.program, lowering.new(node.output)
-    expression = Translation().finished(before, x)
+    expression = Translation(lowering.bakes).finished(before, x)
     formula, operands = expression.formula, _in_pieces(lowering, expression.operands, x.shape)
     views = [view for view in operands if isinstance(view, View)]
     if len(views) < len(operands):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from kernelry.graph import Graph
 from kernelry_cpu.kernels.formula import Reference
 from kernelry_cpu.lowering.expression import Expression
 from kernelry_cpu.simd.elements import FLOAT32, FLOAT64, DType
@@ -11,12 +12,24 @@ _ONE_PLUS = {"Erf": "OnePlusErf", "Tanh": "OnePlusTanh"}
 _SMALLEST, _LARGEST = 2.0**-100, 2.0**100
 # With integers, these are much cheaper if the right operand is baked into the code.
 _TAKE_IMMEDIATES = ("FloorDiv", "Mod", "LeftShift", "RightShift", "Pow")
+# Each number that is baked in may cost a kernel, and an unrolled loop can bring hundreds.
+_MOST_IMMEDIATES = 32
+
+
+def may_bake(graph: Graph) -> bool:
+    operands = {
+        node.inputs["b"]
+        for node in graph.nodes
+        if node.op in _TAKE_IMMEDIATES and node.output.dtype.kind in "iu"
+    }
+    constants = (x.constant for x in operands if x.spec.size == 1)
+    return len({x.item() for x in constants if x is not None}) <= _MOST_IMMEDIATES
 
 
 def apply(expression: Expression, op: str, dtype: DType, *reads: Reference) -> Reference:
     """`expression.apply`, by a peephole if there is one."""
-    may_bake = dtype.kind in "iu" and op in _TAKE_IMMEDIATES
-    if may_bake and (number := expression.number(reads[1])) is not None:
+    bakes = expression.bakes and dtype.kind in "iu" and op in _TAKE_IMMEDIATES
+    if bakes and (number := expression.number(reads[1])) is not None:
         reads = reads[0], ("immediate", int(number))
     peephole = _PEEPHOLES.get(op) if dtype in (FLOAT32, FLOAT64) else None
     return (peephole and peephole(expression, dtype, *reads)) or expression.apply(op, dtype, *reads)

@@ -20,9 +20,9 @@ _MOST_READ = 1 << 14
 class Translation:
     """If it `rounds_freely`, a division by a constant may become a multiplication."""
 
-    def __init__(self, rounds_freely: bool = False) -> None:
+    def __init__(self, bakes: bool, rounds_freely: bool = False) -> None:
         self._rounds_freely = rounds_freely
-        self._expression = Expression()
+        self._expression = Expression(bakes)
         self._known: dict[Value, Reference] = {}
 
     def anchor(self, node: Node, is_empty: bool) -> None:
@@ -64,7 +64,8 @@ class Translation:
         if op == "NextAfter" and dtype == FLOAT16:
             op = "NextHalfAfter"
         numbers = () if op in REDUCING or op == "Cast" else node.attrs.values()
-        return self._apply(op, dtype, *reads, *(self._read(number, dtype) for number in numbers))
+        given = next(node.operands()).dtype
+        return self._apply(op, dtype, *reads, *(self._read(number, given) for number in numbers))
 
     def _batch_norm(self, node: Node) -> Reference:
         """The optimizer makes one of a plain scale and shift, so that form is kept cheap."""

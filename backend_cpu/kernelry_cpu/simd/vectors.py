@@ -1,4 +1,10 @@
-"""Vectors of generated code. Python's operators on them emit the instruction for their type."""
+"""Vectors of generated code. Python's operators on them emit the instruction for their type.
+
+    (x < 0).select(x * 2, x)        # in float32: fcmp olt, fmul, select
+                                    # in int8:    icmp slt, mul, select
+
+A Python number beside a vector becomes a constant of that vector's type.
+"""
 
 import struct
 from collections.abc import Callable, Iterable

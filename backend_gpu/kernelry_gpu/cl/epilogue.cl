@@ -57,7 +57,7 @@ INLINE void finish_clamped(V sums[ROWS][VECTORS], int row, int rows, int column,
 }
 #endif
 
-INLINE void finish(V sums[ROWS][VECTORS], int row, int rows, int column, EPILOGUE) {
+INLINE void store_with_epilogue(V sums[ROWS][VECTORS], int row, int rows, int column, EPILOGUE) {
 #ifndef MAXIMUM
     if (options.s3 && options.s2 <= RELU6) {
         finish_clamped(sums, row, rows, column, EPILOGUE_ARGUMENTS);

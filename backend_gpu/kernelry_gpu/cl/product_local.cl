@@ -81,6 +81,6 @@ kernel __attribute__((reqd_work_group_size(SIDE * SIDE, 1, 1))) void product_loc
         weight_tile[weight_k][weight_column] = next_weight;
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    finish(sums, place.down * EDGE + own_row * 4, rows, place.across * EDGE + own_column * 4,
+    store_with_epilogue(sums, place.down * EDGE + own_row * 4, rows, place.across * EDGE + own_column * 4,
            EPILOGUE_ARGUMENTS);
 }

@@ -41,5 +41,5 @@ kernel __attribute__((reqd_work_group_size(1, 1, 1))) void product_registers(PRO
             }
         }
     }
-    finish(sums, row, rows, place.across * VECTORS * LANES, EPILOGUE_ARGUMENTS);
+    store_with_epilogue(sums, row, rows, place.across * VECTORS * LANES, EPILOGUE_ARGUMENTS);
 }

@@ -45,6 +45,6 @@ kernel void slide(global const T* x, global const T* weights, GEOMETRY, int4 siz
 #ifdef AVERAGE
         EACH(r, ROWS) sums[r][0] /= (T)cells[r];
 #endif
-        finish(sums, line * result.y + pixel, (line + 1) * result.y, column, EPILOGUE_ARGUMENTS);
+        store_with_epilogue(sums, line * result.y + pixel, (line + 1) * result.y, column, EPILOGUE_ARGUMENTS);
     }
 }

@@ -126,15 +126,15 @@ class Graph:
 
         With a mask or whole numbers it has exact results, which Winograd's, for one, would blur.
         """
-        from kernelry.graph.analysis.steps import is_trained
+        from kernelry.graph.analysis.jumps import is_trained
 
-        return is_trained(node, (self._whole or self)._before_steps)
+        return is_trained(node, (self._whole or self)._before_jumps)
 
     @lazy
-    def _before_steps(self) -> set[Value]:
-        from kernelry.graph.analysis.steps import before_steps
+    def _before_jumps(self) -> set[Value]:
+        from kernelry.graph.analysis.jumps import before_jumps
 
-        return before_steps(self)
+        return before_jumps(self)
 
     @lazy
     def _producers(self) -> Mapping[Value, Node]:

@@ -45,3 +45,13 @@ def test_a_very_long_formula_is_written_out_at_most_twice(finish):
 def test_an_index_is_checked_though_the_result_is_empty():
     with pytest.raises(IndexError, match="index 7 is out of range"):
         kr.jit(lambda x: kr.take(x, np.array([7]), axis=0) + 1)(np.ones((2, 0), np.float32))
+
+
+def test_an_unrolled_loop_over_many_divisors_shares_its_kernels():
+    def function(x):
+        for i in range(200):
+            x = (x * 31 + 7) % (1000 + i)
+        return x
+
+    program = lowered(Case(function, (np.ones(64, np.int32),), None), AVX2)[1]
+    assert len(program.kernels()) <= 3

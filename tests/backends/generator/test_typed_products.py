@@ -40,3 +40,10 @@ def test_a_chain_of_float64_convolutions(guarded, rng):
         return kr.nn.conv2d(y, wide.transpose(0, 1, 3, 2))
 
     assert len(assert_as_reference(function, x)) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_product_in_parts_may_give_another_type(guarded, dtype, rng):
+    a, b = (rng.integers(-1, 2, shape).astype(dtype) for shape in ((9, 21_000), (21_000, 40)))
+    assert_as_reference(lambda a, b: a @ b > 0, a, b)
+    assert_as_reference(lambda a, b: kr.astype(abs(a @ b) * 2 - 1, kr.int64), a, b)

@@ -116,3 +116,18 @@ def test_a_large_window_does_not_drift():
 def test_long_sums_do_not_drift(shape):
     x = np.full(shape, 0.1, np.float32)
     check(lambda x: kr.sum(x, axis=0), lambda x: x.sum(0), (x,), units=20)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("exponent", [-1, -0.5, 0.5, 1.5, 3, 4])
+def test_cheaper_powers_keep_their_special_values(dtype, exponent, rng):
+    x = np.concatenate([EDGES, rng.uniform(0, 9, 999)]).astype(dtype)
+    with np.errstate(all="ignore"):
+        # An array of exponents, since NumPy takes a square root for a lone 0.5.
+        expected = np.power(np.longdouble(x), np.full(x.size, exponent, np.longdouble)).astype(
+            dtype
+        )
+    got = run_compiled(Case(lambda x: x**exponent, (x,), expected))
+    info, numbers = np.finfo(dtype), ~np.isnan(expected)
+    np.testing.assert_allclose(got, expected, rtol=2.5 * info.eps, atol=2 * info.smallest_subnormal)
+    np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))

@@ -90,6 +90,8 @@ def main_route(request: Request, device: Device, busy: frozenset[Hashable]) -> R
     """Native, decomposed, forwarded, or decomposed in any way. `busy` calls stay whole."""
     kernel, reason = _native(request, device)
     if kernel is not None:
+        if kernel.replaceable and (parts := _through_override(request, device, busy)):
+            return Route("decomposed", "a user's kernel takes one of its pieces", device, parts)
         return Route("native", "", device, kernel)
     parts = _decomposition(request, device, busy, _stays)
     if parts is None and (onward := _onward(request, device, busy)):
@@ -108,7 +110,7 @@ def small_route(request: Request, device: Device, busy: frozenset[Hashable]) -> 
     """The shortcut for a call that is not worth the backend's overhead."""
     limit = device.backend.small_call_limit
     sizes = [spec.size for spec in (*each_input(request.inputs), *request.outputs)]
-    if max(sizes, default=0) >= limit or is_overridden(request, device):
+    if max(sizes, default=0) >= limit or _is_overridden(request, device):
         return None
     target = device.backend.forward_to
     onward = _onward(request, device, busy)
@@ -118,20 +120,60 @@ def small_route(request: Request, device: Device, busy: frozenset[Hashable]) -> 
     return replace(onward, hop="small", reason=f"every array has under {limit} elements")
 
 
-def has_override(name: str, device: Device) -> bool:
-    return _has_override(name, device.name, revision.token)
-
-
 @lru_cache(maxsize=512)
 def _has_override(name: str, backend: str, token: object) -> bool:
     return any(kernel.overrides for kernel in kernels_for(name, backend))
 
 
-def is_overridden(request: Request, device: Device) -> bool:
-    if not has_override(request.op.name, device):
+def _is_overridden(request: Request, device: Device) -> bool:
+    if not _has_override(request.op.name, device.name, revision.token):
         return False
     kernel, _ = _native(request, device)
     return kernel is not None and kernel.overrides
+
+
+def reaches_override(
+    request: Request, device: Device, busy: frozenset[Hashable] = frozenset()
+) -> bool:
+    """Whether a user's kernel takes the call, or a piece that it is decomposed into."""
+    kernel, _ = _native(request, device)
+    if kernel is not None and not kernel.replaceable:
+        return kernel.overrides
+    return _through_override(request, device, busy) is not None
+
+
+def may_reach_override(name: str, device: Device) -> bool:
+    """A quick test by names alone."""
+    return _may_reach_override(name, device.name, revision.token)
+
+
+@lru_cache(maxsize=512)
+def _may_reach_override(name: str, backend: str, token: object) -> bool:
+    names = [name]
+    for each in names:
+        names += {n for parts in op_named(each).decompositions for n in parts.needs} - {*names}
+    return any(_has_override(each, backend, token) for each in names)
+
+
+def _through_override(
+    request: Request, device: Device, busy: frozenset[Hashable]
+) -> Decomposition | None:
+    """A decomposition that stays on the device, and needs a user's kernel there."""
+    is_free = request.key not in busy and len(busy) < _MAX_NESTING
+    if not (may_reach_override(request.op.name, device) and is_free):
+        return None
+    busy |= {request.key}
+    for parts in request.op.decompositions:
+        if any(may_reach_override(name, device) for name in parts.needs):
+            pieces = [x for x in _pieces(request, device, parts) if x.op.name in parts.needs]
+            stays = all(_stays(piece, device, busy, parts) for piece in pieces)
+            if stays and any(reaches_override(piece, device, busy) for piece in pieces):
+                return parts
+    return None
+
+
+def has_kernel(request: Request, device: Device) -> bool:
+    return _native(request, device)[0] is not None
 
 
 def _native(request: Request, device: Device) -> tuple[Registration | None, str]:

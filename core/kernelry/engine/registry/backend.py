@@ -1,6 +1,7 @@
 """The classes that a device implements."""
 
 from collections.abc import Callable
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
@@ -33,7 +34,17 @@ class CompiledGraph(Generic[Handle]):
         return self(*handles), []
 
 
-class Backend(Generic[Handle]):
+if TYPE_CHECKING:
+
+    class _OfHandles(Generic[Handle]): ...
+
+else:
+    # Not `Generic` itself, which a subclass could then not name before `Backend`.
+    class _OfHandles:
+        __class_getitem__ = classmethod(GenericAlias)
+
+
+class Backend(_OfHandles[Handle]):
     """A place where data lives and kernels run. Only `upload` and `download` are required."""
 
     #: The backend that gets the calls which this one cannot run, or None.

@@ -111,7 +111,10 @@ def unregister_kernel(name: str, backend: str) -> None:
             f"unregister_kernel: {backend!r} has no kernel {name!r}. "
             f"{choices(name, list_kernels(backend))}"
         )
-    kernels[name] = kernels[name][1:]
+    latest, *rest = kernels[name]
+    # What the backend has added behind its own kernel since a release goes with that kernel.
+    goes_too = not (latest.overrides or latest.replaceable) and all(k.replaceable for k in rest)
+    kernels[name] = () if goes_too else tuple(rest)
     entry_of(backend).announce_change()
 
 

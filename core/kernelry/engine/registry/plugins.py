@@ -87,6 +87,14 @@ def comes_from_package(name: str, factory: object) -> bool:
     return _top(getattr(factory, "__module__", None) or "") == _package_of(name)
 
 
+def borrows_compiler(name: str, kind: type) -> bool:
+    """Whether a user's backend inherits `can_compile` from an installed one, which may grow."""
+    if name in installed():
+        return False
+    owner = next(each for each in kind.__mro__ if "can_compile" in vars(each))
+    return any(_top(owner.__module__) == _package_of(each) for each in installed())
+
+
 def _package_of(name: str) -> str | None:
     point = installed().get(name)
     return None if point is None else _top(point.module)

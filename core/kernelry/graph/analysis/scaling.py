@@ -40,7 +40,7 @@ class Rounding(IntEnum):
     def of(product: Product, graph: Graph) -> "Rounding":
         if graph.may_round(product.node):
             return Rounding.ANY
-        return Rounding.NONE if product.node.output in graph._before_steps else Rounding.SHORT
+        return Rounding.NONE if product.node.output in graph._before_jumps else Rounding.SHORT
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _STEPS = {"mean": ("Add", "Sub"), "scale": ("Multiply", "Multiply"), "offset": (
 def collapse_batch_norm(graph: Graph) -> Graph:
     matches: dict[Node, Replacement] = {}
     # A kernel may round its scale and offset once, where the two ops round twice.
-    taken = {node for node in graph.nodes if node.output in graph._before_steps}
+    taken = {node for node in graph.nodes if node.output in graph._before_jumps}
     for last in reversed(graph.nodes):
         if last.op not in ("Add", "Sub", "Multiply") or last in taken or not is_foldable(last):
             continue

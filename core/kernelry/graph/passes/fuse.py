@@ -87,7 +87,7 @@ class _Chain:
             return False
         if 2**SHORT_BITS < peak(term) < math.inf:  # as in `y + 2**23 - 2**23`, which rounds y
             return True
-        at_stake = self.terms or self.product.output in graph._before_steps
+        at_stake = self.terms or self.product.output in graph._before_jumps
         if not at_stake or graph.may_round(self.product):
             return False
         return not is_short(np.asarray(term.constant))

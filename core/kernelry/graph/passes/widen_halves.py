@@ -9,9 +9,9 @@ from kernelry.engine.data.dtypes import bool_, float16, float32
 from kernelry.engine.data.spec import Spec, map_inputs
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.registry.backends import current_device
-from kernelry.graph.analysis.steps import STEPS, is_step
+from kernelry.graph.analysis.jumps import STAIRS, is_jump
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.plans.plan import can_compile, reaches_override
+from kernelry.graph.plans.plan import can_compile, is_users
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.ops.creation import astype
 
@@ -21,7 +21,7 @@ _PICKS = {
     *("Max", "Min", "Maximum", "Minimum", "MaxPool"),
 }
 # The float32 after a number rounds back to that number.
-_NEVER_WIDENED = {*STEPS, "NextAfter"}
+_NEVER_WIDENED = {*STAIRS, "NextAfter"}
 
 
 def widen_halves(graph: Graph) -> Graph:
@@ -56,7 +56,7 @@ def _rounded_values(graph: Graph, widened: set[Node]) -> set[Value]:
     """A cast is meant to round. And if one reader sees a value rounded, all must, to agree."""
     rounded: set[Value] = set()
     for node in reversed(graph.nodes):
-        if node not in widened or is_step(node) or (node.op in _PICKS and node.output in rounded):
+        if node not in widened or is_jump(node) or (node.op in _PICKS and node.output in rounded):
             rounded.update(node.operands())
     casts = (n for n in widened if n.op == "Cast" and n.inputs["x"].dtype != bool_)
     return rounded | {node.output for node in casts}
@@ -74,10 +74,10 @@ def _gains(node: Node) -> bool:
     device = current_device()
     if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op in _NEVER_WIDENED:
         return False
-    if reaches_override(node, device):
+    if is_users(node, device):
         return False
     # A step reads rounded values in any case, so all that it can gain is a place in a plan.
-    if (device.backend.computes_float16 or is_step(node)) and can_compile(node, device):
+    if (device.backend.computes_float16 or is_jump(node)) and can_compile(node, device):
         return False
     attrs = {"dtype": _widened(node.output).dtype} if node.op == "Cast" else node.attrs
     wide = Node(node.op, map_inputs(_widened, node.inputs), attrs, (_widened(node.output),))

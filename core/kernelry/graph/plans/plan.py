@@ -1,4 +1,11 @@
-"""A graph made ready to run on the current backend."""
+"""A graph made ready to run on the current backend.
+
+    nodes       Conv2D  Relu  Sort  Add  Mean       where the backend compiles all but Sort
+    plan        [Conv2D Relu]  Sort  [Add Mean]
+
+Each bracket goes to `Backend.compile` as a graph of its own. The node between them is dispatched
+like an eager call, and so is any node that a user's kernel takes.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,16 +27,19 @@ from kernelry.engine.execution.results import adopt_results
 from kernelry.engine.execution.routing import (
     Request,
     Route,
-    has_override,
-    is_overridden,
+    has_kernel,
     main_route,
+    may_reach_override,
+    reaches_override,
     small_route,
 )
 from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.backend import CompiledGraph
 from kernelry.engine.registry.backends import current_device
+from kernelry.engine.registry.kernels import kernels_for
 from kernelry.engine.registry.ops import Decomposition
+from kernelry.engine.registry.plugins import borrows_compiler
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.remove_dead import remove_dead
@@ -86,12 +96,14 @@ def can_compile(node: Node, device: Device) -> bool:
     # check_numerics must see the result of every kernel.
     if flags.check_numerics or not device.call(device.backend.can_compile, node):
         return False
-    return not reaches_override(node, device)
+    return not is_users(node, device)
 
 
-def reaches_override(node: Node, device: Device) -> bool:
-    """Whether a user's kernel takes this node."""
-    return has_override(node.op, device) and is_overridden(_request(node), device)
+def is_users(node: Node, device: Device) -> bool:
+    """Whether a user's kernel takes this node, or a piece of it."""
+    if kernels_for(node.op, device.name) and borrows_compiler(device.name, type(device.backend)):
+        return has_kernel(_request(node), device)
+    return may_reach_override(node.op, device) and reaches_override(_request(node), device)
 
 
 def _request(node: Node) -> Request:
