@@ -35,6 +35,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--declared-dtypes", action="store_true", help="do not repeat samples in other dtypes"
     )
+    parser.addoption(
+        "--every-dtype", action="store_true", help="check every dtype on each of cpu's targets"
+    )
 
 
 def pytest_configure(config):

@@ -81,11 +81,9 @@ def winograd_choice(lowering: Lowering, node: Node) -> winograd.Choice | None:
 
 def conv2d(lowering: Lowering, node: Node, destination: Destination) -> None:
     if choice := winograd_choice(lowering, node):
-        x, filter, bias = (
-            lowering[node.inputs["x"]],
-            lowering[node.inputs["filter"]],
-            bias_of(lowering, node),
-        )
+        x = lowering[node.inputs["x"]]
+        filter = lowering[node.inputs["filter"]]
+        bias = bias_of(lowering, node)
         padding = tuple(before for before, _ in node.attrs["padding"])
         geometry = padding, node.attrs["dilations"], node.output.shape
         winograd.convolve(lowering.program, choice, x, filter, bias, *geometry, destination)

@@ -1,6 +1,7 @@
 """The ops' samples as compiled plans, which is the only way to most of cpu's generated code."""
 
 from itertools import chain
+from zlib import crc32
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ import pytest
 import kernelry as kr
 from kernelry.engine.data.spec import each_input
 from kernelry.engine.registry.backends import device_of
-from kernelry.testing import check_backend, samples
+from kernelry.testing import check_backend, runner, samples
 from kernelry.testing.cases import cases
 from kernelry.testing.compile_hook import hook_takes
+from kernelry_cpu.simd.targets import NATIVE_TARGETS
 from support.routes import COMPILED, POOLS, PRODUCTS
 
 
@@ -35,7 +37,19 @@ def check_in_plans(backend, kernel):
 
 
 @pytest.mark.parametrize("kernel", sorted(COMPILED["cpu"]))
-def test_every_dtype_on_every_target(guarded, kernel):
+def test_every_dtype_on_every_target(guarded, kernel, request, monkeypatch):
+    """Unless asked for all, cpu's targets each take the declared samples, and share out the rest."""
+
+    def is_mine(case):
+        turn = crc32(f"{kernel} {case.dtype}".encode()) % len(NATIVE_TARGETS)
+        mine = [*NATIVE_TARGETS][turn] == kr.flags.cpu_target
+        return mine or case.is_declared
+
+    def shared_out(*given):
+        return [list(filter(is_mine, forms)) for forms in cases(*given)]
+
+    if guarded == "cpu" and not request.config.getoption("every_dtype"):
+        monkeypatch.setattr(runner, "cases", shared_out)
     check_in_plans(guarded, kernel)
 
 

@@ -71,12 +71,10 @@ class Product:
         program.steps.append(self.step(program, job_rows, job_columns))
 
     def step(self, program: Program, job_rows: int, job_columns: int) -> Step:
-        target, left, panels, epilogue = (
-            program.target,
-            self.left,
-            self.panels,
-            self.destination.epilogue,
-        )
+        target = program.target
+        left = self.left
+        panels = self.panels
+        epilogue = self.destination.epilogue
         lanes, width = target.lanes_for(panels.dtype.itemsize), panels.shape[4]
         run = panels.shape[3] * left.joined_taps
         template: gemm.Gemm
@@ -119,10 +117,8 @@ def in_parts(
     """One for each part of the depth, which adds to the result of the part before."""
     target, dtype = program.target, left.start.dtype
     _, taps, depth, columns = (right.shape[axis] for axis in right.perm)
-    tile, lanes = (
-        tiling.choose_tile(target, dtype, left.rows, columns),
-        target.lanes_for(dtype.itemsize),
-    )
+    tile = tiling.choose_tile(target, dtype, left.rows, columns)
+    lanes = target.lanes_for(dtype.itemsize)
     width, part_depth = tile.vectors * lanes, tiling.part_depth(target, dtype, columns, taps, depth)
     if tiling.has_few_columns(lanes, part_depth * left.joined_taps, columns):
         tile, width = few_columns.TILE, 1

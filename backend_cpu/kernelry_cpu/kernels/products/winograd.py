@@ -290,10 +290,8 @@ def convolve(
         column_blocks=ceil_div(columns, job_columns),
     )
     target, jobs = program.target, blocks * arguments.column_blocks
-    lead, dilated = (
-        tiling.lead_for(target, channels * width * FLOAT32.itemsize),
-        dilations != (1, 1),
-    )
+    lead = tiling.lead_for(target, channels * width * FLOAT32.itemsize)
+    dilated = dilations != (1, 1)
     template = Winograd(transform, tile, target.unroll, lead, destination.epilogue, dilated)
     step = program.launch(template, arguments, lanes=target.lanes, jobs=jobs, cost=cost)
     step.multiply_adds = positions * patches * channels * columns

@@ -86,10 +86,8 @@ class ReduceColumns(Template[Arguments[View, int], _Code]):
 
                 each_vector(f, width, vector)
 
-        done, height = (
-            f.integer(0),
-            self.formula.interleave if self.formula.lines else _ROWS_AT_ONCE,
-        )
+        done = f.integer(0)
+        height = self.formula.interleave if self.formula.lines else _ROWS_AT_ONCE
         if height > 1:
             done = count // height * height
             take(f.integer(0), done, height)
