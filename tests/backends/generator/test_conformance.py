@@ -38,7 +38,7 @@ def check_in_plans(backend, kernel):
 
 @pytest.mark.parametrize("kernel", sorted(COMPILED["cpu"]))
 def test_every_dtype_on_every_target(guarded, kernel, request, monkeypatch):
-    """Unless asked for all, cpu's targets each take the declared samples, and share out the rest."""
+    """By default, cpu's targets each take the declared samples, and share out the rest."""
 
     def is_mine(case):
         turn = crc32(f"{kernel} {case.dtype}".encode()) % len(NATIVE_TARGETS)
