@@ -10,6 +10,7 @@ import pytest
 import kernelry as kr
 from kernelry.engine.registry import backends
 from kernelry.engine.registry import ops as op_registry
+from kernelry.engine.registry.names import built_in_name
 from kernelry.testing import runner
 from kernelry.testing.cases import cases
 from support import no_telemetry  # noqa: F401
@@ -123,11 +124,13 @@ def declare_op():
         names.append(name)
 
     yield declare
-    for name in names:
+    for name in set(names):
         del op_registry._ops[name]
         for entry in backends._entries.values():
             entry.kernels.pop(name, None)
             entry.announce_change()
+        if shadowed := built_in_name(name):
+            shadowed.is_shadowed = False
 
 
 @pytest.fixture

@@ -47,6 +47,7 @@ from kernelry.engine.registry.backends import (
 )
 from kernelry.engine.registry.kernels import Call, list_kernels, register_kernel, unregister_kernel
 from kernelry.engine.registry.ops import Decomposition, register_op
+from kernelry.engine.registry.ops import close_built_in_ops as _close_built_in_ops
 from kernelry.graph.plans.jit import jit
 from kernelry.graph.trees import tree_map
 from kernelry.model.loading import load
@@ -140,6 +141,9 @@ from kernelry.ops.inspection import (
     isdtype,
     result_type,
 )
+from kernelry.ops.layers import suppression as _suppression  # noqa: F401 - declares its kernel
+from kernelry.ops.layers import top_k as _top_k  # noqa: F401 - declares its kernel
+from kernelry.ops.layers import trees as _trees  # noqa: F401 - declares its kernel
 from kernelry.ops.manipulation import (
     broadcast_to,
     concat,
@@ -201,6 +205,8 @@ from kernelry.ops.transcendental import (
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
 newaxis = None
+
+_close_built_in_ops()
 
 __all__ = [
     "ArrayKernel",

@@ -30,7 +30,13 @@ _MOVED = {
     "kernelry.graph.plan_cache": "kernelry.graph.plans.cache",
     "kernelry.graph.jit": "kernelry.graph.plans.jit",
 }
+# Public functions that left a module which stays.
+_MOVED_ALONE = (
+    ("kernelry.graph.tracing", "trace", "kernelry.graph"),
+    ("kernelry.ops.activations", "gelu", "kernelry.nn"),
+    ("kernelry.ops.normalization", "layer_norm", "kernelry.nn"),
+)
 
 sys.modules.update({old: import_module(new) for old, new in _MOVED.items()})
-# One public function moved alone, to a module that imports its old one.
-vars(import_module("kernelry.graph.tracing"))["trace"] = import_module("kernelry.graph").trace
+for _old, _name, _new in _MOVED_ALONE:
+    setattr(import_module(_old), _name, getattr(import_module(_new), _name))

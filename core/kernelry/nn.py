@@ -1,11 +1,15 @@
 """The layers of neural networks."""
 
-from kernelry.ops.activations import elu, gelu, leaky_relu, prelu, relu, relu6, sigmoid
+from kernelry.ops.activations import elu, leaky_relu, prelu, relu, relu6, sigmoid
 from kernelry.ops.convolution import conv2d, depthwise_conv2d
-from kernelry.ops.normalization import batch_norm, layer_norm, log_softmax, softmax
+from kernelry.ops.layers.attention import attention
+from kernelry.ops.layers.gelu import gelu
+from kernelry.ops.layers.norms import layer_norm, rms_norm
+from kernelry.ops.normalization import batch_norm, log_softmax, softmax
 from kernelry.ops.pooling import avg_pool, max_pool
 
 __all__ = [
+    "attention",
     "avg_pool",
     "batch_norm",
     "conv2d",
@@ -19,6 +23,7 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "rms_norm",
     "sigmoid",
     "softmax",
 ]

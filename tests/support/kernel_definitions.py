@@ -9,7 +9,7 @@ import operator
 
 import numpy as np
 
-from support import oracles
+from support import oracles, tree_definitions
 
 
 def _each(function):
@@ -66,6 +66,22 @@ def _batch_norm(x, mean, variance, epsilon, offset=0, scale=1):
 def _softmax(x, axis):
     powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return powers / powers.sum(axis, keepdims=True)
+
+
+def _gelu(x, approximate):
+    if approximate:
+        return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    return x * (1 + _each(math.erf)(x / math.sqrt(2))) / 2
+
+
+def _layer_norm(x, epsilon, scale=1, offset=0):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(
+        x.var(-1, keepdims=True) + epsilon
+    ) * scale + offset
+
+
+def _rms_norm(x, epsilon, scale=1):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * scale
 
 
 def _slice(x, begin, size, strides):
@@ -180,6 +196,11 @@ DEFINITIONS = {
     "FFT": _fourier,
     "FusedBatchNorm": _batch_norm,
     "Softmax": _softmax,
+    **tree_definitions.DEFINITIONS,
+    "Gelu": _gelu,
+    "LayerNorm": _layer_norm,
+    "RMSNorm": _rms_norm,
+    "Attention": oracles.attention,
     "BatchMatMul": oracles.matmul,
     "Conv2D": oracles.conv2d,
     "DepthwiseConv2dNative": oracles.depthwise_conv2d,

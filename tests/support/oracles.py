@@ -100,3 +100,35 @@ def pool(reduce, x, window, **geometry):
         return reduce([values for _, values in cells], axis=0)
 
     return _slide(x, window, x.shape[3], pixel, **geometry)
+
+
+def attention(
+    query, key, value, mask=None, lengths=None, sinks=None, *,
+    scale, causal=False, window=0, softcap=0.0, zero_rows="masked",
+):  # fmt: skip
+    """One query at a time, in float64."""
+    query, key, value = (np.asarray(x, np.float64) for x in (query, key, value))
+    y = np.zeros((*query.shape[:3], value.shape[3]))
+    if mask is not None:
+        mask = np.broadcast_to(mask, (*query.shape[:3], key.shape[2]))
+    for b, h, i in np.ndindex(query.shape[:3]):
+        length = key.shape[2] if lengths is None else int(lengths[b])
+        shared, position = h // (query.shape[1] // key.shape[1]), i + length - query.shape[2]
+        scores = key[b, shared, :length] @ query[b, h, i] * scale
+        scores = softcap * np.tanh(scores / softcap) if softcap else scores
+        bias = np.zeros(len(scores)) if mask is None else mask[b, h, i, :length]
+        if bias.dtype == bool:
+            bias = np.where(bias, 0, -np.inf)
+        hidden = np.array(
+            [(causal and j > position) or 0 < window <= position - j for j in range(len(scores))],
+            bool,
+        )
+        if not len(scores) or (zero_rows == "masked" and (hidden | (bias == -np.inf)).all()):
+            continue
+        scores = np.where(hidden, -np.inf, scores + bias)
+        scores = np.append(scores, -np.inf if sinks is None else sinks[h])
+        with np.errstate(invalid="ignore"):
+            powers = np.exp(scores - scores.max())
+        if zero_rows != "nan" or not np.isnan(powers).any():
+            y[b, h, i] = powers[:-1] / powers.sum() @ value[b, shared, :length]
+    return y

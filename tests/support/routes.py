@@ -12,7 +12,7 @@ PRODUCTS = {
     *("_FusedMatMul", "FusedConv2D", "FusedDepthwiseConv2D"),
 }
 POOLS = {"MaxPool", "AvgPool"}
-BUILT_IN = {name for name in list_ops() if op_named(name).infer.__module__.startswith("kernelry.")}
+BUILT_IN = {name for name in list_ops() if op_named(name).traits.built_in}
 FLOAT32_FAMILIES = {
     *("Add", "Sub", "Multiply", "RealDiv", "Pow", "Maximum", "Minimum", "ClipByValue"),
     *("Abs", "Neg", "Square", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Tanh", "Floor"),

@@ -8,6 +8,7 @@ from kernelry_cpu.impl import (
     elementwise,
     erf,
     gradients,
+    layers,
     linear_algebra,
     movement,
     normalization,
@@ -15,6 +16,7 @@ from kernelry_cpu.impl import (
     random,
     reduction,
     sorting,
+    trees,
     windows,
 )
 from kernelry_cpu.impl.backend import HostBackend, ReferenceBackend
@@ -25,6 +27,7 @@ __all__ = [
     "elementwise",
     "erf",
     "gradients",
+    "layers",
     "linear_algebra",
     "movement",
     "normalization",
@@ -32,5 +35,6 @@ __all__ = [
     "random",
     "reduction",
     "sorting",
+    "trees",
     "windows",
 ]

@@ -32,12 +32,16 @@ class ReferenceBackend(HostBackend):
     forward_to = None
 
 
-def implements(*names: str) -> Callable[[Function], Function]:
-    """Register a function that takes a kernel's inputs, as arrays, and attributes by name."""
+def implements(*names: str, replaceable: bool = False) -> Callable[[Function], Function]:
+    """Register a function that takes a kernel's inputs, as arrays, and attributes by name.
+
+    A kernel whose name is newer than the first release must be `replaceable`.
+    """
 
     def register(function: Function) -> Function:
         for name in names:
-            kr.register_kernel(name, "reference")(kr.ArrayKernel(function, by_name=True))
+            kernel = kr.ArrayKernel(function, by_name=True)
+            kr.register_kernel(name, "reference", replaceable=replaceable)(kernel)
         return function
 
     return register

@@ -28,4 +28,5 @@ def takes(op: str, dtypes: Iterable[DType]) -> bool:
 
 
 def can_lower(node: Node) -> bool:
-    return takes(node.op, [value.dtype for value in (*node.operands(), *node.outputs)])
+    dtypes = [value.dtype for value in (*node.operands(), *node.outputs)]
+    return takes(node.op, dtypes) and node.traits.built_in

@@ -24,7 +24,7 @@ from kernelry.engine.execution.dispatch import as_tuple, dispatch
 from kernelry.engine.execution.routing import Request, main_route
 from kernelry.engine.execution.scope import changed, revision
 from kernelry.engine.registry.backends import device_of
-from kernelry.engine.registry.ops import Op
+from kernelry.engine.registry.ops import Op, op_named
 
 _BACKEND = "reference"
 # Up to this many elements, a constant is known by its contents and a result is kept.
@@ -120,7 +120,7 @@ def peak(storage: Storage) -> float:
 
 def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> list[Storage]:
     """The outputs of a call whose inputs are storages. Nothing is computed until it is read."""
-    recipe = call_key(op, map_inputs(identity, inputs), attrs)
+    recipe = op_named(op), call_key(op, map_inputs(identity, inputs), attrs)
     results: list[Storage] = []
     for index, spec in enumerate(outputs):
         known = _folded.get((recipe, index))

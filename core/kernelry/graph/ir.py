@@ -15,6 +15,8 @@ from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
 from kernelry.engine.execution.dispatch import as_tuple, dispatch
 from kernelry.engine.lazy import lazy
 from kernelry.engine.registry.backends import current_device, get_backend
+from kernelry.engine.registry.ops import op_named
+from kernelry.engine.registry.traits import Traits
 from kernelry.graph import printing
 from kernelry.graph.arguments import ARGUMENTS, FORM_1_ARGUMENTS, Arguments
 from kernelry.graph.trees import Tree, sequence_of, unflatten
@@ -38,6 +40,16 @@ class Value:
         self.dtype: DType = spec.dtype
         self.is_constant = storage is not None
         self._storage = storage
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.spec.size
 
     @property
     def constant(self) -> Array | None:
@@ -80,6 +92,11 @@ class Node:
     def output(self) -> Value:
         """The first output, which is usually the only one."""
         return self.outputs[0]
+
+    @property
+    def traits(self) -> Traits:
+        """What its op has declared of itself."""
+        return op_named(self.op).traits
 
     def operands(self) -> Iterator[Value]:
         """Every input value, in order."""

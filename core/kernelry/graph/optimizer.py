@@ -10,6 +10,7 @@ from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.fold_scale_axis_backward import fold_scale_axis_backward
 from kernelry.graph.passes.fold_scale_axis_forward import fold_scale_axis_forward
 from kernelry.graph.passes.fuse import fuse
+from kernelry.graph.passes.recognize_layers import recognize_layers
 from kernelry.graph.passes.remove_dead import remove_dead
 from kernelry.graph.passes.simplify import simplify
 from kernelry.graph.passes.sink_transposes import sink_transposes
@@ -24,6 +25,7 @@ PIPELINE: tuple[Pass, ...] = (
     simplify,
     expand_batch_norm,
     sink_transposes,
+    recognize_layers,
     fold_scale_axis_backward,
     fold_scale_axis_forward,
     fuse,

@@ -50,7 +50,7 @@ def restore(version: int, state: dict[str, Any]) -> Graph:
         op = op_named(name)
         operands, attrs = op.bind_inputs(numbers, values.__getitem__), op.bind_attrs(given)
         specs = op.output_specs(map_inputs(lambda value: value.spec, operands), attrs)
-        nodes.append(Node(name, operands, attrs, tuple(map(Value, specs))))
+        nodes.append(Node(op.name, operands, attrs, tuple(map(Value, specs))))
         values += nodes[-1].outputs
     arguments, result = map(_tree, state["nesting"])
     return Graph(inputs, nodes, [values[i] for i in state["outputs"]], (arguments, result))

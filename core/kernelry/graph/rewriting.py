@@ -61,7 +61,7 @@ class Rewriter(Trace):
     def add(self, op: str, inputs: Inputs, attrs: Attrs) -> tuple[Value, ...]:
         """Call a kernel on values of the new graph, without the cost of making tensors."""
         request = Request.remembered(op, map_inputs(_spec_of, inputs), attrs)
-        outputs = request.outputs
+        op, outputs = request.op.name, request.outputs
         if all(v.is_constant for v in each_input(inputs)) and constants.can_evaluate(request):
             held = sum(s.spec.size for s in map(_storage_of, set(each_input(inputs))))
             if sum(spec.size for spec in outputs) <= held + MAX_GROWTH:

@@ -11,13 +11,7 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.dispatch import dispatch
 from kernelry.engine.registry.ops import Decomposition
 from kernelry.ops.arguments import real_number
-from kernelry.ops.elementwise import (
-    exp,
-    expm1,
-    maximum,
-    minimum,
-    where,
-)
+from kernelry.ops.elementwise import exp, expm1, maximum, minimum, where
 from kernelry.ops.elementwise_family import declare_binary, declare_elementwise, declare_unary
 from kernelry.ops.gating import where_greater
 from kernelry.ops.promotion import promote
@@ -26,7 +20,7 @@ from kernelry.ops.reduction import sum_to
 unary, binary = partial(declare_unary, __name__), partial(declare_binary, __name__)
 
 
-def _times_slope(dy: Tensor, slope: Tensor) -> Tensor:
+def times_slope(dy: Tensor, slope: Tensor) -> Tensor:
     """0 where the slope has vanished, even for the infinite `dy` that a gate's `x * f(x)` sends."""
     return where_greater(slope, 0, dy, 0) * slope
 
@@ -37,7 +31,7 @@ GRADIENTS_FROM_OUTPUT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda dy, y: where_greater(y, 0, dy, 0),
     "relu6": lambda dy, y: where_greater(y, 0, where_greater(6, y, dy, 0), 0),
     "elu": lambda dy, y: where_greater(y, 0, dy, dy * (y + 1)),
-    "sigmoid": lambda dy, y: _times_slope(dy, y * (1 - y)),
+    "sigmoid": lambda dy, y: times_slope(dy, y * (1 - y)),
 }
 
 
@@ -138,15 +132,8 @@ erf = unary(
     "Erf",
     FLOATING,
     "The error function.",
-    lambda dy, x, y: _times_slope(dy, exp(-(x * x))) * (2 / math.sqrt(math.pi)),
+    lambda dy, x, y: times_slope(dy, exp(-(x * x))) * (2 / math.sqrt(math.pi)),
 )
-
-
-def gelu(x: Any, /) -> Tensor:
-    """`x` times the normal distribution function at `x`: the exact form, by the error function."""
-    (x,) = promote("gelu", x, inexact=True)
-    y: Tensor = x * ((erf(x * math.sqrt(0.5)) + 1) * 0.5)
-    return y
 
 
 def leaky_relu(x: Any, /, alpha: float = 0.2) -> Tensor:

@@ -44,6 +44,12 @@ def require_float(op: str, name: str, given: Any) -> None:
         require_canonical(op, name, given, real_number(op, name, given))
 
 
+def require_bool(op: str, name: str, given: Any) -> bool:
+    if not isinstance(given, bool | np.bool_):
+        raise ArgumentError(f"{op}: {name} is {given!r}. Pass True or False.")
+    return bool(given)
+
+
 def one_of(op: str, name: str, given: Any, valid: Iterable[str]) -> str:
     if not isinstance(given, str) or given not in valid:
         raise ArgumentError(f"{op}: unknown {name} {given!r}. {choices(given, valid)}")

@@ -83,7 +83,7 @@ def declare_elementwise(
 
     ELEMENTWISE.add(name)
     traits = {"samples": samples, "grad": grad if derivatives else None, **traits}
-    register_op(name, inputs, attrs, infer=infer, doc=doc, **traits)
+    register_op(name, inputs, attrs, infer=infer, doc=doc, kind="elementwise", **traits)
 
 
 def flat(dy: Tensor, *_: Tensor) -> Tensor:

@@ -22,7 +22,13 @@ from kernelry.ops.sample_data import Rng, values, with_one
 
 def matmul(a: Any, b: Any, /) -> Tensor:
     """The matrix product over the last two axes; the others broadcast."""
-    attrs = {"transpose_a": False, "transpose_b": False}
+    return transposed_matmul(a, b)
+
+
+def transposed_matmul(
+    a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False
+) -> Tensor:
+    attrs = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     a, b = promote_named("BatchMatMul", {"a": a, "b": b}).values()
     inputs, shape = _as_batches("BatchMatMul", a, b, attrs)
     return result_as(dispatch("BatchMatMul", inputs, attrs), shape)

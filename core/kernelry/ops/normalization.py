@@ -1,4 +1,4 @@
-"""Batch normalization, layer normalization and softmax."""
+"""Batch normalization and softmax."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.dtypes import FLOATING, float16, float32, require_dtype
+from kernelry.engine.data.dtypes import FLOATING, require_dtype
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ShapeError
@@ -67,43 +67,10 @@ def log_softmax(x: Any, /, axis: int = -1) -> Tensor:
     axis = arguments.normalize_axis("log_softmax", axis, x.ndim)
     if x.size == 0:
         return exp(x)
-    wide = _widened(x)
+    wide = reduction.widened(x)
     # Any shift gives the same result, so no gradient need pass through the maximum.
     shifted = wide - held_constant(reduction.max(wide, axis=axis, keepdims=True))
     return cast(shifted - log(reduction.sum(exp(shifted), axis=axis, keepdims=True)), x.dtype)
-
-
-def layer_norm(
-    x: Any, scale: Any = None, offset: Any = None, *, epsilon: float = 1e-5, axis: Any = -1
-) -> Tensor:
-    """`x` with mean 0 and variance 1 over `axis` (one or several), times `scale`, plus `offset`.
-
-    With one axis, 1-D parameters lie along it; others broadcast against `x`.
-    """
-    op = "layer_norm"
-    optional = {"scale": scale, "offset": offset}
-    given = {"x": x} | {name: value for name, value in optional.items() if value is not None}
-    inputs = dict(zip(given, promote(op, *given.values(), inexact=True), strict=True))
-    x = inputs.pop("x")
-    require_dtype(op, x.dtype, FLOATING)
-    axes = arguments.normalize_axes(op, axis, x.ndim)
-    for name, parameter in inputs.items():
-        own = parameter.shape
-        if len(axes) == len(own) == 1:
-            own += (1,) * (x.ndim - 1 - axes[0])
-        arguments.require_broadcasts_to(op, name, own, "x", x.shape)
-        inputs[name] = operand_as(parameter, own)
-    wide = _widened(x)
-    centered = wide - reduction.mean(wide, axis=axes, keepdims=True)
-    variance = reduction.mean(centered * centered, axis=axes, keepdims=True)
-    y = centered / sqrt(variance + arguments.real_number(op, "epsilon", epsilon))
-    y = y * inputs["scale"] if "scale" in inputs else y
-    return cast(y + inputs["offset"] if "offset" in inputs else y, x.dtype)
-
-
-def _widened(x: Tensor) -> Tensor:
-    """Sums of squares or of powers would overflow float16."""
-    return cast(x, float32) if x.dtype is float16 else x
 
 
 def _infer_batch_norm(inputs: Inputs, attrs: Attrs) -> Spec:

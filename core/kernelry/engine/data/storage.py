@@ -150,6 +150,16 @@ class Operand:
         return self._storage.spec.dtype
 
     @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._storage.spec.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._storage.spec.size
+
+    @property
     def is_temporary(self) -> bool:
         """Whether no later call can see this tensor, so that `cached` would gain nothing."""
         return type(self._storage) is Lent

@@ -49,7 +49,7 @@ def run_kernel(name: str, inputs: Inputs, attrs: Attrs | None = None) -> Any:
     tensors = op.bind_inputs(inputs, partial(as_tensor, name))
     # Checked each time, since the cache of routes cannot tell a stride of 2.0 from one of 2.
     request = Request.of_tensors(name, tensors, op.bind_attrs({} if attrs is None else attrs))
-    return dispatch(name, tensors, request.attrs)
+    return dispatch(op.name, tensors, request.attrs)
 
 
 def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:

@@ -4,6 +4,7 @@ The first route that works is taken. On a backend whose only kernel is BatchMatM
 
     BatchMatMul   native        its own kernel takes the call
     Conv2D        decomposed    a decomposition `needs` only BatchMatMul, which stays on the device
+    Attention     decomposed    a layer gives way to its pieces if any of them stays on the device
     Exp           forwarded     a backend along `forward_to` has a kernel
     a user's op   decomposed    no backend has a kernel, but each piece runs somewhere
 
@@ -93,7 +94,10 @@ def main_route(request: Request, device: Device, busy: frozenset[Hashable]) -> R
         if kernel.replaceable and (parts := _through_override(request, device, busy)):
             return Route("decomposed", "a user's kernel takes one of its pieces", device, parts)
         return Route("native", "", device, kernel)
-    parts = _decomposition(request, device, busy, _stays)
+    if request.op.traits.layer:
+        parts = _through_override(request, device, busy) or _most_native(request, device, busy)
+    else:
+        parts = _decomposition(request, device, busy, _stays)
     if parts is None and (onward := _onward(request, device, busy)):
         return replace(onward, hop="forwarded", reason=reason)
     parts = parts or _decomposition(request, device, busy, _runs_somewhere)
@@ -111,6 +115,8 @@ def small_route(request: Request, device: Device, busy: frozenset[Hashable]) -> 
     limit = device.backend.small_call_limit
     sizes = [spec.size for spec in (*each_input(request.inputs), *request.outputs)]
     if max(sizes, default=0) >= limit or _is_overridden(request, device):
+        return None
+    if request.op.traits.layer and reaches_override(request, device, busy):
         return None
     target = device.backend.forward_to
     onward = _onward(request, device, busy)
@@ -159,10 +165,13 @@ def _through_override(
     request: Request, device: Device, busy: frozenset[Hashable]
 ) -> Decomposition | None:
     """A decomposition that stays on the device, and needs a user's kernel there."""
-    is_free = request.key not in busy and len(busy) < _MAX_NESTING
-    if not (may_reach_override(request.op.name, device) and is_free):
+    if request.key in busy or len(busy) >= _MAX_NESTING:
         return None
     busy |= {request.key}
+    if request.op.traits.layer:
+        return _layer_through_override(request, device, busy)
+    if not may_reach_override(request.op.name, device):
+        return None
     for parts in request.op.decompositions:
         if any(may_reach_override(name, device) for name in parts.needs):
             pieces = [x for x in _pieces(request, device, parts) if x.op.name in parts.needs]
@@ -170,6 +179,36 @@ def _through_override(
             if stays and any(reaches_override(piece, device, busy) for piece in pieces):
                 return parts
     return None
+
+
+def _layer_through_override(
+    request: Request, device: Device, busy: frozenset[Hashable]
+) -> Decomposition | None:
+    """A layer's pieces were once calls of their own, so a user's kernel gets them anywhere."""
+    chain = (device, *_forward_chain(device))
+    places = [place for place in chain if may_reach_override(request.op.name, place)]
+    for parts in request.op.decompositions if places else ():
+        for piece in _pieces(request, device, parts):
+            if any(reaches_override(piece, place, busy) for place in places):
+                return parts
+    return None
+
+
+def _most_native(
+    request: Request, device: Device, busy: frozenset[Hashable]
+) -> Decomposition | None:
+    """Of a layer's decompositions with a piece on the device, the one with the fewest off it."""
+    if request.key in busy or len(busy) >= _MAX_NESTING:
+        return None
+    busy |= {request.key}
+    leaving = {}
+    for i, parts in enumerate(request.op.decompositions):
+        if any(_reaches(name, device, set()) for name in parts.needs):
+            pieces = [x for x in _pieces(request, device, parts) if x.op.name in parts.needs]
+            stay = [_stays(piece, device, busy, parts) for piece in pieces]
+            if any(stay):
+                leaving[i] = stay.count(False)
+    return request.op.decompositions[min(leaving, key=leaving.__getitem__)] if leaving else None
 
 
 def has_kernel(request: Request, device: Device) -> bool:

@@ -64,6 +64,10 @@ def list_backends() -> list[str]:
     return sorted({*plugins.installed(), *_entries})
 
 
+def entries() -> list[Entry]:
+    return list(_entries.values())
+
+
 def registered_backends() -> set[str]:
     """The names given to `register_backend`, as opposed to those known by an entry point alone."""
     return {name for name, entry in _entries.items() if entry.factory is not None}

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from kernelry.engine.data.dtypes import ALL, DType, as_dtype
 from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, choices
 from kernelry.engine.registry import plugins
-from kernelry.engine.registry.backends import entry_of
-from kernelry.engine.registry.ops import Samples, op_named
+from kernelry.engine.registry.backends import entries, entry_of
+from kernelry.engine.registry.names import built_in_name
+from kernelry.engine.registry.ops import Op, Samples, on_redeclaration, op_named
 
 
 @dataclass(slots=True)
@@ -38,6 +39,8 @@ class Registration:
     overrides: bool
     samples: Samples | None = None
     replaceable: bool = False
+    # Its op has been declared again since, so the next registration takes its place.
+    is_stale: bool = False
 
     def refused_dtype(self, inputs: Inputs, outputs: tuple[Spec, ...]) -> DType | None:
         given = [spec.dtype for spec in [*each_input(inputs)] or outputs]
@@ -70,7 +73,8 @@ def register_kernel(
     `samples(rng)` yields more `(inputs, attrs)` to check it on, if it declines the op's own.
     A `replaceable` kernel collides with no other, and goes behind those that are not.
     """
-    op_named(name)
+    # A program that declares a built-in name for itself is older than `replaceable`.
+    name = op_named((replaceable and built_in_name(name)) or name).name
     if samples is not None and not callable(samples):
         raise ArgumentError(
             f"register_kernel: samples of {name} is a {type(samples).__name__}. "
@@ -84,7 +88,8 @@ def register_kernel(
     taken = frozenset(ALL if dtypes is None else (as_dtype(name, dtype) for dtype in dtypes))
 
     def register(function: Function) -> Function:
-        earlier = entry.kernels.get(name, ())
+        known = entry.kernels.get(name, ())
+        earlier = [k for k in known if override or not (k.is_stale and k.dtypes & taken)]
         rivals = [] if override or replaceable else [k for k in earlier if k.dtypes & taken]
         if not all(kernel.replaceable for kernel in rivals):
             raise ArgumentError(
@@ -101,6 +106,17 @@ def register_kernel(
         return function
 
     return register
+
+
+def _outdate_kernels(earlier: Op, op: Op) -> None:
+    """A notebook's cell may declare an op again with its kernels, or without them."""
+    fits = (earlier.inputs, earlier.attrs.keys()) == (op.inputs, op.attrs.keys())
+    for entry in entries():
+        if kernels := entry.kernels.pop(op.name, None):
+            entry.kernels[op.name] = tuple(replace(k, is_stale=True) for k in kernels if fits)
+
+
+on_redeclaration.append(_outdate_kernels)
 
 
 def unregister_kernel(name: str, backend: str) -> None:
@@ -133,7 +149,7 @@ def newest_set_aside(name: str, backend: str, count: int) -> Iterator[None]:
 
 def list_kernels(backend: str) -> list[str]:
     """The names of the kernels registered on `backend`."""
-    return sorted(name for name, kernels in entry_of(backend).kernels.items() if kernels)
+    return sorted({str(name) for name, kernels in entry_of(backend).kernels.items() if kernels})
 
 
 def kernels_for(name: str, backend: str) -> tuple[Registration, ...]:

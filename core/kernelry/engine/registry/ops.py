@@ -12,6 +12,9 @@ from kernelry.engine.data.dtypes import as_dtype
 from kernelry.engine.data.lengths import Length, integer
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices, guess
+from kernelry.engine.execution.scope import revision
+from kernelry.engine.registry.names import NewName, built_in_name
+from kernelry.engine.registry.traits import KINDS, Traits
 
 Samples = Callable[["np.random.Generator"], Iterable[tuple[Inputs, Attrs]]]
 SCALINGS = ("linear", "positive")
@@ -41,6 +44,7 @@ class Op:
     samples: Samples | None
     scaling: str | None
     doc: str
+    traits: Traits
 
     def output_specs(self, inputs: Inputs, attrs: Attrs) -> tuple[Spec, ...]:
         """Check a call, given its inputs' specs, and say what it returns."""
@@ -121,6 +125,15 @@ class Op:
 
 
 _ops: dict[str, Op] = {}
+_is_built_in = True
+# Each is told of an op that is about to be declared again, and of its successor.
+on_redeclaration: list[Callable[[Op, Op], None]] = []
+
+
+def close_built_in_ops() -> None:
+    """Ops declared from now on are users'."""
+    global _is_built_in
+    _is_built_in = False
 
 
 def register_op(
@@ -134,6 +147,10 @@ def register_op(
     samples: Samples | None = None,
     scaling: str | None = None,
     doc: str = "",
+    kind: str | None = None,
+    commutative: bool = False,
+    weights: Sequence[str] = (),
+    layer: bool = False,
 ) -> None:
     """Declare a kernel name.
 
@@ -141,9 +158,11 @@ def register_op(
     `infer(inputs, attrs)` checks shapes and dtypes and returns `(shape, dtype)`, or a list of
     them. `samples(rng)` yields `(inputs, attrs)` for the conformance suite. `scaling` promises
     `op(x * s) == op(x) * s` for the first input and any (`"linear"`) or any positive
-    (`"positive"`) `s` that varies only along axes whose length the op keeps.
+    (`"positive"`) `s` that varies only along axes whose length the op keeps. `kind`,
+    `commutative`, `weights` and `layer` are its `Traits`. Declaring your own op again replaces it.
     """
-    if name in _ops:
+    earlier = _ops.get(name)
+    if earlier and earlier.traits.built_in and not isinstance(earlier.name, NewName):
         raise ArgumentError(
             f"register_op: {name} is already declared. Choose another name, or replace its "
             "kernel with register_kernel(..., override=True)."
@@ -152,8 +171,20 @@ def register_op(
         raise ArgumentError(f"register_op: inputs of {name} is a string. Write ({inputs!r},).")
     if scaling is not None and scaling not in SCALINGS:
         raise ArgumentError(f"{name}: unknown scaling {scaling!r}. {choices(scaling, SCALINGS)}")
+    if kind is not None and kind not in KINDS:
+        raise ArgumentError(f"{name}: unknown kind {kind!r}. {choices(kind, KINDS)}")
+    name = name if _is_built_in else str(name)
+    traits = Traits(kind, commutative, tuple(weights), layer, _is_built_in)
     parts = tuple(decompositions)
-    _ops[name] = Op(name, tuple(inputs), attrs or {}, infer, grad, parts, samples, scaling, doc)
+    op = Op(name, tuple(inputs), attrs or {}, infer, grad, parts, samples, scaling, doc, traits)
+    if not _is_built_in and (shadowed := built_in_name(name)):
+        shadowed.is_shadowed = True
+    if name in _ops:
+        for listener in on_redeclaration:
+            listener(_ops[name], op)
+    _ops[name] = op
+    if earlier:
+        revision.advance()
 
 
 def op_named(name: str) -> Op:
@@ -168,4 +199,4 @@ def op_named(name: str) -> Op:
 
 
 def list_ops() -> list[str]:
-    return sorted(_ops)
+    return sorted(set(map(str, _ops)))

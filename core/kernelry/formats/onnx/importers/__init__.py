@@ -1,5 +1,6 @@
 """The importers, one file a family. Importing this package registers them."""
 
+from kernelry.formats.onnx import ml
 from kernelry.formats.onnx.importers import (
     activations,
     arithmetic,
@@ -33,6 +34,7 @@ __all__ = [
     "indexing",
     "layers",
     "manipulation",
+    "ml",
     "normalization",
     "pooling",
     "quantization",

@@ -1,7 +1,5 @@
 """Activations."""
 
-import math
-
 import numpy as np
 
 from kernelry.engine.data.tensor import Tensor
@@ -13,6 +11,7 @@ from kernelry.ops import activations
 from kernelry.ops.creation import astype
 from kernelry.ops.elementwise import clip, expm1, tanh, where
 from kernelry.ops.gating import where_greater
+from kernelry.ops.layers import gelu as layers
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -78,14 +77,7 @@ def mish(x: Tensor) -> Tensor:
 
 @imports("Gelu", only={"approximate": ("none", "tanh")})
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    y = wide(x)
-    if approximate == "none":
-        return astype(activations.gelu(y), x.dtype)
-    # (1 + tanh(z)) / 2 is sigmoid(2 z), which keeps its digits for negative z.
-    # Far out it is flat without the cubic term, whose overflow would make the gradient NaN.
-    near, slope = where_greater(y * y, 1e4, 0, y), math.sqrt(8 / math.pi)
-    doubled = y * (near * near * (0.044715 * slope) + slope)
-    return astype(y * activations.sigmoid(doubled), x.dtype)
+    return astype(layers.gelu(wide(x), approximate == "tanh"), x.dtype)
 
 
 @imports("Shrink")

@@ -7,7 +7,7 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.onnx.importers import activations, normalization, quantization
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops.creation import astype
-from kernelry.ops.normalization import layer_norm
+from kernelry.ops.layers.norms import layer_norm
 
 _microsoft = partial(imports, domain="com.microsoft")
 

@@ -12,8 +12,9 @@ from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axes, normalize_axis
 from kernelry.ops.creation import astype
 from kernelry.ops.elementwise import sqrt
+from kernelry.ops.layers.norms import layer_norm
 from kernelry.ops.manipulation import pad_along, reshape
-from kernelry.ops.normalization import batch_norm, layer_norm
+from kernelry.ops.normalization import batch_norm
 
 # Statistics are taken in float32, or in float64 for such an input.
 _STASH = {"stash_type": (1,)}

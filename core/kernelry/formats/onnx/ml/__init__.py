@@ -1,0 +1,1 @@
+"""The operators of `ai.onnx.ml`. Importing this package registers them."""

@@ -1,0 +1,1 @@
+"""Non-max suppression."""

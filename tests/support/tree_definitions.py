@@ -1,0 +1,3 @@
+"""What the kernels for decision trees mean, as plain loops."""
+
+DEFINITIONS = {}
