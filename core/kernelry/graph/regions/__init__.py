@@ -1,0 +1,1 @@
+"""Deciding which nodes share a kernel, so that the values between them are never stored."""
