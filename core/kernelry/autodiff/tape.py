@@ -5,7 +5,7 @@ assigned to or disposed. It passes each call on, so an outer tape or trace sees 
 backward pass as ordinary ops: that is all that higher orders and `jit` need.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
@@ -17,7 +17,8 @@ from kernelry.engine.data.storage import Storage
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError
 from kernelry.engine.execution.dispatch import as_tuple, dispatch
-from kernelry.engine.execution.scope import changed, current_scope
+from kernelry.engine.execution.routing import MAX_NESTING, Request
+from kernelry.engine.execution.scope import changed, current_scope, intercept
 from kernelry.engine.registry.backends import get_backend
 from kernelry.engine.registry.ops import op_named
 from kernelry.ops.creation import zeros
@@ -40,7 +41,9 @@ class Entry(NamedTuple):
 class Tape:
     """An interceptor that records the calls which depend on `sources`."""
 
-    def __init__(self, sources: Iterable[Storage]) -> None:
+    def __init__(self, sources: Iterable[Storage], inside: tuple[Hashable, ...] = ()) -> None:
+        """`inside` are the calls whose decompositions it records."""
+        self._inside = inside
         self.entries: list[Entry] = []
         self.watched = set(sources)
 
@@ -57,7 +60,11 @@ class Tape:
         if name != STOP_GRADIENT:
             made = storages_of(outputs)
             stored = map_inputs(lambda x: x._storage, inputs)
-            self.record(name, given, made, partial(_apply_rule, name, stored, made, attrs))
+            pullback = partial(_apply_rule, name, stored, made, attrs)
+            if (op := op_named(name)).grad is None and op.decompositions:
+                watched = self.watched.intersection(given)
+                pullback = partial(_through_pieces, name, stored, watched, attrs, self._inside)
+            self.record(name, given, made, pullback)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
     def record(
@@ -74,7 +81,9 @@ class Tape:
 
     def gradients(self, loss: Storage, seed: Tensor, sources: Sequence[Storage]) -> list[Tensor]:
         """Walk back from `loss`, whose gradient is `seed`. It frees the tape as it goes."""
-        totals = {loss: seed._storage}
+        return self.walk_back({loss: seed._storage}, sources)
+
+    def walk_back(self, totals: dict[Storage, Storage], sources: Sequence[Storage]) -> list[Tensor]:
         while self.entries:
             entry = self.entries.pop()
             if any(storage in totals for storage in entry.outputs):
@@ -124,15 +133,48 @@ def _take_total(totals: dict[Storage, Storage], storage: Storage) -> Tensor:
     return zeros(storage.spec.shape, dtype=storage.spec.dtype)
 
 
+def _no_rule(name: str) -> KernelNotFoundError:
+    return KernelNotFoundError(
+        f"grad: {name} has no gradient rule. Pass its inputs through kr.stop_gradient, call it "
+        "inside a kr.custom_grad function, or declare it with register_op(..., grad=rule)."
+    )
+
+
+def _through_pieces(
+    name: str,
+    inputs: Inputs,
+    watched: set[Storage],
+    attrs: Attrs,
+    inside: tuple[Hashable, ...],
+    dys: tuple[Tensor, ...],
+) -> list[Tensor | None]:
+    """For an op with no rule: its decomposition is run on a tape of its own, and walked back."""
+    key, failure = Request.of_tensors(name, map_inputs(_tensor, inputs), attrs).key, None
+    is_circular = key in inside or len(inside) >= MAX_NESTING
+    for parts in () if is_circular else op_named(name).decompositions:
+        # An operand that is given twice gets a share for each.
+        own = map_inputs(lambda x: distinct(_tensor(x)) if x in watched else _tensor(x), inputs)
+        pairs = zip(each_input(inputs), storages_of(each_input(own)), strict=True)
+        sources = [source if x in watched else None for x, source in pairs]
+        tape = Tape(filter(None, sources), (*inside, key))
+        try:
+            with intercept(tape):
+                results = [distinct(as_tensor(name, y)) for y in as_tuple(parts.fn(own, attrs))]
+            totals = dict(zip(storages_of(results), storages_of(dys), strict=True))
+            shares = iter(tape.walk_back(totals, [*filter(None, sources)]))
+        except KernelNotFoundError as error:
+            failure = error
+        else:
+            return [None if source is None else next(shares) for source in sources]
+    raise _no_rule(name) from failure
+
+
 def _apply_rule(
     name: str, inputs: Inputs, outputs: tuple[Storage, ...], attrs: Attrs, dys: tuple[Tensor, ...]
 ) -> list[Any]:
     rule = op_named(name).grad
     if rule is None:
-        raise KernelNotFoundError(
-            f"grad: {name} has no gradient rule. Pass its inputs through kr.stop_gradient, call it "
-            "inside a kr.custom_grad function, or declare it with register_op(..., grad=rule)."
-        )
+        raise _no_rule(name)
     dy = dys[0] if len(dys) == 1 else dys
     shares = rule(dy, map_inputs(_tensor, inputs), tuple(map(_tensor, outputs)), attrs)
     declared = [key.rstrip("?*") for key in op_named(name).inputs]

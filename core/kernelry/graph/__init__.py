@@ -1,9 +1,25 @@
-"""Typed dataflow graphs: tracing them, and optimizing them."""
+"""Typed dataflow graphs: tracing them, optimizing them, and finding the regions that fuse."""
 
 from kernelry.engine.registry.backend import CompiledGraph
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.optimizer import optimize
 from kernelry.graph.recording import trace
+from kernelry.graph.regions.finding import find_regions
+from kernelry.graph.regions.policy import RegionPolicy
+from kernelry.graph.regions.region import Region
 from kernelry.graph.rewriting import rewrite
+from kernelry.ops.epilogue import ACTIVATIONS
 
-__all__ = ["CompiledGraph", "Graph", "Node", "Value", "optimize", "rewrite", "trace"]
+__all__ = [
+    "ACTIVATIONS",
+    "CompiledGraph",
+    "Graph",
+    "Node",
+    "Region",
+    "RegionPolicy",
+    "Value",
+    "find_regions",
+    "optimize",
+    "rewrite",
+    "trace",
+]

@@ -19,6 +19,7 @@ from kernelry.engine.registry.ops import op_named
 from kernelry.engine.registry.traits import Traits
 from kernelry.graph import printing
 from kernelry.graph.arguments import ARGUMENTS, FORM_1_ARGUMENTS, Arguments
+from kernelry.graph.fingerprint import fingerprint
 from kernelry.graph.trees import Tree, sequence_of, unflatten
 
 
@@ -208,6 +209,10 @@ class Graph:
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"
 
+    def fingerprint(self) -> str:
+        """Equal for graphs of equal structure and weights, in any process: a key for a cache."""
+        return fingerprint(self)
+
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language."""
         return printing.to_dot(self)
@@ -219,6 +224,8 @@ class Compiled:
 
     graph: Graph
     function: Callable[[list[Tensor]], Sequence[Tensor]]
+    # For each output, whether nothing else can refer to its memory. Empty if that is not known.
+    unshared: Sequence[bool] = ()
 
     @property
     def outputs(self) -> Sequence[Value]:

@@ -11,14 +11,9 @@ from kernelry.engine.data.spec import Spec, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.routing import Request
-from kernelry.engine.registry.backend import Backend
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.plans.plan import can_compile
+from kernelry.graph.support import can_compile
 from kernelry.testing.cases import Case
-
-
-def has_hook(device: Device) -> bool:
-    return getattr(device.backend.can_compile, "__func__", None) is not Backend.can_compile
 
 
 def hook_takes(device: Device, case: Case) -> bool:

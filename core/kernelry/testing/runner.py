@@ -20,11 +20,12 @@ from kernelry.engine.registry.backends import device_of, use_backend
 from kernelry.engine.registry.kernels import kernels_for, list_kernels, newest_set_aside
 from kernelry.engine.registry.ops import list_ops, op_named
 from kernelry.graph.plans.plan import Plan
+from kernelry.graph.support import has_hook
 from kernelry.testing.blame import described
 from kernelry.testing.cases import Case, cases
 from kernelry.testing.cases import samples as samples  # old pickles name it here
 from kernelry.testing.comparison import Precision, converted, disagreement, in_phase
-from kernelry.testing.compile_hook import as_graph, as_node, has_hook, hook_takes
+from kernelry.testing.compile_hook import as_graph, as_node, hook_takes
 from kernelry.testing.coverage import Coverage
 from kernelry.testing.report import Failure, KernelResult, Report
 from kernelry.testing.reproduction import call_as_code

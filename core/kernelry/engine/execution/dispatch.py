@@ -102,7 +102,7 @@ def _resolve(request: Request) -> Runner:
     if leaves and scope.first_hop is None and flags.fallback != "allow":
         main = partial(_complain, request, route, main)
     elif leaves and route.reason == NO_FLOAT64:
-        main = partial(_mention_float64, request, route, device, main)
+        main = partial(_after_mention, request, route, device, main)
     small = small_route(request, device, scope.decomposing) if flags.small_route else None
     if small is None:
         return main
@@ -170,18 +170,22 @@ def _run_pending_reshape(
     return Tensor(reshaped(inputs["x"]._storage, request.outputs[0], device, detour), device.name)
 
 
-def _mention_float64(
+def _after_mention(
     request: Request, route: Route, device: Device, run: Runner, inputs: Inputs, attrs: Attrs
 ) -> Any:
-    if not device.warned_of_float64:
+    mention_float64(request, route, device)
+    return run(inputs, attrs)
+
+
+def mention_float64(request: Request, route: Route, device: Device) -> None:
+    if route.reason == NO_FLOAT64 and not device.warned_of_float64:
         device.warned_of_float64 = True
         message = (
             f"{request} is forwarded from {device.name!r} to {route.device.name!r}, because "
             f"{route.reason}. NumPy makes float64 by default: convert with astype('float32'). "
             "This is said only once."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return run(inputs, attrs)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _runner(request: Request, route: Route, owner: str) -> Runner:
@@ -255,7 +259,7 @@ def _run_decomposition(
 ) -> Any:
     name = request.op.name
     report(Record(name, route.device.name, "decomposed", route.reason))
-    with among_pieces(request, route):
+    with _among_pieces(request, route):
         storages = [as_tensor(name, y)._storage for y in as_tuple(parts.fn(inputs, attrs))]
     if tuple(storage.spec for storage in storages) != request.outputs:
         raise ShapeError(
@@ -266,7 +270,7 @@ def _run_decomposition(
     return tensors[0] if len(tensors) == 1 else tensors
 
 
-def among_pieces(request: Request, route: Route) -> AbstractContextManager[None]:
+def _among_pieces(request: Request, route: Route) -> AbstractContextManager[None]:
     """The scope in which the pieces of a decomposed call are routed."""
     scope = current_scope()
     hop = scope.first_hop or (None if route.hop == "decomposed" else (route.hop, route.reason))

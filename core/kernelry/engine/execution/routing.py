@@ -32,7 +32,7 @@ from kernelry.engine.registry.kernels import Call, Registration, kernels_for
 from kernelry.engine.registry.ops import Decomposition, Op, op_named
 
 # Ends decompositions that recurse forever on ever new shapes.
-_MAX_NESTING = 24
+MAX_NESTING = 24
 NO_FLOAT64 = "the device has no float64"
 
 
@@ -91,11 +91,11 @@ def main_route(request: Request, device: Device, busy: frozenset[Hashable]) -> R
     """Native, decomposed, forwarded, or decomposed in any way. `busy` calls stay whole."""
     kernel, reason = _native(request, device)
     if kernel is not None:
-        if kernel.replaceable and (parts := _through_override(request, device, busy)):
+        if kernel.replaceable and (parts := through_override(request, device, busy)):
             return Route("decomposed", "a user's kernel takes one of its pieces", device, parts)
         return Route("native", "", device, kernel)
     if request.op.traits.layer:
-        parts = _through_override(request, device, busy) or _most_native(request, device, busy)
+        parts = through_override(request, device, busy) or _most_native(request, device, busy)
     else:
         parts = _decomposition(request, device, busy, _stays)
     if parts is None and (onward := _onward(request, device, busy)):
@@ -145,7 +145,7 @@ def reaches_override(
     kernel, _ = _native(request, device)
     if kernel is not None and not kernel.replaceable:
         return kernel.overrides
-    return _through_override(request, device, busy) is not None
+    return through_override(request, device, busy) is not None
 
 
 def may_reach_override(name: str, device: Device) -> bool:
@@ -155,17 +155,22 @@ def may_reach_override(name: str, device: Device) -> bool:
 
 @lru_cache(maxsize=512)
 def _may_reach_override(name: str, backend: str, token: object) -> bool:
+    return any(_has_override(each, backend, token) for each in (name, *needs_of(name)))
+
+
+def needs_of(name: str) -> list[str]:
+    """The kernels that its decompositions need, and that theirs do in turn."""
     names = [name]
     for each in names:
         names += {n for parts in op_named(each).decompositions for n in parts.needs} - {*names}
-    return any(_has_override(each, backend, token) for each in names)
+    return names[1:]
 
 
-def _through_override(
+def through_override(
     request: Request, device: Device, busy: frozenset[Hashable]
 ) -> Decomposition | None:
     """A decomposition that stays on the device, and needs a user's kernel there."""
-    if request.key in busy or len(busy) >= _MAX_NESTING:
+    if request.key in busy or len(busy) >= MAX_NESTING:
         return None
     busy |= {request.key}
     if request.op.traits.layer:
@@ -198,7 +203,7 @@ def _most_native(
     request: Request, device: Device, busy: frozenset[Hashable]
 ) -> Decomposition | None:
     """Of a layer's decompositions with a piece on the device, the one with the fewest off it."""
-    if request.key in busy or len(busy) >= _MAX_NESTING:
+    if request.key in busy or len(busy) >= MAX_NESTING:
         return None
     busy |= {request.key}
     leaving = {}
@@ -256,7 +261,7 @@ def _decomposition(
     request: Request, device: Device, busy: frozenset[Hashable], test: Test
 ) -> Decomposition | None:
     """The first decomposition whose pieces all pass `test`."""
-    if request.key in busy or len(busy) >= _MAX_NESTING:
+    if request.key in busy or len(busy) >= MAX_NESTING:
         return None
     busy |= {request.key}
     for parts in request.op.decompositions:

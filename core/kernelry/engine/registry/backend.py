@@ -1,6 +1,6 @@
 """The classes that a device implements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -59,6 +59,8 @@ class Backend(_OfHandles[Handle]):
     has_float64: bool = True
     #: If False, float16 is only a way to store numbers, and loaded models compute in float32.
     computes_float16: bool = True
+    #: Functions from a graph to a graph, or passes' names, that each of its plans goes through.
+    passes: Sequence["str | Callable[[Graph], Graph]"] = ()
 
     def upload(self, array: Array) -> Handle:
         """Turn a read-only C-contiguous array into a handle of your own."""
@@ -80,8 +82,13 @@ class Backend(_OfHandles[Handle]):
         """Whether `compile` takes this graph node."""
         return False
 
-    def compile(self, graph: "Graph") -> CompiledGraph[Handle] | Callable[..., tuple[Handle, ...]]:
-        """Turn a graph into a function from its inputs' handles to its outputs' handles."""
+    def compile(
+        self, graph: "Graph"
+    ) -> CompiledGraph[Handle] | Callable[..., tuple[Handle, ...]] | None:
+        """Turn a graph into a function from its inputs' handles to its outputs' handles.
+
+        None declines the graph, whose nodes then run as if `can_compile` had refused them.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} accepts nodes in can_compile, so it must define compile(graph)."
         )

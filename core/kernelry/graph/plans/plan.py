@@ -1,64 +1,51 @@
 """A graph made ready to run on the current backend.
 
-    nodes       Conv2D  Relu  Sort  Add  Mean       where the backend compiles all but Sort
-    plan        [Conv2D Relu]  Sort  [Add Mean]
+    graph       Conv2D  Gelu           Sort  Mean      the backend compiles Conv2D, Multiply and
+    legalized   Conv2D  Multiply Erf Add Multiply ...  Add, and has a kernel for Sort
+    plan        [Conv2D Multiply]  {Erf}  [Add Multiply]  Sort  {Mean}
 
-Each bracket goes to `Backend.compile` as a graph of its own. The node between them is dispatched
-like an eager call, and so is any node that a user's kernel takes.
+Each run in brackets goes to `Backend.compile` as a graph of its own, and each in braces becomes a
+plan of the backend that this one forwards to. Any other node is dispatched like an eager call.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
-from typing import Any
 
-from typing_extensions import override
-
-from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.reshapes import stage_reshapes
-from kernelry.engine.data.spec import map_inputs
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import KernelryError
 from kernelry.engine.execution.device import Device
-from kernelry.engine.execution.dispatch import among_pieces, as_tuple
-from kernelry.engine.execution.profile import Record, Stopwatch, report
-from kernelry.engine.execution.results import adopt_results
-from kernelry.engine.execution.routing import (
-    Request,
-    Route,
-    has_kernel,
-    main_route,
-    may_reach_override,
-    reaches_override,
-    small_route,
-)
-from kernelry.engine.execution.scope import current_scope
-from kernelry.engine.flags import flags
-from kernelry.engine.registry.backend import CompiledGraph
+from kernelry.engine.execution.dispatch import mention_float64
+from kernelry.engine.execution.profile import Record, report
+from kernelry.engine.execution.scope import changed, current_scope
 from kernelry.engine.registry.backends import current_device
-from kernelry.engine.registry.kernels import kernels_for
-from kernelry.engine.registry.ops import Decomposition
-from kernelry.engine.registry.plugins import borrows_compiler
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
-from kernelry.graph.passes.fold_constants import fold_constants
-from kernelry.graph.passes.remove_dead import remove_dead
-from kernelry.graph.tracing import Trace
-from kernelry.ops.epilogue import FUSED_KERNELS
+from kernelry.graph.optimizer import PASSES, optimize
+from kernelry.graph.plans.compiled_run import CompiledRun, compile_run
+from kernelry.graph.plans.host_run import HostRun
+from kernelry.graph.plans.legalization import Origin, legalize
+from kernelry.graph.plans.partition import partition
+from kernelry.graph.plans.placement import Place, Placement
+from kernelry.graph.support import request_of
+
+Runner = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 class Plan:
-    """Each longest run of nodes that the backend can compile is one step; others are dispatched."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        steps = list(_steps(graph, current_device()))
-        self.run: Callable[[Sequence[Tensor]], list[Tensor]] = Schedule(graph, steps).run
+    def __init__(self, graph: Graph, declined: bool = False) -> None:
+        """If `declined`, the backend has seen this graph and does not compile it."""
+        self.graph, device = graph, current_device()
+        if not declined:
+            graph = _after_passes(graph, device)
+        placement = Placement(device, compiling=not declined)
+        graph, origins = legalize(graph, placement)
+        steps = list(_steps(graph, placement, origins))
+        self.run: Runner = Schedule(graph, steps).run
         # One compiled run needs no schedule, which would add a seventh to a small jitted call
         # (benchmarks/eager.py).
         if len(steps) == 1 and isinstance(only := steps[0], Compiled):
             ends = (only.graph.inputs, only.outputs)
-            if isinstance(only.function, _CompiledRun) and ends == (graph.inputs, graph.outputs):
+            if isinstance(only.function, CompiledRun) and ends == (graph.inputs, graph.outputs):
                 self.run = only.function
         # For each output, whether nothing else can refer to its memory.
         self.unshared = _unshared(graph, steps)
@@ -67,12 +54,28 @@ class Plan:
         return self.run(inputs)
 
 
+def _after_passes(graph: Graph, device: Device) -> Graph:
+    # A backend that is older than `Backend.passes` may keep something else under that name.
+    passes = device.backend.passes
+    if not passes or not isinstance(passes, list | tuple):
+        return graph
+    for each in passes:
+        if not callable(each) and not (isinstance(each, str) and each in PASSES):
+            message = (
+                f"The passes of backend {device.name!r} are not run, because {each!r} is neither a "
+                f"function of a graph nor one of {', '.join(PASSES)}."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return graph
+    return optimize(graph, passes)
+
+
 def _unshared(graph: Graph, steps: Sequence[Node | Compiled]) -> list[bool]:
-    """A step that gives no new arrays may give a view of anything that it reads."""
+    """A step that gives anything but new arrays may give a view of anything that it reads."""
     new: set[Value] = set()
     for step in steps:
-        run = step.function if isinstance(step, Compiled) else None
-        if isinstance(run, _CompiledRun) and run.gives_new_arrays:
+        unshared = step.unshared if isinstance(step, Compiled) else ()
+        if unshared and all(unshared):
             new.update(step.outputs)
         else:
             new.difference_update(step.operands())
@@ -80,70 +83,62 @@ def _unshared(graph: Graph, steps: Sequence[Node | Compiled]) -> list[bool]:
     return [value in new and counts[value] == 1 for value in graph.outputs]
 
 
-def _steps(graph: Graph, device: Device) -> Iterator[Node | Compiled]:
-    last_reader: dict[Value, Node | None] = {x: n for n in graph.nodes for x in n.operands()}
+def _steps(
+    graph: Graph, placement: Placement, origins: Mapping[Value, Origin]
+) -> Iterator[Node | Compiled]:
+    runs = partition(graph, placement.places(graph))
+    last_reader: dict[Value, Node | None]
+    last_reader = {x: node for _, nodes in runs for node in nodes for x in node.operands()}
     last_reader.update(dict.fromkeys(graph.outputs))
-    for compilable, group in groupby(graph.nodes, lambda node: can_compile(node, device)):
-        if compilable:
-            part = _subgraph(graph, list(group), last_reader)
+    announced: set[int] = set()
+    for place, run in runs:
+        for nodes in ([node] for node in run) if place is Place.DISPATCHED else [run]:
+            own = {id(o): o for node in nodes if (o := origins.get(node.output))} if origins else {}
+            if place is Place.DISPATCHED and not own:
+                yield nodes[0]
+                continue
+            part = _subgraph(graph, nodes, last_reader)
+            function = _runner(place, part, placement, origins)
+            unshared = getattr(function, "unshared", ())
+            if first_seen := [origin for key, origin in own.items() if key not in announced]:
+                announced.update(own)
+                function = partial(_announcing, first_seen, placement.device.name, function)
             # Kept without the indexes that compiling builds, which the collector would scan.
-            yield Compiled(part.replace(part.nodes), _CompiledRun(part, device))
-        else:
-            yield from (_decomposed(node, device) or node for node in group)
+            yield Compiled(part.replace(part.nodes), function, unshared)
 
 
-def can_compile(node: Node, device: Device) -> bool:
-    # check_numerics must see the result of every kernel.
-    if flags.check_numerics or not device.call(device.backend.can_compile, node):
-        return False
-    return not is_users(node, device)
+def _runner(
+    place: Place, part: Graph, placement: Placement, origins: Mapping[Value, Origin]
+) -> Runner:
+    device = placement.device
+    if place is Place.COMPILED:
+        return compile_run(part, device) or Plan(part, declined=True)
+    if place is Place.DISPATCHED:
+        return partial(_as_piece, origins[part.nodes[0].output], Schedule(part, part.nodes).run)
+    calls, host = [], str(device.backend.forward_to)
+    for node in part.nodes:
+        if route := placement.route(node):
+            mention_float64(request_of(node), route, device)
+            calls.append((node.op, route.reason, int(node.output in origins)))
+    with changed(backend=host):
+        return HostRun(Plan(part), host, calls)
 
 
-def is_users(node: Node, device: Device) -> bool:
-    """Whether a user's kernel takes this node, or a piece of it."""
-    if kernels_for(node.op, device.name) and borrows_compiler(device.name, type(device.backend)):
-        return has_kernel(_request(node), device)
-    return may_reach_override(node.op, device) and reaches_override(_request(node), device)
+def _announcing(
+    origins: list[Origin], backend: str, run: Runner, inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """Before the first of its pieces, a profile gets a record of the node that was inlined."""
+    scope = current_scope()
+    for origin in origins if scope.recorders else ():
+        for name, reason, depth in origin.calls:
+            depth += len(scope.decomposing)
+            report(Record(name, backend, "decomposed", reason, depth=depth))
+    return run(inputs)
 
 
-def _request(node: Node) -> Request:
-    inputs = map_inputs(lambda value: value.spec, node.inputs)
-    return Request(node.op, inputs, node.attrs, tuple(value.spec for value in node.outputs))
-
-
-def _decomposed(node: Node, device: Device) -> Compiled | None:
-    """A plan of the pieces of a node that has weights, if the backend decomposes it.
-
-    What the pieces derive from the weights is then folded, and so uploaded and converted once.
-    """
-    if not any(value.is_constant for value in node.operands()):
-        return None
-    request, busy, trace = _request(node), current_scope().decomposing, Trace()
-    try:
-        route = main_route(request, device, busy)
-        if route.hop != "decomposed" or not isinstance(route.action, Decomposition):
-            return None
-        if flags.small_route and small_route(request, device, busy):
-            return None
-        with trace.recording():
-            results = route.action.fn(map_inputs(trace.tensor_of, node.inputs), node.attrs)
-    except KernelryError:
-        return None  # it reads data, or else dispatching it will say what is wrong
-    outputs = [trace.value_of(as_tensor(node.op, y)) for y in as_tuple(results)]
-    if tuple(value.spec for value in outputs) != request.outputs:
-        return None
-    inputs = [value for value in dict.fromkeys(node.operands()) if not value.is_constant]
-    with among_pieces(request, route):
-        pieces = Plan(remove_dead(fold_constants(Graph(inputs, trace.nodes, outputs))))
-    return Compiled(
-        Graph(inputs, [node], node.outputs), partial(_run_pieces, request, route, pieces)
-    )
-
-
-def _run_pieces(request: Request, route: Route, pieces: Plan, inputs: list[Tensor]) -> list[Tensor]:
-    report(Record(request.op.name, route.device.name, route.hop, route.reason))
-    with among_pieces(request, route):
-        return pieces(inputs)
+def _as_piece(origin: Origin, run: Runner, inputs: Sequence[Tensor]) -> list[Tensor]:
+    with changed(decomposing=current_scope().decomposing | {origin.key}):
+        return run(inputs)
 
 
 def _subgraph(graph: Graph, nodes: list[Node], last_reader: Mapping[Value, Node | None]) -> Graph:
@@ -159,67 +154,5 @@ def _subgraph(graph: Graph, nodes: list[Node], last_reader: Mapping[Value, Node 
     if len(outputs) == len(graph.outputs) and set(outputs) == set(graph.outputs):
         outputs = list(graph.outputs)
     part = Graph(inputs, nodes, outputs)
-    part._whole = graph
+    part._whole = graph._whole or graph
     return part
-
-
-class _PlainFunction(CompiledGraph):
-    """Any other callable from `Backend.compile`. It may have the same members without the class."""
-
-    def __init__(self, function: Callable[..., tuple[Any, ...]]) -> None:
-        self._function = function
-        self._timed = getattr(function, "timed", None)
-        self.gives_new_arrays = bool(getattr(function, "gives_new_arrays", False))
-
-    @override
-    def __call__(self, *handles: Any) -> tuple[Any, ...]:
-        return self._function(*handles)
-
-    @override
-    def timed(self, *handles: Any) -> tuple[tuple[Any, ...], list[tuple[str, float]]]:
-        return self._timed(*handles) if self._timed else super().timed(*handles)
-
-
-class _CompiledRun:
-    """Calls what `Backend.compile` returned, on tensors."""
-
-    def __init__(self, graph: Graph, device: Device) -> None:
-        self._device = device
-        self._specs = tuple(value.spec for value in graph.outputs)
-        products = {*FUSED_KERNELS, *FUSED_KERNELS.values()}
-        self._name = next((n.op for n in graph.nodes if n.op in products), graph.nodes[0].op)
-        for node in graph.nodes:
-            for value in node.operands():
-                if value._storage is not None:
-                    value._storage.stage(device)
-        made = device.call(device.backend.compile, graph)
-        self._compiled = made if isinstance(made, CompiledGraph) else _PlainFunction(made)
-        self.gives_new_arrays = device.host_memory and self._compiled.gives_new_arrays
-
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        device = self._device
-        if current_scope().recorders:
-            return self._observed(inputs)
-        handles = [tensor._storage.handle_on(device) for tensor in inputs]
-        return device.call(lambda: self._adopted(self._compiled(*handles)))
-
-    def _adopted(self, results: Any) -> list[Tensor]:
-        storages = adopt_results("A compiled graph", self._device, results, self._specs)
-        return [Tensor(storage, self._device.name) for storage in storages]
-
-    def _observed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        device = self._device
-        stage_reshapes(inputs, device)
-        stopwatch = Stopwatch(device)
-        handles = [tensor._storage.handle_on(device) for tensor in inputs]
-
-        def run() -> tuple[list[Tensor], list[tuple[str, float]]]:
-            results, steps = self._compiled.timed(*handles)
-            return self._adopted(results), steps
-
-        tensors, steps = device.call(run)
-        seconds, moved, start = stopwatch.stop()
-        for name, taken in steps or [(self._name, seconds)]:
-            report(Record(name, device.name, "native", "compiled", taken, moved, start))
-            moved, start = 0, start + taken
-        return tensors

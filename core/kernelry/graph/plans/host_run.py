@@ -1,0 +1,52 @@
+"""A run of nodes that a backend forwards, as one plan of the backend that it forwards to."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.execution.profile import Record, report
+from kernelry.engine.execution.scope import changed, current_scope
+
+if TYPE_CHECKING:
+    from kernelry.graph.plans.plan import Plan
+
+
+class HostRun:
+    def __init__(self, plan: "Plan", host: str, calls: Sequence[tuple[str, str, int]]) -> None:
+        """`calls` are the nodes for profiles: a name, why it is forwarded, and a depth."""
+        self._plan, self._host, self._calls = plan, host, calls
+        self.unshared = plan.unshared
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if not current_scope().recorders:
+            with changed(backend=self._host):
+                return self._plan(inputs)
+        steps, start = list[Record](), time.perf_counter()
+        with changed(backend=self._host, recorders=(steps.append,)):
+            results = self._plan(inputs)
+        for record in self._by_node(steps, start):
+            report(record)
+        return results
+
+    def _by_node(self, steps: list[Record], start: float) -> list[Record]:
+        """A record for each node. Of nodes that were fused, one gets the time of all."""
+        depth = len(current_scope().decomposing)
+        records = [
+            Record(name, self._host, "forwarded", reason, start=start, depth=depth + extra)
+            for name, reason, extra in self._calls
+        ]
+        unmatched: dict[str, list[int]] = {}
+        for i, record in reversed(list(enumerate(records))):
+            unmatched.setdefault(record.name, []).append(i)
+        at = 0
+        for step in steps:
+            if unmatched.get(step.name):
+                at = unmatched[step.name].pop()
+                records[at] = replace(records[at], backend=step.backend, start=step.start)
+            seconds, moved = records[at].seconds, records[at].bytes_moved
+            records[at] = replace(
+                records[at], seconds=seconds + step.seconds, bytes_moved=moved + step.bytes_moved
+            )
+        return sorted(records, key=lambda record: record.start)

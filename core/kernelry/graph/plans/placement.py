@@ -1,0 +1,77 @@
+"""Where each node of a plan runs."""
+
+from enum import Enum
+
+from kernelry.engine.errors import KernelNotFoundError
+from kernelry.engine.execution.device import Device
+from kernelry.engine.execution.routing import Route, main_route
+from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.flags import flags
+from kernelry.engine.registry.backends import device_of
+from kernelry.engine.registry.kernels import Registration, kernels_for
+from kernelry.graph.ir import Graph, Node
+from kernelry.graph.support import can_compile, has_hook, request_of
+
+
+class Place(Enum):
+    COMPILED = "in a graph that the backend compiles"
+    HOST = "in a plan of the backend that it forwards to"
+    DISPATCHED = "by itself, like an eager call"
+
+
+class Placement:
+    """Remembers its answers for the making of one plan."""
+
+    def __init__(self, device: Device, compiling: bool) -> None:
+        self.device = device
+        self.compiling = compiling and has_hook(device)
+        self._compiles: dict[Node, bool] = {}
+        self._routes: dict[Node, Route | None] = {}
+
+    def compiles(self, node: Node) -> bool:
+        if node not in self._compiles:
+            self._compiles[node] = self.compiling and can_compile(node, self.device)
+        return self._compiles[node]
+
+    def route(self, node: Node) -> Route | None:
+        """That of an eager call. If there is none, dispatching the node will say why."""
+        if node not in self._routes:
+            try:
+                route = main_route(request_of(node), self.device, current_scope().decomposing)
+            except KernelNotFoundError:
+                route = None
+            self._routes[node] = route
+        return self._routes[node]
+
+    def takes(self, node: Node) -> bool:
+        """Whether the node, as it is, runs on the device."""
+        if self.compiles(node):
+            return True
+        route = self.route(node) if kernels_for(node.op, self.device.name) else None
+        return route is not None and route.hop == "native"
+
+    def places(self, graph: Graph) -> list[Place]:
+        places = {n: Place.COMPILED if self.compiles(n) else Place.DISPATCHED for n in graph.nodes}
+        # Under the other settings each forwarded call must be seen, to be objected to.
+        if flags.fallback == "allow" and self._host_compiles():
+            forwarded = [n for n in graph.nodes if not self.compiles(n) and self._is_forwarded(n)]
+            places |= {node: Place.HOST for node in forwarded if node.op != "Reshape"}
+            # A reshape between two kernels of the device waits there, and is mostly undone.
+            reshapes = [node for node in forwarded if node.op == "Reshape"]
+            for node in (*reshapes, *reversed(reshapes)):
+                neighbours = [graph.producer(node.inputs["x"]), *graph.consumers(node.output)]
+                if any(each and places[each] is Place.HOST for each in neighbours):
+                    places[node] = Place.HOST
+        return list(places.values())
+
+    def _host_compiles(self) -> bool:
+        name = self.device.backend.forward_to
+        return name is not None and has_hook(device_of(name)) and not flags.check_numerics
+
+    def _is_forwarded(self, node: Node) -> bool:
+        route = self.route(node)
+        if route is None or route.hop != "forwarded":
+            return False
+        # The host's plan would go around a user's kernel on a backend behind the host.
+        is_users = isinstance(route.action, Registration) and route.action.overrides
+        return not is_users or route.device.name == self.device.backend.forward_to
