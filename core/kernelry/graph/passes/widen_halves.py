@@ -11,8 +11,8 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.registry.backends import current_device
 from kernelry.graph.analysis.jumps import STAIRS, is_jump
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.support import can_compile, is_users
 from kernelry.graph.rewriting import Rewriter, rewrite
+from kernelry.graph.support import can_compile, is_users
 from kernelry.ops.creation import astype
 
 # Their results are elements of their operands.
