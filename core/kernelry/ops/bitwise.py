@@ -13,9 +13,9 @@ unary, binary = partial(declare_unary, __name__), partial(declare_binary, __name
 _BITS = (*INTEGER, bool_)
 
 bitwise_invert = unary("bitwise_invert", "BitwiseNot", _BITS, "~x.")
-bitwise_and = binary("bitwise_and", "BitwiseAnd", _BITS, "a & b.")
-bitwise_or = binary("bitwise_or", "BitwiseOr", _BITS, "a | b.")
-bitwise_xor = binary("bitwise_xor", "BitwiseXor", _BITS, "a ^ b.")
+bitwise_and = binary("bitwise_and", "BitwiseAnd", _BITS, "a & b.", commutative=True)
+bitwise_or = binary("bitwise_or", "BitwiseOr", _BITS, "a | b.", commutative=True)
+bitwise_xor = binary("bitwise_xor", "BitwiseXor", _BITS, "a ^ b.", commutative=True)
 bitwise_left_shift = binary(
     "bitwise_left_shift", "LeftShift", INTEGER, "a << b; any b outside a's width shifts all out."
 )

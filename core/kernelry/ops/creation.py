@@ -247,4 +247,5 @@ register_op(
     grad=_cast_grad,
     samples=_cast_samples,
     doc="x converted to dtype; floats become integers by rounding toward zero.",
+    kind="elementwise",
 )

@@ -38,9 +38,11 @@ def _magnitude_dtype(dtype: DType) -> DType:
 
 
 def _comparison(
-    name: str, kernel: str, allowed: tuple[DType, ...], sign: str
+    name: str, kernel: str, allowed: tuple[DType, ...], sign: str, **traits: Any
 ) -> Callable[[Any, Any], Tensor]:
-    return binary(name, kernel, allowed, f"Where a {sign} b.", result=lambda _: dtypes.bool_)
+    return binary(
+        name, kernel, allowed, f"Where a {sign} b.", result=lambda _: dtypes.bool_, **traits
+    )
 
 
 def _abs_grad(dy: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -110,7 +112,9 @@ imag = unary(
     result=_magnitude_dtype,
 )
 
-add = binary("add", "Add", NUMERIC, "a + b.", lambda dy, *_: dy, lambda dy, *_: dy)
+add = binary(
+    "add", "Add", NUMERIC, "a + b.", lambda dy, *_: dy, lambda dy, *_: dy, commutative=True
+)
 subtract = binary("subtract", "Sub", NUMERIC, "a - b.", lambda dy, *_: dy, lambda dy, *_: -dy)
 multiply = binary(
     "multiply",
@@ -119,6 +123,7 @@ multiply = binary(
     "a * b.",
     lambda dy, a, b, y: dy * b,
     lambda dy, a, b, y: dy * a,
+    commutative=True,
 )
 divide = binary(
     "divide",
@@ -143,6 +148,7 @@ maximum = binary(
     "The larger of a and b; NaN if either is.",
     lambda dy, a, b, y: _if_larger(dy, a, b),
     lambda dy, a, b, y: _if_larger(dy, b, a),
+    commutative=True,
 )
 minimum = binary(
     "minimum",
@@ -151,6 +157,7 @@ minimum = binary(
     "The smaller of a and b; NaN if either is.",
     lambda dy, a, b, y: _if_larger(dy, b, a),
     lambda dy, a, b, y: _if_larger(dy, a, b),
+    commutative=True,
 )
 declare_elementwise(
     "SquaredDifference",
@@ -161,10 +168,11 @@ declare_elementwise(
     decompositions=[
         Decomposition(lambda given, _: square(given["a"] - given["b"]), ("Sub", "Square"))
     ],
+    commutative=True,
 )
 
-equal = _comparison("equal", "Equal", ALL, "==")
-not_equal = _comparison("not_equal", "NotEqual", ALL, "!=")
+equal = _comparison("equal", "Equal", ALL, "==", commutative=True)
+not_equal = _comparison("not_equal", "NotEqual", ALL, "!=", commutative=True)
 less = _comparison("less", "Less", ORDERED, "<")
 less_equal = _comparison("less_equal", "LessEqual", ORDERED, "<=")
 greater = _comparison("greater", "Greater", ORDERED, ">")
@@ -254,4 +262,5 @@ register_op(
     grad=_select_grad,
     samples=_select_samples,
     doc="a where condition is true, else b; all three broadcast.",
+    kind="elementwise",
 )

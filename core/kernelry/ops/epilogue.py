@@ -182,6 +182,8 @@ def declare_product(
         decompositions=[Decomposition(by_fusing, needs=(fused_name,)), *decompositions],
         samples=samples,
         doc=doc,
+        kind="product",
+        weights=inputs[1:],
     )
     register_op(
         fused_name,
@@ -192,6 +194,8 @@ def declare_product(
         decompositions=[Decomposition(by_unfusing, needs=(name,))],
         samples=fused_samples,
         doc=f"activation({name} + bias); bias and prelu_weights have shape [channels].",
+        kind="product",
+        weights=inputs[1:],
     )
 
 

@@ -71,4 +71,5 @@ register_op(
     decompositions=[Decomposition(_by_parts, needs=("Greater", "Select"))],
     samples=_samples,
     doc="then where a > b, else otherwise; all four broadcast.",
+    kind="elementwise",
 )

@@ -175,6 +175,7 @@ register_op(
         ((3, 6), {"begin": (0, 0), "size": (0, 6), "strides": (1, 1)}),
     ),
     doc="Along each axis, size elements from begin on, strides apart (which may be negative).",
+    kind="movement",
 )
 register_op(
     "GatherV2",
@@ -184,6 +185,7 @@ register_op(
     grad=_gather_grad,
     samples=_gather_samples,
     doc="The entries of x at indices along axis; negative indices count from the end.",
+    kind="movement",
 )
 register_op(
     "Scatter",

@@ -255,6 +255,7 @@ register_op(
         ((0, 3), {"shape": (3, 0, 2)}),
     ),
     doc="The elements of x, in row-major order, under another shape.",
+    kind="movement",
 )
 register_op(
     "Transpose",
@@ -273,6 +274,7 @@ register_op(
         ((67, 2), {"perm": (1, 0)}),
     ),
     doc="Axis i of the result is axis perm[i] of x.",
+    kind="movement",
 )
 register_op(
     "BroadcastTo",
@@ -287,6 +289,7 @@ register_op(
         ((1, 3), {"shape": (0, 3)}),
     ),
     doc="x repeated along new leading axes and axes of length 1.",
+    kind="movement",
 )
 register_op(
     "Concat",
@@ -296,6 +299,7 @@ register_op(
     grad=_concat_grad,
     samples=_concat_samples,
     doc="The tensors joined along axis.",
+    kind="movement",
 )
 register_op(
     "PadV2",
@@ -310,4 +314,5 @@ register_op(
         ((0, 2), {"paddings": ((1, 1), (0, 0)), "constant_value": 1.0}),
     ),
     doc="x with (before, after) elements of constant_value added along each axis.",
+    kind="movement",
 )

@@ -162,6 +162,7 @@ register_op(
     ],
     samples=_batch_norm_samples,
     doc="(x - mean) * scale / sqrt(variance + epsilon) + offset, all broadcast against x.",
+    kind="elementwise",
 )
 register_op(
     "Softmax",

@@ -194,7 +194,7 @@ def _declare(
 
     attrs = {"axes": (), "keep_dims": False}
     traits.setdefault("samples", samples)
-    register_op(name, ("x",), attrs, infer=infer, doc=doc, **traits)
+    register_op(name, ("x",), attrs, infer=infer, doc=doc, kind="reduction", **traits)
 
 
 def _mean_by_parts(inputs: Inputs, attrs: Attrs) -> Tensor:

@@ -77,6 +77,7 @@ hypot = binary(
     "sqrt(a * a + b * b), without overflow.",
     lambda dy, a, b, y: dy * _share_of_radius(a, y),
     lambda dy, a, b, y: dy * _share_of_radius(b, y),
+    commutative=True,
 )
 logaddexp = binary(
     "logaddexp",
@@ -85,4 +86,5 @@ logaddexp = binary(
     "log(exp(a) + exp(b)), without overflow.",
     lambda dy, a, b, y: dy * _share_of_sum(a, b),
     lambda dy, a, b, y: dy * _share_of_sum(b, a),
+    commutative=True,
 )
