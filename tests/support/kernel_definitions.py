@@ -97,6 +97,14 @@ def _scatter(x, indices, updates, axis, add):
     return y
 
 
+def _top_k(x, k, largest):
+    indices = np.zeros((*x.shape[:-1], k), np.int64)
+    for at in np.ndindex(x.shape[:-1]):
+        keys = [(True, 0) if math.isnan(v) else (False, v) for v in x[at].tolist()]
+        indices[at] = sorted(range(len(keys)), key=keys.__getitem__, reverse=largest)[:k]
+    return np.take_along_axis(x, indices, -1), indices
+
+
 def _resample(x, indices, weights, axis):
     return np.moveaxis((np.moveaxis(x, axis, -1)[..., indices] * weights).sum(-2), -1, axis)
 
@@ -182,6 +190,7 @@ DEFINITIONS = {
     "Sort": lambda x, axis: np.sort(x, axis),
     "ArgSort": lambda x, axis: np.argsort(x, axis, stable=True),
     "SearchSorted": lambda x, queries, side: np.searchsorted(x, queries, side),
+    "TopK": _top_k,
     "Reshape": lambda x, shape: x.reshape(shape),
     "Transpose": lambda x, perm: x.transpose(perm),
     "BroadcastTo": lambda x, shape: np.broadcast_to(x, shape),

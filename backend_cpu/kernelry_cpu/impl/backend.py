@@ -11,6 +11,7 @@ import kernelry as kr
 
 Array: TypeAlias = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
+NUMPY_KERNELS: dict[str, Callable[..., Any]] = {}
 
 
 class HostBackend(kr.Backend[Array]):
@@ -40,6 +41,7 @@ def implements(*names: str, replaceable: bool = False) -> Callable[[Function], F
 
     def register(function: Function) -> Function:
         for name in names:
+            NUMPY_KERNELS[name] = function
             kernel = kr.ArrayKernel(function, by_name=True)
             kr.register_kernel(name, "reference", replaceable=replaceable)(kernel)
         return function

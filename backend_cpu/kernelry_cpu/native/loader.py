@@ -23,7 +23,7 @@ class NotExecutableError(Exception):
     """The system lets no new code run in this process."""
 
 
-def _check_memory() -> None:
+def check_memory() -> None:
     """Asked before each load: LLVM crashes if refused, and a process may lock down at any time."""
     global _refused
     if _refused:
@@ -47,7 +47,7 @@ def _check_memory() -> None:
 @cache
 def _was_allowed_at_first() -> bool:
     with suppress(NotExecutableError):
-        _check_memory()
+        check_memory()
     return not _refused
 
 
@@ -108,7 +108,7 @@ class Code:
         code = cached_object(
             repr((generated, machine)), lambda: compile_object(generated.source(), machine)
         )
-        _check_memory()
+        check_memory()
         with llvm_lock:
             # The engine takes over its machine, so that cannot be shared.
             empty = llvm().parse_assembly("")

@@ -9,7 +9,6 @@ import numpy as np
 from kernelry.engine.data.dtypes import Array, int64
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.formats import ranking
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.operands import ints
 from kernelry.formats.onnx.registry import imports
@@ -18,7 +17,8 @@ from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.arrangement import flip, moveaxis, stack
 from kernelry.ops.creation import asarray, zeros
 from kernelry.ops.indexing import take
-from kernelry.ops.manipulation import along, reshape
+from kernelry.ops.layers.top_k import ranked
+from kernelry.ops.manipulation import reshape
 from kernelry.ops.sets import unique_all
 
 
@@ -50,11 +50,7 @@ def top_k(
     (count,), axis = ints(k), normalize_axis("TopK", axis, x.ndim)
     if not 0 <= count <= x.shape[axis]:
         raise ModelError(f"k is {count}, but axis {axis} of x {x.shape} has {x.shape[axis]}.")
-    if largest:
-        found = ranking.largest(moveaxis(x, axis, -1), count)
-        return [moveaxis(y, -1, axis) for y in found]
-    indices = along(sorting.argsort(x, axis=axis), axis, slice(count))
-    return [sorting.take_along_axis(x, indices, axis=axis), indices]
+    return [*ranked(x, count, axis, bool(largest))]
 
 
 @imports("NonZero")
@@ -83,12 +79,12 @@ def _slice_ranks(x: Tensor) -> Tensor:
     """A number for each entry of the first axis, which orders them as a dictionary would."""
     rows, ranks = reshape(x, (len(x), math.prod(x.shape[1:]))), zeros(len(x), dtype=int64)
 
-    def ranked(keys: Tensor) -> Tensor:
+    def ranks_of(keys: Tensor) -> Tensor:
         return sorting.searchsorted(sorting.sort(keys), keys)
 
     count_steps(rows.shape[1])
     for column in range(rows.shape[1]):
-        ranks = ranked(ranks * len(x) + ranked(rows[:, column]))
+        ranks = ranks_of(ranks * len(x) + ranks_of(rows[:, column]))
     return ranks
 
 

@@ -7,12 +7,12 @@ import numpy as np
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.formats.ranking import largest
 from kernelry.formats.tfjs.importers.operands import matched, number
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops.arrangement import stack
 from kernelry.ops.creation import asarray, zeros
 from kernelry.ops.indexing import take
+from kernelry.ops.layers.top_k import ranked
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.sets import isin, unique_all
 from kernelry.ops.sorting import argsort, nonzero, searchsorted
@@ -23,7 +23,7 @@ def top_k(x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     count, length = int(number(k)), x.shape[-1]
     if not 0 <= count <= length:
         raise ModelError(f"k is {count}, but the last axis of {x.shape} has {length} entries.")
-    return largest(x, count)
+    return ranked(x, count, -1, largest=True)
 
 
 def _import_bound(op: str, side: str) -> None:
