@@ -1,35 +1,34 @@
 """A product or a window, with the elementwise nodes after it as its epilogue."""
 
-from kernelry.graph import Node
+from kernelry.graph import Node, Region
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.epilogue import Destination, Epilogue, OperandKind
 from kernelry_cpu.kernels.formula import Formula
 from kernelry_cpu.lowering import products, windows
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.formulas import flattened
-from kernelry_cpu.lowering.regions.groups import Anchored
 from kernelry_cpu.lowering.support import MATMULS
 from kernelry_cpu.lowering.translation import Translation
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import in_registers
 
 
-def destination_of(lowering: Lowering, group: Anchored) -> Destination:
-    anchor, shape, translation = group.anchor, group.result.shape, Translation(lowering.bakes)
+def destination_of(lowering: Lowering, region: Region) -> Destination:
+    anchor, shape, translation = region.main, region.result.shape, Translation(lowering.bakes)
     translation.anchor(anchor, has_empty_input(anchor))
-    expression = translation.finished(group.nodes[1:], group.result)
+    expression = translation.finished(region.nodes[1:], region.result)
     views = [flattened(lowering, operand, shape) for operand in expression.operands]
     epilogue = Epilogue(expression.formula, tuple(_kind(view.shape, shape) for view in views))
-    out = lowering.place_for(group.result)
+    out = lowering.place_for(region.result)
     # Convolutions and windows can skip a gap after each pixel.
     if not (out.is_dense or (anchor.op not in MATMULS and out.has_even_rows)):
-        out = lowering.new(group.result)
+        out = lowering.new(region.result)
     return Destination(out, epilogue, tuple(elementwise.dense(lowering.program, x) for x in views))
 
 
-def lower(lowering: Lowering, group: Anchored) -> View:
-    anchor, program = group.anchor, lowering.program
-    out, epilogue, operands = destination = destination_of(lowering, group)
+def lower(lowering: Lowering, region: Region) -> View:
+    anchor, program = region.main, lowering.program
+    out, epilogue, operands = destination = destination_of(lowering, region)
     dtype = in_registers(anchor.output.dtype)
     if has_empty_input(anchor):
         elementwise.compute(program, out, epilogue.formula, operands)

@@ -65,5 +65,10 @@ class Lowering:
     def place_for(self, value: Value) -> View:
         return self.places.get(value) or self.new(value)
 
+    def name_steps(self, first: int, name: str) -> None:
+        """What profiles call those from `first` on that have no name yet."""
+        for step in self.program.steps[first:]:
+            step.name = step.name or str(name)
+
     def is_weight(self, value: Value) -> bool:
         return value.is_constant or value in self._weights

@@ -1,15 +1,13 @@
-"""Groups that are one formula: elementwise nodes alone, or with reductions among them."""
+"""Regions that are one formula: elementwise nodes alone, or with reductions among them."""
 
 import math
 
-from kernelry.graph import Node
+from kernelry.graph import Node, Region
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.formula import COPY
 from kernelry_cpu.kernels.reductions import choice, cumulative, rows, softmax
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.expression import Operand
-from kernelry_cpu.lowering.regions.elementwise import operand_kind
-from kernelry_cpu.lowering.regions.groups import Elementwise, Reduced, Rows
 from kernelry_cpu.lowering.translation import Translation
 from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.views import Shape, View
@@ -21,7 +19,8 @@ _MOST_CELLS = 125
 def flattened(lowering: Lowering, operand: Operand, shape: Shape) -> View:
     """An operand from either side of a reshape that keeps the last axis, made to fit `shape`."""
     view = lowering[operand]
-    flat = {"scalar": (), "channel": shape[-1:]}.get(operand_kind(view.shape, shape) or "", shape)
+    is_full = view.size == math.prod(shape) and (len(view.shape) > 1 or view.shape != shape[-1:])
+    flat = () if view.size == 1 else shape if is_full else shape[-1:]
     return elementwise.reshaped(lowering.program, view, flat)
 
 
@@ -35,31 +34,31 @@ def _in_pieces(lowering: Lowering, operands: list[Operand], shape: Shape) -> lis
     return found
 
 
-def lower_elementwise(lowering: Lowering, group: Elementwise) -> View:
-    expression = Translation(lowering.bakes).finished(group.nodes, group.result)
-    shape = group.result.shape
+def lower_elementwise(lowering: Lowering, region: Region) -> View:
+    expression = Translation(lowering.bakes).finished(region.nodes, region.result)
+    shape = region.result.shape
     operands: list[View | Piecewise]
-    if group.has_reshapes:
+    if region.has_reshapes:
         operands = [flattened(lowering, x, shape) for x in expression.operands]
     else:
         operands = _in_pieces(lowering, expression.operands, shape)
-    out = lowering.place_for(group.result)
+    out = lowering.place_for(region.result)
     elementwise.compute(lowering.program, out, expression.formula, operands)
     return out
 
 
-def lower_rows(lowering: Lowering, group: Rows) -> View:
-    expression = Translation(lowering.bakes).finished(group.nodes, group.result)
-    out = lowering.new(group.result)
-    *leading, _ = group.shape
+def lower_rows(lowering: Lowering, region: Region) -> View:
+    expression = Translation(lowering.bakes).finished(region.nodes, region.result)
+    out, shape = lowering.new(region.result), region.main.inputs["x"].shape
+    leading = shape[:-1]
     in_rows = View.whole(out.buffer, (*leading, out.size // math.prod(leading)))
     operands = [lowering[x] for x in expression.operands]
-    rows.compute(lowering.program, in_rows, group.shape, expression.formula, operands)
+    rows.compute(lowering.program, in_rows, shape, expression.formula, operands)
     return out
 
 
-def lower_reduced(lowering: Lowering, group: Reduced) -> View:
-    *before, node = group.nodes
+def lower_reduced(lowering: Lowering, region: Region) -> View:
+    *before, node = region.nodes
     x, program, out = node.inputs["x"], lowering.program, lowering.new(node.output)
     expression = Translation(lowering.bakes).finished(before, x)
     formula, operands = expression.formula, _in_pieces(lowering, expression.operands, x.shape)

@@ -1,29 +1,24 @@
-"""From a graph to a program: find the groups, and lower each in turn.
+"""From a graph to a program: find the regions, and lower each in turn.
 
     graph       y = Conv2D(x, w);  z = Relu(Add(y, r));  m = Mean(Square(z))
-    groups      Anchored[Conv2D, Add, Relu]              Reduced[Square, Mean]
+    regions     anchored [Conv2D, Add, Relu]             rows [Square, Mean]
     steps       Gemm, with an epilogue of two lines      RowFormula
 
-A group's result is a view, which the groups after it look up by its value.
+A region's result is a view, which the regions after it look up by its value.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import kernelry as kr
-from kernelry.graph import Graph, Node, Value
+from kernelry.graph import Graph, Node, Region, Value, find_regions
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.reductions.cumulative import CUMULATIVE
 from kernelry_cpu.lowering import anchors, attention, chains, formulas, gathers, movement
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.placement import places_of
+from kernelry_cpu.lowering.policy import GeneratorPolicy
 from kernelry_cpu.lowering.products import winograd_candidates
-from kernelry_cpu.lowering.regions.attention import Attention
-from kernelry_cpu.lowering.regions.elementwise import groups_of
-from kernelry_cpu.lowering.regions.groups import Anchored, Elementwise, Group, Reduced, Rows, Single
-from kernelry_cpu.lowering.regions.reductions import with_terms_joined
-from kernelry_cpu.lowering.regions.rows import with_rows_joined
-from kernelry_cpu.lowering.support import GATHERS
+from kernelry_cpu.lowering.support import GATHERS, op_of
 from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
@@ -33,20 +28,21 @@ kr.flags.define(
     "winograd", True, "Faster 3 by 3 convolution in plans; a NaN spreads to a few more pixels."
 )
 
-_SINGLES: dict[str, Callable[[Lowering, Node], View | Piecewise]] = {
+# A node with several outputs gives a list.
+_Lowered = View | Piecewise | list[View]
+_SINGLES: dict[str, Callable[[Lowering, Node], _Lowered]] = {
     **movement.LOWERINGS,
     **dict.fromkeys(GATHERS, gathers.lower),
     **dict.fromkeys(CUMULATIVE, formulas.lower_cumulative),
     "Softmax": formulas.lower_softmax,
 }
-_GROUPS: dict[type[Group], Callable[[Lowering, Any], View | Piecewise]] = {
-    Single: lambda lowering, group: _SINGLES[group.name](lowering, *group.nodes),
-    Elementwise: formulas.lower_elementwise,
-    Rows: formulas.lower_rows,
-    Reduced: formulas.lower_reduced,
-    Anchored: anchors.lower,
-    Attention: attention.lower,
-    chains.Chain: chains.lower,
+_REGIONS: dict[str, Callable[[Lowering, Region], _Lowered]] = {
+    "single": lambda lowering, region: _SINGLES[op_of(region.main)](lowering, region.main),
+    "formula": formulas.lower_elementwise,
+    "rows": formulas.lower_rows,
+    "reduction": formulas.lower_reduced,
+    "anchored": anchors.lower,
+    "attention": attention.lower,
 }
 
 
@@ -57,24 +53,27 @@ def lower(
     program = Program(target, threads)
     winograd = winograd_candidates(graph) if kr.flags.winograd and not exact else ()
     lowering = Lowering(graph, program, weights, places_of(graph), winograd)
-    groups = with_terms_joined(graph, with_rows_joined(graph, groups_of(graph)))
-    for group in chains.with_chains(lowering, groups):
-        first = len(program.steps)
-        if group.result.spec.size or group.name in GATHERS:
-            lowering[group.result] = _GROUPS[type(group)](lowering, group)
+    for region in chains.with_chains(lowering, find_regions(graph, GeneratorPolicy())):
+        if isinstance(region, chains.Chain):
+            chains.lower(lowering, region)
         else:
-            lowering[group.result] = lowering.new(group.result)
-        _name_steps(program, first, group.name)
+            _lower_region(lowering, region)
     for value in graph.outputs:
         first, producer = len(program.steps), graph.producer(value)
         program.outputs.append(_as_output(lowering, value))
-        _name_steps(program, first, producer.op if producer else "Reshape")
+        lowering.name_steps(first, producer.op if producer else "Reshape")
     return program
 
 
-def _name_steps(program: Program, first: int, name: str) -> None:
-    for step in program.steps[first:]:
-        step.name = step.name or name
+def _lower_region(lowering: Lowering, region: Region) -> None:
+    first, outputs = len(lowering.program.steps), region.outputs
+    if any(value.size for value in outputs) or region.main.op in GATHERS:
+        made = _REGIONS[region.kind](lowering, region)
+    else:
+        made = [lowering.new(value) for value in outputs]
+    for value, where in zip(outputs, made if isinstance(made, list) else [made], strict=True):
+        lowering[value] = where
+    lowering.name_steps(first, region.main.op)
 
 
 def _as_output(lowering: Lowering, value: Value) -> View:

@@ -20,6 +20,30 @@ MOVEMENTS = frozenset({"Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", 
 GATHERS = frozenset({"GatherV2", "Resample"})
 KERNELS = ANCHORS | ELEMENTWISE | REDUCING | MOVEMENTS | GATHERS | {*CUMULATIVE, "Softmax"}
 
+# For the kernel of rows. Shorter ones leave lanes idle. Longer ones leave the cache, and are too
+# few for all threads.
+ROW_LENGTHS = range(16, 16385)
+# For the kernel of attention. Plain products are better past this depth, which they block,
+_MOST_DEPTH = 512
+# and for fewer queries, as when a decoder adds a token: they do not repay packing keys and values.
+_FEWEST_QUERIES = 4
+# Where heads share their keys, which a plain product packs only once.
+_FEWEST_SHARING_QUERIES = 32
+
+
+def op_of(node: Node) -> str:
+    """The name for these tables. A user's op has none, though it may share a built-in one's."""
+    return str(node.op) if node.traits.built_in else ""
+
+
+def attention_gains(
+    heads: int, key_heads: int, queries: int, keys: int, depths: tuple[int, int]
+) -> bool:
+    """Whether one kernel beats two products. The heads are those of the whole batch."""
+    fewest = _FEWEST_SHARING_QUERIES if key_heads < heads else _FEWEST_QUERIES
+    is_empty = 0 in (heads, queries, keys, *depths)
+    return max(depths) <= _MOST_DEPTH and queries >= min(keys, fewest) and not is_empty
+
 
 def takes(op: str, dtypes: Iterable[DType]) -> bool:
     """`dtypes` are those of all its inputs and outputs."""
@@ -29,4 +53,4 @@ def takes(op: str, dtypes: Iterable[DType]) -> bool:
 
 def can_lower(node: Node) -> bool:
     dtypes = [value.dtype for value in (*node.operands(), *node.outputs)]
-    return takes(node.op, dtypes) and node.traits.built_in
+    return takes(op_of(node), dtypes)

@@ -8,10 +8,10 @@ join it, and the convolution becomes its anchor, through which nothing more can 
 from collections.abc import Iterable, Mapping
 
 from kernelry.graph.ir import Graph, Node
-from kernelry.graph.regions.policy import RegionPolicy, Role
+from kernelry.graph.regions.policy import RegionPolicy
 from kernelry.graph.regions.region import Kind, Region
 
-_ALONE: dict[Role, Kind] = {
+_ALONE: dict[str, Kind] = {
     "elementwise": "formula",
     "anchor": "anchored",
     "reduction": "reduction",
@@ -19,7 +19,7 @@ _ALONE: dict[Role, Kind] = {
 
 
 def with_formulas(
-    graph: Graph, policy: RegionPolicy, roles: Mapping[Node, Role], settled: Iterable[Region]
+    graph: Graph, policy: RegionPolicy, roles: Mapping[Node, str], settled: Iterable[Region]
 ) -> list[Region]:
     """The regions in `settled`, and one for each other node."""
     settled_of = {node: region for region in settled for node in region.nodes}
@@ -54,7 +54,7 @@ def with_formulas(
     return regions[::-1]
 
 
-def _grown(region: Region, node: Node, role: Role) -> Region | None:
+def _grown(region: Region, node: Node, role: str) -> Region | None:
     nodes, has_anchor = region.nodes, region.kind == "anchored"
     if role == "anchor":
         return None if has_anchor else Region("anchored", (node, *nodes), node)

@@ -36,8 +36,13 @@ class Region:
 
     @property
     def result(self) -> Value:
-        """The output of the last node. Only a single node may have more."""
+        """The first of `outputs`."""
         return self.nodes[-1].output
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        """Those of the last node. Only a "single" region may have several."""
+        return self.nodes[-1].outputs
 
     @property
     def inputs(self) -> tuple[Value, ...]:

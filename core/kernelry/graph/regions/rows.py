@@ -4,12 +4,12 @@ from collections.abc import Container, Mapping
 
 from kernelry.engine.data.spec import Shape
 from kernelry.graph.ir import Graph, Node
-from kernelry.graph.regions.policy import RegionPolicy, Role
+from kernelry.graph.regions.policy import RegionPolicy
 from kernelry.graph.regions.region import Region
 
 
 def with_rows_joined(
-    graph: Graph, policy: RegionPolicy, roles: Mapping[Node, Role], regions: list[Region]
+    graph: Graph, policy: RegionPolicy, roles: Mapping[Node, str], regions: list[Region]
 ) -> list[Region]:
     row_wise = {
         region.main: next(region.main.operands()).shape
@@ -45,14 +45,14 @@ def with_rows_joined(
     return [region for i, region in enumerate(regions) if i not in absorbed]
 
 
-def _may_work_along_rows(region: Region, roles: Mapping[Node, Role]) -> bool:
+def _may_work_along_rows(region: Region, roles: Mapping[Node, str]) -> bool:
     node = region.main
     x = next(node.operands(), None)
     if x is None or not x.ndim:
         return False
     if region.kind == "reduction":
         return bool(node.attrs.get("axes") == (x.ndim - 1,))
-    return roles[node] == "other" and node.output.shape == x.shape
+    return region.kind == "single" and roles[node] == "other" and node.output.shape == x.shape
 
 
 def _fits(region: Region, row_wise: Mapping[Node, Shape], shape: Shape) -> bool:
@@ -64,7 +64,7 @@ def _fits(region: Region, row_wise: Mapping[Node, Shape], shape: Shape) -> bool:
 def _can_move(
     graph: Graph,
     policy: RegionPolicy,
-    roles: Mapping[Node, Role],
+    roles: Mapping[Node, str],
     region: Region,
     inside: Container[Node | None],
     shape: Shape,

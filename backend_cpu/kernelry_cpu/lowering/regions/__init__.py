@@ -1,1 +1,0 @@
-"""Deciding which nodes share a kernel, so that the values between them are never stored."""
