@@ -73,12 +73,25 @@ def _if_larger(dy: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return where(a < b, 0, where(a == b, dy / 2, dy))
 
 
-abs = unary("abs", "Abs", NUMERIC, "|x|.", _abs_grad, result=_magnitude_dtype, scaling="positive")
-sign = unary("sign", "Sign", NUMERIC, "x / |x|, and 0 at 0.", _sign_grad)
+abs = unary(
+    "abs",
+    "Abs",
+    NUMERIC,
+    "|x|.",
+    _abs_grad,
+    result=_magnitude_dtype,
+    scaling="positive",
+    properties=["nonnegative", "idempotent"],
+)
+sign = unary("sign", "Sign", NUMERIC, "x / |x|, and 0 at 0.", _sign_grad, properties=["jumps"])
 negative = unary("negative", "Neg", NUMERIC, "-x.", lambda dy, x, y: -dy, scaling="linear")
-square = unary("square", "Square", NUMERIC, "x * x.", lambda dy, x, y: dy * (2 * x))
+square = unary(
+    "square", "Square", NUMERIC, "x * x.", lambda dy, x, y: dy * (2 * x), properties=["nonnegative"]
+)
 sqrt = unary("sqrt", "Sqrt", INEXACT, "The square root of x.", lambda dy, x, y: dy / (2 * y))
-exp = unary("exp", "Exp", INEXACT, "e to the power x.", lambda dy, x, y: dy * y)
+exp = unary(
+    "exp", "Exp", INEXACT, "e to the power x.", lambda dy, x, y: dy * y, properties=["nonnegative"]
+)
 expm1 = unary(
     "expm1", "Expm1", INEXACT, "exp(x) - 1, accurate near 0.", lambda dy, x, y: dy * exp(x)
 )
@@ -89,7 +102,14 @@ log1p = unary(
 tanh = unary(
     "tanh", "Tanh", INEXACT, "The hyperbolic tangent of x.", lambda dy, x, y: dy * (1 - y * y)
 )
-floor = unary("floor", "Floor", REAL, "The largest whole number not above x.", flat)
+floor = unary(
+    "floor",
+    "Floor",
+    REAL,
+    "The largest whole number not above x.",
+    flat,
+    properties=["jumps", "idempotent"],
+)
 
 # A complex gradient is not conjugated, so an analytic function's rule is its real one.
 conj: Unary = unary(
@@ -113,9 +133,24 @@ imag = unary(
 )
 
 add = binary(
-    "add", "Add", NUMERIC, "a + b.", lambda dy, *_: dy, lambda dy, *_: dy, commutative=True
+    "add",
+    "Add",
+    NUMERIC,
+    "a + b.",
+    lambda dy, *_: dy,
+    lambda dy, *_: dy,
+    commutative=True,
+    properties=["jointly_linear"],
 )
-subtract = binary("subtract", "Sub", NUMERIC, "a - b.", lambda dy, *_: dy, lambda dy, *_: -dy)
+subtract = binary(
+    "subtract",
+    "Sub",
+    NUMERIC,
+    "a - b.",
+    lambda dy, *_: dy,
+    lambda dy, *_: -dy,
+    properties=["jointly_linear"],
+)
 multiply = binary(
     "multiply",
     "Multiply",
@@ -149,6 +184,7 @@ maximum = binary(
     lambda dy, a, b, y: _if_larger(dy, a, b),
     lambda dy, a, b, y: _if_larger(dy, b, a),
     commutative=True,
+    properties=["picks", "jointly_positive"],
 )
 minimum = binary(
     "minimum",
@@ -158,6 +194,7 @@ minimum = binary(
     lambda dy, a, b, y: _if_larger(dy, b, a),
     lambda dy, a, b, y: _if_larger(dy, a, b),
     commutative=True,
+    properties=["picks", "jointly_positive"],
 )
 declare_elementwise(
     "SquaredDifference",
@@ -263,4 +300,5 @@ register_op(
     samples=_select_samples,
     doc="a where condition is true, else b; all three broadcast.",
     kind="elementwise",
+    properties=["picks"],
 )

@@ -72,4 +72,5 @@ register_op(
     samples=_samples,
     doc="then where a > b, else otherwise; all four broadcast.",
     kind="elementwise",
+    properties=["jumps"],
 )

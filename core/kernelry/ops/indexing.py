@@ -176,6 +176,7 @@ register_op(
     ),
     doc="Along each axis, size elements from begin on, strides apart (which may be negative).",
     kind="movement",
+    properties=["any_layout"],
 )
 register_op(
     "GatherV2",
@@ -186,6 +187,7 @@ register_op(
     samples=_gather_samples,
     doc="The entries of x at indices along axis; negative indices count from the end.",
     kind="movement",
+    properties=["any_layout"],
 )
 register_op(
     "Scatter",

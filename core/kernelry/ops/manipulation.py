@@ -256,6 +256,7 @@ register_op(
     ),
     doc="The elements of x, in row-major order, under another shape.",
     kind="movement",
+    properties=["shifts"],
 )
 register_op(
     "Transpose",
@@ -275,6 +276,7 @@ register_op(
     ),
     doc="Axis i of the result is axis perm[i] of x.",
     kind="movement",
+    properties=["shifts"],
 )
 register_op(
     "BroadcastTo",
@@ -290,6 +292,7 @@ register_op(
     ),
     doc="x repeated along new leading axes and axes of length 1.",
     kind="movement",
+    properties=["any_layout"],
 )
 register_op(
     "Concat",
@@ -300,6 +303,7 @@ register_op(
     samples=_concat_samples,
     doc="The tensors joined along axis.",
     kind="movement",
+    properties=["any_layout"],
 )
 register_op(
     "PadV2",
@@ -315,4 +319,5 @@ register_op(
     ),
     doc="x with (before, after) elements of constant_value added along each axis.",
     kind="movement",
+    properties=["any_layout"],
 )

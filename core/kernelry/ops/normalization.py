@@ -175,4 +175,5 @@ register_op(
     ],
     samples=_softmax_samples,
     doc="exp(x) / sum(exp(x)) along axis.",
+    properties=["nonnegative", "any_layout"],
 )

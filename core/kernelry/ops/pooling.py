@@ -142,6 +142,7 @@ _declare(
     "Each window's largest; padding is ignored.",
     scaling="positive",
     grad=_max_pool_grad,
+    properties=["picks", "shifts"],
 )
 _declare(
     "AvgPool",
@@ -149,4 +150,5 @@ _declare(
     "Each window's mean; padding is not counted.",
     scaling="linear",
     grad=_avg_pool_grad,
+    properties=["shifts"],
 )

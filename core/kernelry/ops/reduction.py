@@ -257,7 +257,13 @@ def _samples_of(*sample_dtypes: DType) -> Samples:
 
 
 _declare(
-    "Sum", dtypes.NUMERIC, "The sum over axes.", takes_empty=True, scaling="linear", grad=_sum_grad
+    "Sum",
+    dtypes.NUMERIC,
+    "The sum over axes.",
+    takes_empty=True,
+    scaling="linear",
+    grad=_sum_grad,
+    properties=["stepwise"],
 )
 _declare(
     "Mean",
@@ -267,6 +273,7 @@ _declare(
     scaling="linear",
     grad=_mean_grad,
     decompositions=[Decomposition(_mean_by_parts, needs=("Sum", "RealDiv"))],
+    properties=["stepwise", "shifts"],
 )
 _declare(
     "Prod",
@@ -275,6 +282,7 @@ _declare(
     takes_empty=True,
     grad=_prod_grad,
     samples=_samples_of(dtypes.float32, dtypes.int32),
+    properties=["stepwise"],
 )
 for _name, _which in (("Max", "largest"), ("Min", "smallest")):
     _declare(
@@ -284,6 +292,7 @@ for _name, _which in (("Max", "largest"), ("Min", "smallest")):
         takes_empty=False,
         scaling="positive",
         grad=_extreme_grad,
+        properties=["stepwise", "picks", "shifts"],
     )
     _declare(
         f"Arg{_name}",
@@ -299,6 +308,7 @@ for _name in ("All", "Any"):
         f"Whether {_name.lower()} over axes are true.",
         takes_empty=True,
         samples=_samples_of(dtypes.bool_),
+        properties=["stepwise"],
     )
 
 # Those that the optimizer moves and drops.

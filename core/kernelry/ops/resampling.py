@@ -88,4 +88,5 @@ register_op(
     decompositions=[Decomposition(_by_taps, needs=("GatherV2", "Multiply", "Add"))],
     samples=_samples,
     doc="Entry j along axis is the sum over taps t of weights[t, j] * x[indices[t, j]].",
+    properties=["any_layout"],
 )

@@ -23,8 +23,17 @@ def _finite_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
         yield {"a": values(rng, a), "b": values(rng, b)}, {}
 
 
-ceil = unary("ceil", "Ceil", REAL, "The smallest whole number not below x.", flat)
-trunc = unary("trunc", "Trunc", REAL, "x rounded toward zero.", flat)
+ceil = unary(
+    "ceil",
+    "Ceil",
+    REAL,
+    "The smallest whole number not below x.",
+    flat,
+    properties=["jumps", "idempotent"],
+)
+trunc = unary(
+    "trunc", "Trunc", REAL, "x rounded toward zero.", flat, properties=["jumps", "idempotent"]
+)
 _round = unary(
     "round",
     "Round",
@@ -32,9 +41,16 @@ _round = unary(
     "The nearest whole number; halves go to the even.",
     flat,
     sample_points=(-2.5, -1.5, -0.5, 0.5, 1.5, 2.5),
+    properties=["jumps", "idempotent"],
 )
 floor_divide = binary(
-    "floor_divide", "FloorDiv", REAL, "floor(a / b); an integer over 0 is 0.", flat, flat
+    "floor_divide",
+    "FloorDiv",
+    REAL,
+    "floor(a / b); an integer over 0 is 0.",
+    flat,
+    flat,
+    properties=["jumps"],
 )
 remainder = binary(
     "remainder",
@@ -43,6 +59,7 @@ remainder = binary(
     "a - b * floor(a / b), which has the sign of b.",
     lambda dy, a, b, y: dy,
     lambda dy, a, b, y: -dy * (a // b),
+    properties=["jumps"],
 )
 
 isfinite = unary("isfinite", "IsFinite", ALL, "Where x is finite.", result=lambda _: bool_)
@@ -55,6 +72,7 @@ copysign = binary(
     "|a| with the sign of b.",
     lambda dy, a, b, y: dy * sign(a) * sign(y),
     flat,
+    properties=["jumps"],
 )
 nextafter = binary(
     "nextafter",

@@ -69,6 +69,7 @@ atan2 = binary(
     "The angle of the point (b, a).",
     lambda dy, a, b, y: dy * _over_squared_radius(b, a, b),
     lambda dy, a, b, y: -dy * _over_squared_radius(a, a, b),
+    properties=["jumps"],
 )
 hypot = binary(
     "hypot",

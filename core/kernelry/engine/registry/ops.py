@@ -14,7 +14,7 @@ from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices, guess
 from kernelry.engine.execution.scope import revision
 from kernelry.engine.registry.names import NewName, built_in_name
-from kernelry.engine.registry.traits import KINDS, Traits
+from kernelry.engine.registry.traits import Traits, as_names
 
 Samples = Callable[["np.random.Generator"], Iterable[tuple[Inputs, Attrs]]]
 SCALINGS = ("linear", "positive")
@@ -57,7 +57,10 @@ class Op:
                 f"{self.name}: its shape rule returned {inferred!r}. "
                 "Return (shape, dtype), or a list of them."
             ) from None
-        return tuple(self._possible(Spec(s, as_dtype(self.name, dtype))) for s, dtype in specs)
+        outputs = tuple(self._possible(Spec(s, as_dtype(self.name, dtype))) for s, dtype in specs)
+        if not self.traits.built_in:
+            self.traits.check_call(self.name, inputs, attrs, outputs)
+        return outputs
 
     def _possible(self, spec: Spec) -> Spec:
         nbytes = math.prod(filter(None, spec.shape)) * spec.dtype.itemsize
@@ -151,6 +154,7 @@ def register_op(
     commutative: bool = False,
     weights: Sequence[str] = (),
     layer: bool = False,
+    properties: Sequence[str] = (),
 ) -> None:
     """Declare a kernel name.
 
@@ -158,8 +162,14 @@ def register_op(
     `infer(inputs, attrs)` checks shapes and dtypes and returns `(shape, dtype)`, or a list of
     them. `samples(rng)` yields `(inputs, attrs)` for the conformance suite. `scaling` promises
     `op(x * s) == op(x) * s` for the first input and any (`"linear"`) or any positive
-    (`"positive"`) `s` that varies only along axes whose length the op keeps. `kind`,
-    `commutative`, `weights` and `layer` are its `Traits`. Declaring your own op again replaces it.
+    (`"positive"`) `s` that varies only along axes whose length the op keeps.
+
+    The rest are traits, on which passes and backends rely. `kind` is `"elementwise"`,
+    `"reduction"`, `"movement"` or `"product"`; the two inputs of a `commutative` op can change
+    places; `weights` names the inputs that are usually constant; a `layer` gives way to its
+    decomposition; `properties` are further laws that it obeys, such as `"idempotent"`.
+
+    Declaring your own op again replaces it.
     """
     earlier = _ops.get(name)
     if earlier and earlier.traits.built_in and not isinstance(earlier.name, NewName):
@@ -171,12 +181,15 @@ def register_op(
         raise ArgumentError(f"register_op: inputs of {name} is a string. Write ({inputs!r},).")
     if scaling is not None and scaling not in SCALINGS:
         raise ArgumentError(f"{name}: unknown scaling {scaling!r}. {choices(scaling, SCALINGS)}")
-    if kind is not None and kind not in KINDS:
-        raise ArgumentError(f"{name}: unknown kind {kind!r}. {choices(kind, KINDS)}")
     name = name if _is_built_in else str(name)
-    traits = Traits(kind, commutative, tuple(weights), layer, _is_built_in)
-    parts = tuple(decompositions)
-    op = Op(name, tuple(inputs), attrs or {}, infer, grad, parts, samples, scaling, doc, traits)
+    inputs, parts = tuple(inputs), tuple(decompositions)
+    weights = as_names(name, "weights", weights)
+    properties = as_names(name, "properties", properties)
+    traits = Traits(kind, commutative, weights, layer, _is_built_in, properties)
+    traits.check_declaration(name, inputs, attrs or {})
+    if layer and not parts:
+        raise ArgumentError(f"register_op: {name} is declared a layer. Give it a decomposition.")
+    op = Op(name, inputs, attrs or {}, infer, grad, parts, samples, scaling, doc, traits)
     if not _is_built_in and (shadowed := built_in_name(name)):
         shadowed.is_shadowed = True
     if name in _ops:

@@ -148,4 +148,5 @@ for _kernel, _epsilon, _needs, _doc in (
         samples=partial(_samples, _PARAMETERS[_kernel]),
         doc=f"{_doc} over the last axis, whose length the parameters have.",
         layer=True,
+        properties=["rowwise"],
     )
