@@ -7,11 +7,14 @@ import numpy as np
 
 import kernelry as kr
 from kernelry.testing import check_backend
+from kernelry_cpu import NumbaKernel
 
 
 # nogil lets callers' threads overlap; numba's own thread pool does not survive fork.
 @numba.njit(nogil=True, error_model="numpy")
-def softmax_rows(x: Any, y: Any) -> None:
+def softmax_rows(x: Any, y: Any, axis: int) -> None:
+    """It takes the op's inputs, then its outputs to fill, then its attributes."""
+    x, y = x.reshape(-1, x.shape[-1]), y.reshape(-1, x.shape[-1])
     for row in range(x.shape[0]):
         largest, total = -np.inf, 0.0
         for value in x[row]:
@@ -29,17 +32,13 @@ def along_last_axis(call: kr.Call) -> bool:
     return bool(x.size) and call.attrs["axis"] == x.ndim - 1
 
 
-@kr.register_kernel("Softmax", "cpu", dtypes=["float32"], supports=along_last_axis, override=True)
-def softmax(call: kr.Call) -> Any:
-    x = call.inputs["x"].data  # on cpu, a read-only C-contiguous array
-    y = np.empty_like(x)
-    softmax_rows(x.reshape(-1, x.shape[-1]), y.reshape(-1, x.shape[-1]))
-    return y
-
+kr.register_kernel("Softmax", "cpu", dtypes=["float32"], supports=along_last_axis, override=True)(
+    NumbaKernel(softmax_rows)
+)
 
 if __name__ == "__main__":
     with kr.use_backend("cpu"), kr.profile() as profile:
-        print(kr.jit(kr.nn.softmax)(np.float32([[1, 2, 3]])))  # plans use an override too
+        print(kr.jit(lambda x: kr.nn.softmax(x * 2) + 1)(np.float32([[1, 2, 3]])))  # one plan
     assert softmax_rows.signatures, "the numba kernel did not run"
     report = check_backend("cpu", ["Softmax"])
     print(profile, report, sep="\n\n")

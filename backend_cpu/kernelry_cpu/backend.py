@@ -17,6 +17,7 @@ from kernelry_cpu.lowering.support import ANCHORS, can_lower
 from kernelry_cpu.native import loader
 from kernelry_cpu.native.executable import Executable
 from kernelry_cpu.native.packing_thread import packing_meanwhile
+from kernelry_cpu.numba_kernel import NumbaKernel
 from kernelry_cpu.runtime.binding import BoundProgram
 from kernelry_cpu.runtime.eager import EagerPrograms
 from kernelry_cpu.simd.targets import NATIVE_TARGETS
@@ -49,11 +50,19 @@ class CpuBackend(HostBackend):
         return can_lower(node) and loader.is_available()
 
     @override
-    def compile(self, graph: Graph) -> Callable[..., tuple[Any, ...]]:
+    def link_kernel(self, kernel: Callable[[kr.Call], Any], call: kr.Call) -> object:
+        if not isinstance(kernel, NumbaKernel) or not loader.is_available():
+            return None
+        from kernelry_cpu.native.numba_entry import entry_for  # imports numba
+
+        return entry_for(kernel, call)
+
+    @override
+    def compile(self, graph: Graph) -> BoundProgram | None:
         try:
             return self._build(graph, [])
         except loader.NotExecutableError:
-            return lambda *arrays: _in_numpy(graph, *arrays)
+            return None
 
     def _build(self, graph: Graph, weights: list[Value]) -> BoundProgram:
         if not loader.is_available():
@@ -77,15 +86,11 @@ def _run(call: kr.Call) -> Any:
     try:
         return call.backend.eager.run(call, (kr.flags.cpu_target, kr.flags.num_threads))
     except loader.NotExecutableError:
+        # The call was routed here before the system first refused to run new code.
         arrays = {name: x.data for name, x in call.inputs.items()}
-        return _in_numpy(kr.run_kernel, call.name, arrays, call.attrs)[0]
-
-
-def _in_numpy(function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
-    """For a call that was routed here before the system first refused to run new code."""
-    with kr.use_backend("reference"):
-        results = function(*arguments)
-    return tuple(y.numpy() for y in (results if isinstance(results, tuple | list) else [results]))
+        with kr.use_backend("reference"):
+            y = kr.run_kernel(call.name, arrays, call.attrs)
+        return tuple(each.numpy() for each in y) if isinstance(y, tuple) else y.numpy()
 
 
 def _has_many_lines(call: kr.Call) -> bool:
@@ -99,5 +104,6 @@ def _has_many_lines(call: kr.Call) -> bool:
 
 for _name in ("ArgMax", "ArgMin"):
     kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_has_many_lines)(_run)
+kr.register_kernel("TopK", "cpu", supports=lambda _: loader.is_available(), replaceable=True)(_run)
 for _name in ANCHORS:
     kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_is_worth_generated_code)(_run)

@@ -1,6 +1,6 @@
 """A device with a graph compiler that takes everything but some kernels."""
 
-import kernelry as kr
+from kernelry.engine.execution.scope import changed
 
 
 def give_compiler(device, refuses=(), takes=None, declines=lambda graph: False):
@@ -13,7 +13,7 @@ def give_compiler(device, refuses=(), takes=None, declines=lambda graph: False):
         graphs.append(graph)
 
         def run(*handles):
-            with kr.use_backend("reference"):
+            with changed(backend="reference", recorders=()):
                 results = graph(*(device.buffers[handle] for handle in handles))
             return tuple(device.allocate(y.numpy()) for y in results)
 

@@ -13,7 +13,16 @@ import kernelry as kr
 from kernelry.graph import Graph, Node, Region, Value, find_regions
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.reductions.cumulative import CUMULATIVE
-from kernelry_cpu.lowering import anchors, attention, chains, formulas, gathers, movement
+from kernelry_cpu.lowering import (
+    anchors,
+    attention,
+    chains,
+    formulas,
+    gathers,
+    linked,
+    movement,
+    ranking,
+)
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.placement import places_of
 from kernelry_cpu.lowering.policy import GeneratorPolicy
@@ -35,9 +44,17 @@ _SINGLES: dict[str, Callable[[Lowering, Node], _Lowered]] = {
     **dict.fromkeys(GATHERS, gathers.lower),
     **dict.fromkeys(CUMULATIVE, formulas.lower_cumulative),
     "Softmax": formulas.lower_softmax,
+    "TopK": ranking.lower,
 }
+
+
+def _lower_single(lowering: Lowering, region: Region) -> _Lowered:
+    node = region.main
+    return (_SINGLES[op_of(node)] if node.link is None else linked.lower)(lowering, node)
+
+
 _REGIONS: dict[str, Callable[[Lowering, Region], _Lowered]] = {
-    "single": lambda lowering, region: _SINGLES[op_of(region.main)](lowering, region.main),
+    "single": _lower_single,
     "formula": formulas.lower_elementwise,
     "rows": formulas.lower_rows,
     "reduction": formulas.lower_reduced,

@@ -18,7 +18,7 @@ ELEMENTWISE = OPS | {"Cast", "FusedBatchNorm"}
 REDUCING = frozenset({*REDUCTIONS, *ARG_REDUCTIONS})
 MOVEMENTS = frozenset({"Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", "Concat"})
 GATHERS = frozenset({"GatherV2", "Resample"})
-KERNELS = ANCHORS | ELEMENTWISE | REDUCING | MOVEMENTS | GATHERS | {*CUMULATIVE, "Softmax"}
+KERNELS = ANCHORS | ELEMENTWISE | REDUCING | MOVEMENTS | GATHERS | {*CUMULATIVE, "Softmax", "TopK"}
 
 # For the kernel of rows. Shorter ones leave lanes idle. Longer ones leave the cache, and are too
 # few for all threads.

@@ -56,6 +56,8 @@ class Program:
         # Each is all of its buffer.
         self.outputs: list[View] = []
         self.checks: list[IndexCheck] = []
+        # The row of the report that says whether a user's kernel has failed.
+        self.failure_row: int | None = None
         self._report = Buffer(0, INT64)
         self._literals: dict[Hashable, Buffer] = {}
 
@@ -67,7 +69,11 @@ class Program:
     def results(self) -> list[View]:
         """What each run allocates: the outputs, and then the report of the checks, if any."""
         shape = (self._report.size // REPORT_COLUMNS, REPORT_COLUMNS)
-        return [*self.outputs, View.whole(self._report, shape)] if self.checks else self.outputs
+        return [*self.outputs, View.whole(self._report, shape)] if self.reports else self.outputs
+
+    @property
+    def reports(self) -> bool:
+        return bool(self.checks) or self.failure_row is not None
 
     def new(self, shape: Shape, dtype: DType) -> View:
         return View.whole(Buffer(math.prod(shape), dtype), shape)
@@ -98,6 +104,12 @@ class Program:
         self.checks.append(IndexCheck(op, shape, axis, dtype, slice(first, first + job_count)))
         self._report.size += job_count * REPORT_COLUMNS
         return View.whole(self._report, (job_count, REPORT_COLUMNS))._replace(offset=offset)
+
+    def failure(self) -> View:
+        if self.failure_row is None:
+            self.failure_row = self._report.size // REPORT_COLUMNS
+            self._report.size += REPORT_COLUMNS
+        return View.whole(self._report, ())._replace(offset=self.failure_row * REPORT_COLUMNS)
 
     def wanted_jobs(self, cost: int) -> int:
         """How many jobs work of this cost should be cut into."""

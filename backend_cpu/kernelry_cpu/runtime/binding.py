@@ -38,7 +38,9 @@ class BoundProgram(kr.CompiledGraph):
         self, runtime: Runtime, program: Program, graph: Graph, backend: kr.Backend
     ) -> None:
         self._runtime, self._backend, self._checks = runtime, backend, program.checks
-        self._report = program.results[-1] if program.checks else None
+        self._report = program.results[-1] if program.reports else None
+        self._failure_row = program.failure_row
+        self._graph = None if program.failure_row is None else graph
         positions, upload = {value: i for i, value in enumerate(graph.inputs)}, backend.upload
         # For each buffer that is an input: its place among the given, and among the inputs.
         self._inputs: list[tuple[int, int]] = []
@@ -55,18 +57,19 @@ class BoundProgram(kr.CompiledGraph):
 
     @override
     def __call__(self, *inputs: Any) -> Handles:
-        return self._checked(self._runtime.run(*self._bind([inputs[at] for _, at in self._inputs])))
+        results = self._runtime.run(*self._bind([inputs[at] for _, at in self._inputs]))
+        return self._checked(results, inputs)
 
     @override
     def timed(self, *inputs: Any) -> tuple[Handles, list[tuple[str, float]]]:
         results, seconds = self._runtime.timed(*self._bind([inputs[at] for _, at in self._inputs]))
-        return self._checked(results), seconds
+        return self._checked(results, inputs), seconds
 
     def on_operands(self, operands: Sequence[Any]) -> Handles:
         """For an eager call, whose operands keep their packed copies."""
         given, upload = self._runtime.given, self._backend.upload
         handles = [handle_of(given[slot], operands[at], upload) for slot, at in self._inputs]
-        return self._checked(self._runtime.run(*self._bind(handles)))
+        return self._checked(self._runtime.run(*self._bind(handles)), operands)
 
     def _bind(self, handles: list[Any]) -> tuple[list[int], object]:
         addresses = self._addresses.copy()
@@ -74,15 +77,26 @@ class BoundProgram(kr.CompiledGraph):
             addresses[slot] = self._runtime.address_of(handle)
         return addresses, (self, handles)
 
-    def _checked(self, results: Handles) -> Handles:
-        """The outputs, unless the program reports an index that was out of range."""
+    def _checked(self, results: Handles, inputs: Sequence[Any]) -> Handles:
+        """The outputs, unless the program reports a failure, or an index that was out of range."""
         if self._report is None:
             return results
         report = self._backend.download(results[-1], self._report.shape, self._report.dtype)
         if report[:, 0].any():
+            if self._failure_row is not None and report[self._failure_row, 0]:
+                self._raise_from_kernel(inputs)
             for op, shape, axis, dtype, rows in self._checks:
                 check_indices(report[rows, 1:].astype(dtype), shape, axis, op)
         return results[:-1]
+
+    def _raise_from_kernel(self, inputs: Sequence[Any]) -> None:
+        """An exception cannot pass through generated code, so Python makes the calls again."""
+        assert self._graph is not None
+        self._graph(*inputs)
+        raise kr.BackendError(
+            "A NumbaKernel raised an exception in a plan, but not when it was called again. "
+            "Make it depend on its arguments alone."
+        )
 
 
 def largest_first(buffers: list[Buffer]) -> list[tuple[int, Buffer]]:

@@ -33,7 +33,8 @@ class EagerPrograms:
             if len(self._programs) >= _MAX_PROGRAMS:
                 self._programs.clear()
             program = self._programs[key] = self._build(*_graph_of(call, weights))
-        return program.on_operands(operands)[0]
+        results = program.on_operands(operands)
+        return results[0] if len(results) == 1 else results
 
 
 def _graph_of(call: kr.Call, weights: list[str]) -> tuple[Graph, list[Value]]:

@@ -99,9 +99,45 @@ class Node:
         """What its op has declared of itself."""
         return op_named(self.op).traits
 
+    @property
+    def link(self) -> Any:
+        """None, unless the node calls a user's kernel: then what `Backend.link_kernel` gave."""
+        return None
+
+    @property
+    def _name(self) -> str:
+        return self.op
+
     def operands(self) -> Iterator[Value]:
         """Every input value, in order."""
         return iter(self._operands)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class LinkedNode(Node):
+    """Its op is "linked Gelu", say, and it has no traits, so no compiler takes it for a Gelu."""
+
+    _original: str
+    _link: Any
+
+    @staticmethod
+    def of(node: Node, link: Any) -> "LinkedNode":
+        return LinkedNode(f"linked {node.op}", node.inputs, node.attrs, node.outputs, node.op, link)
+
+    @property
+    @override
+    def traits(self) -> Traits:
+        return Traits()
+
+    @property
+    @override
+    def link(self) -> Any:
+        return self._link
+
+    @property
+    @override
+    def _name(self) -> str:
+        return self._original
 
 
 class Graph:
@@ -265,5 +301,5 @@ class Schedule:
 
 def _run_step(step: Node | Compiled, tensor_of: Callable[[Value], Tensor]) -> Sequence[Tensor]:
     if isinstance(step, Node):
-        return as_tuple(dispatch(step.op, map_inputs(tensor_of, step.inputs), step.attrs))
+        return as_tuple(dispatch(step._name, map_inputs(tensor_of, step.inputs), step.attrs))
     return step.function([tensor_of(value) for value in step.graph.inputs])

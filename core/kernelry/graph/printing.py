@@ -20,7 +20,7 @@ def _constant(value: "Value") -> str:
 
 
 def _settings(node: "Node") -> list[str]:
-    defaults = op_named(node.op).attrs
+    defaults = op_named(node._name).attrs
     return [f"{name}={value}" for name, value in node.attrs.items() if value != defaults[name]]
 
 

@@ -1,17 +1,19 @@
 """Which nodes a backend compiles, and which it must leave to a user's kernel."""
 
+from typing import Any
+
 from kernelry.engine.data.spec import map_inputs
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.routing import (
     Request,
-    has_kernel,
     may_reach_override,
+    native_kernel,
     needs_of,
     reaches_override,
 )
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.backend import Backend
-from kernelry.engine.registry.kernels import kernels_for
+from kernelry.engine.registry.kernels import Call, kernels_for
 from kernelry.engine.registry.plugins import borrows_compiler
 from kernelry.graph.ir import Node
 
@@ -27,11 +29,22 @@ def can_compile(node: Node, device: Device) -> bool:
     return not is_users(node, device)
 
 
+def link_of(node: Node, device: Device) -> Any:
+    """What the backend needs to call the user's kernel for `node` from a compiled graph, if any."""
+    if flags.check_numerics or not kernels_for(node.op, device.name):
+        return None
+    request = request_of(node)
+    if (kernel := native_kernel(request, device)) is None:
+        return None
+    call = Call(node.op, request.inputs, node.attrs, request.outputs, device.backend)
+    return device.call(device.backend.link_kernel, kernel.function, call)
+
+
 def is_users(node: Node, device: Device) -> bool:
     """Whether a user's kernel takes this node, or a piece of it."""
     if kernels_for(node.op, device.name):
         if borrows_compiler(device.name, type(device.backend)):
-            return has_kernel(request_of(node), device)
+            return native_kernel(request_of(node), device) is not None
     elif node.traits.layer and borrows_compiler(device.name, type(device.backend)):
         return any(kernels_for(name, device.name) for name in needs_of(node.op))
     return may_reach_override(node.op, device) and reaches_override(request_of(node), device)

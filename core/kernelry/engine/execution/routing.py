@@ -216,8 +216,8 @@ def _most_native(
     return request.op.decompositions[min(leaving, key=leaving.__getitem__)] if leaving else None
 
 
-def has_kernel(request: Request, device: Device) -> bool:
-    return _native(request, device)[0] is not None
+def native_kernel(request: Request, device: Device) -> Registration | None:
+    return _native(request, device)[0]
 
 
 def _native(request: Request, device: Device) -> tuple[Registration | None, str]:

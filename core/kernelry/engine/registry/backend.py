@@ -10,6 +10,7 @@ from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Shape
 
 if TYPE_CHECKING:
+    from kernelry.engine.registry.kernels import Call
     from kernelry.graph.ir import Graph, Node
 
 # What a backend calls an array of its own: `kr.Backend[Block]`, or any type for `kr.Backend`.
@@ -81,6 +82,13 @@ class Backend(_OfHandles[Handle]):
     def can_compile(self, node: "Node") -> bool:
         """Whether `compile` takes this graph node."""
         return False
+
+    def link_kernel(self, kernel: "Callable[[Call], Any]", call: "Call") -> Any:
+        """What compiled code needs to call a user's kernel itself, or None to leave that to Python.
+
+        `call` has no data. `compile` gets the answer as the `link` of a node.
+        """
+        return None
 
     def compile(
         self, graph: "Graph"

@@ -24,6 +24,11 @@ class Call:
     outputs: tuple[Spec, ...]
     backend: Any
 
+    @property
+    def all_inputs(self) -> tuple[Any, ...]:
+        """In the op's order, with None for each that is absent."""
+        return tuple(self.inputs.get(name.rstrip("?*")) for name in op_named(self.name).inputs)
+
 
 Function = TypeVar("Function", bound=Callable[[Call], Any])
 

@@ -59,7 +59,7 @@ class CompiledRun:
         self._device = device
         self._specs = tuple(value.spec for value in graph.outputs)
         products = (node for node in graph.nodes if node.traits.kind == "product")
-        self._name = next(products, graph.nodes[0]).op
+        self._name = next(products, graph.nodes[0])._name
         self._compiled = compiled
         # For each output, whether nothing else can refer to its memory.
         self.unshared = [device.host_memory and compiled.gives_new_arrays] * len(self._specs)

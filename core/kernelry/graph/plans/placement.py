@@ -1,6 +1,7 @@
 """Where each node of a plan runs."""
 
 from enum import Enum
+from typing import Any
 
 from kernelry.engine.errors import KernelNotFoundError
 from kernelry.engine.execution.device import Device
@@ -9,8 +10,8 @@ from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.backends import device_of
 from kernelry.engine.registry.kernels import Registration, kernels_for
-from kernelry.graph.ir import Graph, Node
-from kernelry.graph.support import can_compile, has_hook, request_of
+from kernelry.graph.ir import Graph, LinkedNode, Node
+from kernelry.graph.support import can_compile, has_hook, link_of, request_of
 
 
 class Place(Enum):
@@ -26,12 +27,18 @@ class Placement:
         self.device = device
         self.compiling = compiling and has_hook(device)
         self._compiles: dict[Node, bool] = {}
+        self._links: dict[Node, Any] = {}
         self._routes: dict[Node, Route | None] = {}
 
     def compiles(self, node: Node) -> bool:
         if node not in self._compiles:
             self._compiles[node] = self.compiling and can_compile(node, self.device)
         return self._compiles[node]
+
+    def linked(self, node: Node) -> Node:
+        """The node as `compile` sees it."""
+        link = self._links.get(node)
+        return node if link is None else LinkedNode.of(node, link)
 
     def route(self, node: Node) -> Route | None:
         """That of an eager call. If there is none, dispatching the node will say why."""
@@ -52,6 +59,9 @@ class Placement:
 
     def places(self, graph: Graph) -> list[Place]:
         places = {n: Place.COMPILED if self.compiles(n) else Place.DISPATCHED for n in graph.nodes}
+        if self.compiling:
+            self._links = {n: link_of(n, self.device) for n in places if not self.compiles(n)}
+            places |= {n: Place.COMPILED for n, link in self._links.items() if link is not None}
         # Under the other settings each forwarded call must be seen, to be objected to.
         if flags.fallback == "allow" and self._host_compiles():
             forwarded = [n for n in graph.nodes if not self.compiles(n) and self._is_forwarded(n)]

@@ -112,7 +112,9 @@ def _runner(
 ) -> Runner:
     device = placement.device
     if place is Place.COMPILED:
-        return compile_run(part, device) or Plan(part, declined=True)
+        linked = part.replace([placement.linked(node) for node in part.nodes])
+        linked._whole = part._whole
+        return compile_run(linked, device) or Plan(part, declined=True)
     if place is Place.DISPATCHED:
         return partial(_as_piece, origins[part.nodes[0].output], Schedule(part, part.nodes).run)
     calls, host = [], str(device.backend.forward_to)
