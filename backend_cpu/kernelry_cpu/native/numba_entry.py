@@ -37,7 +37,7 @@ _entries = WeakKeyDictionary[NumbaKernel, dict[Hashable, Any]]()
 
 def entry_for(kernel: NumbaKernel, call: kr.Call) -> Entry | None:
     """None if only Python can make this call, or say why it fails."""
-    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    if numba.config.DISABLE_JIT:
         return None
     try:
         inputs = [_type_of(given, readonly=True) for given in call.all_inputs]

@@ -42,7 +42,7 @@ class _Inlined(NamedTuple):
 
 def legalize(graph: Graph, placement: Placement) -> tuple[Graph, dict[Value, Origin]]:
     """Also gives, for the first output of each new node, where it came from."""
-    pieces, origins = {}, {}
+    pieces, origins = {}, dict[Value, Origin]()
     for node in graph.nodes:
         if not placement.takes(node) and (inlined := _worth_inlining(node, placement)):
             pieces[node] = _fused(inlined.pieces, placement)
