@@ -190,7 +190,7 @@ def _layer_through_override(
     request: Request, device: Device, busy: frozenset[Hashable]
 ) -> Decomposition | None:
     """A layer's pieces were once calls of their own, so a user's kernel gets them anywhere."""
-    chain = (device, *_forward_chain(device))
+    chain = (device, *forward_chain(device))
     places = [place for place in chain if may_reach_override(request.op.name, place)]
     for parts in request.op.decompositions if places else ():
         for piece in _pieces(request, device, parts):
@@ -237,7 +237,7 @@ def _native(request: Request, device: Device) -> tuple[Registration | None, str]
     return None, reasons[0] if reasons else f"{device.name!r} has no {name} kernel"
 
 
-def _forward_chain(device: Device) -> list[Device]:
+def forward_chain(device: Device) -> list[Device]:
     chain = [device]
     while (name := chain[-1].backend.forward_to) is not None:
         if any(name == earlier.name for earlier in chain):
@@ -248,7 +248,7 @@ def _forward_chain(device: Device) -> list[Device]:
 
 
 def _onward(request: Request, device: Device, busy: frozenset[Hashable]) -> Route | None:
-    chain = _forward_chain(device)
+    chain = forward_chain(device)
     if any(_native(request, later)[0] for later in chain):
         return main_route(request, chain[0], busy)
     return None
@@ -265,7 +265,7 @@ def _decomposition(
         return None
     busy |= {request.key}
     for parts in request.op.decompositions:
-        if test is _stays and not all(_reaches(name, device, set()) for name in parts.needs):
+        if test is _stays and not _may_stay(parts, device, set()):
             continue
         if all(test(piece, device, busy, parts) for piece in _pieces(request, device, parts)):
             return parts
@@ -281,7 +281,7 @@ def _stays(piece: Request, device: Device, busy: frozenset[Hashable], of: Decomp
 def _runs_somewhere(
     piece: Request, device: Device, busy: frozenset[Hashable], of: Decomposition
 ) -> bool:
-    if any(_native(piece, place)[0] for place in (device, *_forward_chain(device))):
+    if any(_native(piece, place)[0] for place in (device, *forward_chain(device))):
         return True
     return _decomposition(piece, device, busy, _runs_somewhere) is not None
 
@@ -291,9 +291,12 @@ def _reaches(name: str, device: Device, seen: set[str]) -> bool:
     if kernels_for(name, device.name):
         return True
     return name not in seen and any(
-        all(_reaches(need, device, seen | {name}) for need in parts.needs)
-        for parts in op_named(name).decompositions
+        _may_stay(parts, device, seen | {name}) for parts in op_named(name).decompositions
     )
+
+
+def _may_stay(parts: Decomposition, device: Device, seen: set[str]) -> bool:
+    return not parts.last_resort and all(_reaches(need, device, seen) for need in parts.needs)
 
 
 def _pieces(request: Request, device: Device, parts: Decomposition) -> list[Request]:
