@@ -54,6 +54,7 @@ from kernelry.model.loading import load
 from kernelry.model.model import Model
 from kernelry.ops import resampling as _resampling  # noqa: F401 - declares its kernel
 from kernelry.ops import subscripts as _subscripts  # noqa: F401 - for Tensor's brackets
+from kernelry.ops.activations import erf
 from kernelry.ops.arrangement import (
     broadcast_arrays,
     broadcast_shapes,
@@ -99,6 +100,7 @@ from kernelry.ops.creation import (
     zeros_like,
 )
 from kernelry.ops.cumulative import cumulative_prod, cumulative_sum, diff
+from kernelry.ops.dynamic_indexing import dynamic_slice, dynamic_update, scatter_add
 from kernelry.ops.elementwise import (
     abs,
     add,
@@ -142,8 +144,9 @@ from kernelry.ops.inspection import (
     result_type,
 )
 from kernelry.ops.layers import suppression as _suppression  # noqa: F401 - declares its kernel
-from kernelry.ops.layers import top_k as _top_k  # noqa: F401 - declares its kernel
 from kernelry.ops.layers import trees as _trees  # noqa: F401 - declares its kernel
+from kernelry.ops.layers.top_k import top_k
+from kernelry.ops.log_sum_exp import logsumexp
 from kernelry.ops.manipulation import (
     broadcast_to,
     concat,
@@ -269,11 +272,14 @@ __all__ = [
     "diff",
     "dispose",
     "divide",
+    "dynamic_slice",
+    "dynamic_update",
     "e",
     "einsum",
     "empty",
     "empty_like",
     "equal",
+    "erf",
     "exp",
     "expand_dims",
     "expm1",
@@ -326,6 +332,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "matmul",
     "matrix_transpose",
     "max",
@@ -366,6 +373,7 @@ __all__ = [
     "roll",
     "round",
     "run_kernel",
+    "scatter_add",
     "searchsorted",
     "set_backend",
     "sign",
@@ -387,6 +395,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "top_k",
     "tree_map",
     "tril",
     "triu",

@@ -5,14 +5,8 @@ times an infinite slope is NaN.
 """
 
 from kernelry.engine.data.tensor import Tensor
-from kernelry.ops.activations import elu, leaky_relu, relu
-from kernelry.ops.elementwise import abs, exp, log1p
-
-
-def softplus(x: Tensor) -> Tensor:
-    """`log(1 + exp(x))`, in which exp cannot overflow."""
-    # |x| with the negative side's slope at 0, as relu has. That of abs would make the total 0.
-    return relu(x) + log1p(exp(-leaky_relu(x, -1.0)))
+from kernelry.ops.activations import elu, leaky_relu
+from kernelry.ops.elementwise import abs
 
 
 def softsign(x: Tensor) -> Tensor:

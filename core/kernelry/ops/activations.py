@@ -5,17 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from kernelry.engine.data.dtypes import FLOATING, REAL
+from kernelry.engine.data.dtypes import FLOATING, REAL, require_dtype
 from kernelry.engine.data.spec import Attrs, Inputs
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.dispatch import dispatch
 from kernelry.engine.registry.ops import Decomposition
 from kernelry.ops.arguments import real_number
-from kernelry.ops.elementwise import exp, expm1, maximum, minimum, where
+from kernelry.ops.elementwise import exp, expm1, log1p, maximum, minimum, where
 from kernelry.ops.elementwise_family import declare_binary, declare_elementwise, declare_unary
 from kernelry.ops.gating import where_greater
-from kernelry.ops.promotion import promote
-from kernelry.ops.reduction import sum_to
+from kernelry.ops.promotion import cast, promote
+from kernelry.ops.reduction import sum_to, widened
 
 unary, binary = partial(declare_unary, __name__), partial(declare_binary, __name__)
 
@@ -143,6 +143,23 @@ def leaky_relu(x: Any, /, alpha: float = 0.2) -> Tensor:
     (x,) = promote("LeakyRelu", x, inexact=True)
     attrs = {"alpha": real_number("LeakyRelu", "alpha", alpha)}
     return dispatch("LeakyRelu", {"x": x}, attrs)
+
+
+def silu(x: Any, /) -> Tensor:
+    """`x * sigmoid(x)`, also known as swish."""
+    return _in_floats("silu", x, lambda x: x * sigmoid(x))
+
+
+def softplus(x: Any, /) -> Tensor:
+    """`log(1 + exp(x))`, in which exp cannot overflow."""
+    # |x| with the negative side's slope at 0, as relu has. That of abs would make the total 0.
+    return _in_floats("softplus", x, lambda x: relu(x) + log1p(exp(-leaky_relu(x, -1.0))))
+
+
+def _in_floats(op: str, x: Any, formula: Callable[[Tensor], Tensor]) -> Tensor:
+    (x,) = promote(op, x, inexact=True)
+    require_dtype(op, x.dtype, FLOATING)
+    return cast(formula(widened(x)), x.dtype)
 
 
 declare_elementwise(

@@ -21,10 +21,11 @@ from kernelry.ops.arguments import (
     require_broadcasts_to,
     require_canonical,
 )
-from kernelry.ops.elementwise import less
+from kernelry.ops.elementwise import clip, less, log, where
 from kernelry.ops.indexing import take
+from kernelry.ops.log_sum_exp import held_maximum
 from kernelry.ops.promotion import cast, promote, shared_dtype
-from kernelry.ops.reduction import sum_to
+from kernelry.ops.reduction import argmax, sum_to, widened
 from kernelry.ops.sample_data import Rng, values
 
 _KEY = Spec((4,), dtypes.uint32)
@@ -69,6 +70,21 @@ def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Tensor:
     shape = p.shape if shape is None else checked_shape("random.bernoulli", shape)
     require_broadcasts_to("random.bernoulli", "p", p.shape, "shape", shape)
     return less(uniform(key, shape, np.result_type(p.dtype, dtypes.float32)), p)
+
+
+def categorical(key: Any, logits: Any, axis: int = -1) -> Tensor:
+    """For each line of `logits` along `axis`, an index with the probabilities `softmax(logits)`."""
+    op = "random.categorical"
+    (logits,) = promote(op, logits, inexact=True)
+    dtypes.require_dtype(op, logits.dtype, FLOATING)
+    axis, logits = normalize_axis(op, axis, logits.ndim), widened(logits)
+    if not logits.shape[axis]:
+        raise ShapeError(f"{op}: logits {logits.shape} has no class to choose along axis {axis}.")
+    # Gumbel noise, kept finite so that no class ties with one of probability 0.
+    unit = clip(uniform(key, logits.shape, logits.dtype), float(np.finfo(logits.dtype).tiny))
+    # Large logits would swallow the noise, and infinite ones share the choice.
+    top = held_maximum(logits, axis)
+    return argmax(where(logits == top, 0, logits - top) - log(-log(unit)), axis=axis)
 
 
 def randint(key: Any, shape: Any, minval: int, maxval: int, dtype: Any = None) -> Tensor:

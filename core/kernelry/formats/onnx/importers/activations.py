@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernelry.engine.data.tensor import Tensor
-from kernelry.formats.activations import scaled_elu, softplus, softsign
+from kernelry.formats.activations import scaled_elu, softsign
 from kernelry.formats.onnx.importers.operands import wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.graph.tracing import constant_storage
@@ -18,7 +18,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 imports("Relu")(activations.relu)
 imports("Sigmoid")(activations.sigmoid)
 imports("Tanh")(tanh)
-imports("Softplus")(softplus)
+imports("Softplus")(activations.softplus)
 imports("Softsign")(softsign)
 
 
@@ -67,12 +67,13 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @imports("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return x * activations.sigmoid(x if alpha == 1 else x * alpha)
+    return activations.silu(x) if alpha == 1 else x * activations.sigmoid(x * alpha)
 
 
 @imports("Mish")
 def mish(x: Tensor) -> Tensor:
-    return x * tanh(softplus(clip(x, max=40)))  # flat by then; at inf its gradient would be NaN
+    """The gate is flat from 40 on, and at infinity its gradient would be NaN."""
+    return x * tanh(activations.softplus(clip(x, max=40)))
 
 
 @imports("Gelu", only={"approximate": ("none", "tanh")})

@@ -8,15 +8,16 @@ from kernelry.engine.data.dtypes import bool_, float16
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.operands import wide
-from kernelry.formats.onnx.importers.reduction import held_maximum, shifted_log_sum_exp
 from kernelry.formats.onnx.registry import imports
 from kernelry.linalg import det
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
-from kernelry.ops.arrangement import matrix_transpose, moveaxis
+from kernelry.ops.arrangement import matrix_transpose
 from kernelry.ops.contraction import einsum
-from kernelry.ops.creation import arange, astype, full
+from kernelry.ops.creation import astype, full
+from kernelry.ops.dynamic_indexing import one_hot
 from kernelry.ops.elementwise import exp
+from kernelry.ops.log_sum_exp import held_maximum, shifted_log_sum_exp
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.matmul import fused_matmul, matmul
 from kernelry.ops.normalization import softmax
@@ -65,6 +66,8 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     """Slower than kr.nn's, but a result near 0 keeps its digits."""
+    if x.size == 0:
+        return exp(x)
     y = wide(x)
     y = y - held_maximum(y, axis)
     return astype(y - shifted_log_sum_exp(y, axis), x.dtype)
@@ -73,8 +76,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     if x.size == 0:
         return x
-    places = moveaxis(reshape(arange(x.shape[axis]), (-1, *[1] * (x.ndim - 1))), 0, axis)
-    return astype(reduction.argmax(x, axis=axis, keepdims=True) == places, x.dtype)
+    return one_hot(reduction.argmax(x, axis=axis), x.shape[axis], dtype=x.dtype, axis=axis)
 
 
 def _along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int = -1) -> Tensor:

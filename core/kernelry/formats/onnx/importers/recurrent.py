@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.formats.activations import softplus, softsign
+from kernelry.formats.activations import softsign
 from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers import activations as known
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import elementwise
-from kernelry.ops.activations import relu, sigmoid
+from kernelry.ops.activations import relu, sigmoid, softplus
 from kernelry.ops.arrangement import moveaxis, stack
 from kernelry.ops.creation import arange, zeros
 from kernelry.ops.elementwise import tanh, where

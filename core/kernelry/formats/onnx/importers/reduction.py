@@ -1,7 +1,6 @@
 """Reductions, global pooling among them."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -14,31 +13,8 @@ from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.creation import astype
 from kernelry.ops.cumulative import cumulative_prod, cumulative_sum
-from kernelry.ops.elementwise import abs, clip, exp, floor, log, log1p, minimum, square
-from kernelry.ops.stop_gradient import held_constant
-
-
-def held_maximum(x: Tensor, axis: Any) -> Tensor:
-    """A shift that keeps exp from overflowing. Any would do, so no gradient passes through it."""
-    return held_constant(extreme(reduction.max, x, axis=axis, keepdims=True))
-
-
-def shifted_log_sum_exp(shifted: Tensor, axis: Any) -> Tensor:
-    """`log(sum(exp(shifted)))` with all its digits, where the largest of `shifted` is 0."""
-    powers = exp(shifted)
-    # Each largest element adds exactly 1, which would swallow small terms if summed with them.
-    largest = minimum(floor(held_constant(powers)), 1)
-    small = reduction.sum(powers - largest, axis=axis, keepdims=True)
-    return log1p(small + (reduction.sum(largest, axis=axis, keepdims=True) - 1))
-
-
-def _log_sum_exp(x: Tensor, *, axis: Any, keepdims: bool) -> Tensor:
-    y = wide(x)
-    most = float(np.finfo(y.dtype).max)
-    top = clip(held_maximum(y, axis), -most, most)
-    y = top + shifted_log_sum_exp(y - top, axis)
-    return y if keepdims else reduction.sum(y, axis=axis)
-
+from kernelry.ops.elementwise import abs, log, square
+from kernelry.ops.log_sum_exp import logsumexp
 
 _REDUCERS: dict[str, Reducer] = {
     "ReduceSum": reduction.sum,
@@ -50,7 +26,7 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceL2": lambda x, **how: norm(wide(x), 2, **how),
     "ReduceSumSquare": lambda x, **how: reduction.sum(square(x), **how),
     "ReduceLogSum": lambda x, **how: log(reduction.sum(wide(x), **how)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": lambda x, **how: logsumexp(wide(x), **how),
 }
 
 

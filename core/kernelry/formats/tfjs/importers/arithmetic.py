@@ -6,7 +6,7 @@ from functools import reduce
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.tensor import Tensor
-from kernelry.formats.activations import scaled_elu, softplus, softsign
+from kernelry.formats.activations import scaled_elu, softsign
 from kernelry.formats.tfjs.importers.operands import LAYOUTS, along_channels, matched, number
 from kernelry.formats.tfjs.registry import imports
 from kernelry.graph.tracing import constant_storage
@@ -56,7 +56,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Rint": rounding.round,
     "Rsqrt": lambda x: 1 / sqrt(x),
     "Selu": lambda x: scaled_elu(x, _SELU_ALPHA, _SELU_SCALE),
-    "Softplus": softplus,
+    "Softplus": activations.softplus,
     "Softsign": softsign,
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -10,10 +10,11 @@ from kernelry.engine.errors import ModelError
 from kernelry.formats.tfjs.importers.operands import as_declared, ints, matched, number
 from kernelry.formats.tfjs.nodes import DTYPES
 from kernelry.formats.tfjs.registry import imports
-from kernelry.ops.arrangement import broadcast_shapes, moveaxis
+from kernelry.ops.arrangement import broadcast_shapes
 from kernelry.ops.creation import arange, asarray, full, linspace
+from kernelry.ops.dynamic_indexing import one_hot
 from kernelry.ops.elementwise import where
-from kernelry.ops.manipulation import broadcast_to, expand_dims
+from kernelry.ops.manipulation import broadcast_to
 from kernelry.ops.promotion import cast
 from kernelry.ops.stop_gradient import held_constant
 
@@ -80,7 +81,7 @@ def evenly_spaced(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
 
 
 @imports("OneHot")
-def one_hot(
+def one_hot_of_values(
     indices: Tensor,
     depth: Tensor,
     on: Tensor,
@@ -91,6 +92,5 @@ def one_hot(
 ) -> Tensor:
     if number(depth) < 0:
         raise ModelError(f"depth is {number(depth)}, but must be 0 or more.")
-    hits = expand_dims(indices, -1) == arange(int(number(depth)), dtype=indices.dtype)
-    y = where(hits, *(as_declared(each.reshape(()), T) for each in matched(on, off)))
-    return y if axis in (-1, indices.ndim) else moveaxis(y, -1, axis)
+    hits = one_hot(indices, int(number(depth)), dtype=dtypes.bool_, axis=axis)
+    return where(hits, *(as_declared(each.reshape(()), T) for each in matched(on, off)))
