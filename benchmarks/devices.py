@@ -1,6 +1,6 @@
 """What a model pays for a stranger's kernels, on one thread: `devices.py MODEL.onnx ...`.
 
-The first table is for a device whose only kernel is `BatchMatMul`: the time outside that kernel,
+The first table is for a device whose only kernel is `BatchMatMul`: the time outside the device,
 over that of one cpu plan of the same nodes. The second is for a model whose GELU is a
 `NumbaKernel`: its time over the usual one.
 """
@@ -53,7 +53,9 @@ class Multiplier(kr.Backend):
         return array
 
     def download(self, data, shape, dtype):
-        return data.reshape(shape)
+        start, array = time.perf_counter(), data.reshape(shape).copy()
+        Multiplier.seconds += time.perf_counter() - start
+        return array
 
 
 def batch_matmul(call: kr.Call) -> np.ndarray:

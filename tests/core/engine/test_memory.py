@@ -145,3 +145,20 @@ def test_tensors_are_values():
         x.numpy()[0] = 1
     assert pickle.loads(pickle.dumps(x)).numpy().tolist() == [0, 0]
     assert isinstance(array + x, kr.Tensor) and isinstance(np.float32(2) * x, kr.Tensor)
+
+
+@pytest.mark.parametrize("gives", ["its own array", "a view", "a new array"])
+def test_a_download_is_copied_unless_it_is_new(npu, gives):
+    staging, addresses = np.zeros(3, np.float32), []
+
+    def download(data, shape, dtype):
+        staging[:] = npu.buffers[data]
+        array = {"its own array": staging, "a view": staging[:]}.get(gives, staging.copy())
+        addresses.append(array.ctypes.data)
+        return array
+
+    npu.download = download
+    npu.implement("Neg", np.negative)
+    first, second = (kr.negative(np.full(3, x, np.float32)).numpy() for x in (1, 2))
+    assert (first.tolist(), second.tolist()) == ([-1] * 3, [-2] * 3)
+    assert (first.ctypes.data == addresses[0]) == (gives == "a new array")

@@ -1,5 +1,6 @@
 """The engine's side of a started backend: its lock, its transfers and its handles' lifetimes."""
 
+import sys
 import threading
 import weakref
 from collections import deque
@@ -100,10 +101,7 @@ class Device:
 
     def download(self, handle: Any, spec: Spec) -> Array:
         traffic.moved += spec.nbytes
-        # Copied, since the backend may have handed out a view of memory that it will reuse.
-        array = self.call(
-            lambda: np.array(self.backend.download(handle, *spec), spec.dtype, order="C")
-        )
+        array = self.call(self._downloaded, handle, spec)
         if array.shape != spec.shape and (flags.strict or array.size != spec.size):
             raise ShapeError(
                 f"Backend {self.name!r} downloaded shape {array.shape} for a tensor of shape "
@@ -111,6 +109,13 @@ class Device:
             )
         array.setflags(write=False)
         return array.reshape(spec.shape)
+
+    def _downloaded(self, handle: Any, spec: Spec) -> Array:
+        """Copied, unless nothing else refers to it: the backend may reuse what it hands out."""
+        array, unshared = self.backend.download(handle, *spec), object()
+        is_new = sys.getrefcount(array) == sys.getrefcount(unshared)
+        is_ours = is_new and type(array) is np.ndarray and array.flags.owndata
+        return np.array(array, spec.dtype, order="C", copy=None if is_ours else True)
 
     def release(self, handle: Any) -> None:
         if self.serial:
