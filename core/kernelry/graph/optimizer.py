@@ -1,38 +1,66 @@
-"""Running passes over a graph."""
+"""The passes, their order, and running them over a graph. No pass runs another."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 from kernelry.engine.errors import ArgumentError
 from kernelry.engine.flags import flags
 from kernelry.graph.ir import Graph
+from kernelry.graph.passes.collapse_batch_norm import collapse_batch_norm
 from kernelry.graph.passes.expand_batch_norm import expand_batch_norm
 from kernelry.graph.passes.fold_constants import fold_constants
+from kernelry.graph.passes.fold_flattening import fold_flattening
+from kernelry.graph.passes.fold_padding import fold_padding
 from kernelry.graph.passes.fold_scale_axis_backward import fold_scale_axis_backward
 from kernelry.graph.passes.fold_scale_axis_forward import fold_scale_axis_forward
+from kernelry.graph.passes.fold_shifts import fold_shifts
 from kernelry.graph.passes.fuse import fuse
+from kernelry.graph.passes.recognize_activations import recognize_activations
 from kernelry.graph.passes.recognize_layers import recognize_layers
 from kernelry.graph.passes.remove_dead import remove_dead
 from kernelry.graph.passes.simplify import simplify
 from kernelry.graph.passes.sink_transposes import sink_transposes
+from kernelry.graph.passes.unflatten_groups import unflatten_groups
 from kernelry.graph.passes.widen_halves import widen_halves
 from kernelry.graph.validation import validate
 from kernelry.ops.arguments import one_of
 
 Pass = Callable[[Graph], Graph]
+#: What `optimize`, `kr.jit` and `kr.load` run, in order.
 PIPELINE: tuple[Pass, ...] = (
     remove_dead,
     fold_constants,
     simplify,
+    recognize_activations,
     expand_batch_norm,
+    unflatten_groups,
     sink_transposes,
+    fold_flattening,
+    recognize_activations,  # transposes stood between their parts
     recognize_layers,
     fold_scale_axis_backward,
+    fold_shifts,  # with no shift in its way, even a scale with zeros can follow
     fold_scale_axis_forward,
+    recognize_activations,  # and so did scales
+    fold_padding,
     fuse,
+    collapse_batch_norm,
     simplify,
+    recognize_activations,
 )
 # `widen_halves` changes how results are rounded, so only loaded models get it unasked.
-PASSES = {each.__name__: each for each in (*PIPELINE, widen_halves)}
+MODEL_PIPELINE = (widen_halves, *PIPELINE)
+PASSES = {each.__name__: each for each in MODEL_PIPELINE}
+
+_PREPARING = (fold_constants, recognize_activations)
+# Asked for by name, these come with the passes that prepare for them or finish their work.
+_WITH_COMPANIONS: dict[str, tuple[Pass, ...]] = {
+    "simplify": (fold_constants, simplify, recognize_activations),
+    "expand_batch_norm": (fold_constants, expand_batch_norm),
+    "sink_transposes": (fold_constants, unflatten_groups, sink_transposes, fold_flattening),
+    "fold_scale_axis_backward": (*_PREPARING, fold_scale_axis_backward),
+    "fold_scale_axis_forward": (*_PREPARING, fold_shifts, fold_scale_axis_forward),
+    "fuse": (*_PREPARING, fold_padding, fuse, collapse_batch_norm),
+}
 
 
 def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:
@@ -57,4 +85,11 @@ def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:
 def resolve_passes(op: str, passes: Sequence[str | Pass]) -> list[Pass]:
     if isinstance(passes, str) or not isinstance(passes, Iterable):
         raise ArgumentError(f"{op}: passes is {passes!r}. Use a list, as in [{passes!r}].")
-    return [p if callable(p) else PASSES[one_of(op, "pass", p, PASSES)] for p in passes]
+    resolved: list[Pass] = []
+    for each in passes:
+        if callable(each):
+            resolved.append(each)
+        else:
+            name = one_of(op, "pass", each, PASSES)
+            resolved += _WITH_COMPANIONS.get(name, [PASSES[name]])
+    return resolved

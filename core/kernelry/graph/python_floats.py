@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from kernelry.engine.data.dtypes import float64
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.data.weak import as_python
+from kernelry.graph.constants import can_evaluate
 from kernelry.graph.ir import Graph, Node, Schedule, Value
 from kernelry.graph.plans.plan import Plan
-from kernelry.ops.elementwise import ELEMENTWISE
+from kernelry.graph.support import request_of
 
 Runner = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -44,7 +45,10 @@ def plan_with_floats(graph: Graph, given: Sequence[bool], returned: Sequence[boo
 
 
 def _is_scalar(node: Node) -> bool:
-    return node.op in ELEMENTWISE and node.output.shape == ()
+    if node.output.shape != () or node.traits.kind != "elementwise":
+        return False
+    # A user's op may have its only kernel on a device.
+    return node.traits.built_in or can_evaluate(request_of(node))
 
 
 def _leading(graph: Graph, given: Sequence[bool]) -> list[Node]:

@@ -25,7 +25,6 @@ from kernelry.graph import optimizer
 from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.optimizer import Pass, resolve_passes
-from kernelry.graph.passes.widen_halves import widen_halves
 from kernelry.graph.plans.cache import PlanCache
 from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
 from kernelry.model.feeds import Signature
@@ -59,6 +58,7 @@ class Model:
         self._program: Program | None = program
         self._signature = Signature(program)
         self._output_names = tuple(info.name for info in program.outputs)
+        self._decoders = program.decoders
         self._backend, self._optimize = backend, bool(optimize)
         self._improve: Callable[[Graph], Graph] = _optimized if optimize else lambda g: g
         self._templates = PlanCache[tuple[Work, GraphTemplates]]()
@@ -70,21 +70,30 @@ class Model:
 
     def run(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
-    ) -> dict[str, Array]:
-        """The outputs by name, as new NumPy arrays. `outputs` may name any value of the model."""
+    ) -> dict[str, Any]:
+        """The outputs by name, as new NumPy arrays. `outputs` may name any value of the model.
+
+        Strings come in an array of objects, and a ZipMap's result as a list of dicts.
+        """
         wanted = self._output_names if outputs is None else _names(outputs)
         # A trace would keep its inputs beyond this call.
         bound = self._signature.bind(inputs, copy=bool(current_scope().interceptors))
         results = self._evaluate(*bound, wanted)
         try:
-            return dict(zip(wanted, map(_handed_over, *results), strict=True))
+            arrays = dict(zip(wanted, map(_handed_over, *results), strict=True))
         except MODEL_FAULTS as error:  # a constant result is only computed now
             if is_foreign(error):
                 raise
             raise as_model_error(error) from error
+        for name in self._decoders.keys() & arrays.keys() if self._decoders else ():
+            arrays[name] = self._decoders[name](arrays[name])
+        return arrays
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The output Tensor, or a tuple of several. Inputs go in order, by name, or in a dict."""
+        """The output Tensor, or a tuple of several. Inputs go in order, by name, or in a dict.
+
+        Strings and dicts are no Tensors, and come as they do from `run`.
+        """
         required = self._signature.required
         if len(args) == 1 and isinstance(args[0], Mapping):
             feeds = dict(args[0])
@@ -96,7 +105,20 @@ class Model:
             raise ModelError(f"The input {name!r} is given twice. {self._signature}")
         bound = self._signature.bind(feeds | kwargs, copy=True)
         results, _ = self._evaluate(*bound, self._output_names)
+        if self._decoders:
+            results = [*map(self._decoded, self._output_names, results)]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _decoded(self, name: str, result: Tensor) -> Any:
+        if name not in self._decoders:
+            return result
+        if current_scope().interceptors:
+            raise TraceError(
+                f"The output {name!r} holds strings or dicts, which jit and grad cannot trace. "
+                "Export the model with integer labels and no ZipMap, or call the graph of "
+                "model.trace, which gives positions and a matrix in their place."
+            )
+        return self._decoders[name](result.numpy())
 
     def trace(self, inputs: Mapping[str, Any]) -> Graph:
         """The graph that runs for these inputs, which it takes in the order of `self.inputs`.
@@ -272,7 +294,7 @@ class Model:
 
 
 def _optimized(graph: Graph) -> Graph:
-    return optimizer.optimize(graph, (widen_halves, *optimizer.PIPELINE))
+    return optimizer.optimize(graph, optimizer.MODEL_PIPELINE)
 
 
 def _handed_over(result: Tensor, unshared: bool) -> Array:

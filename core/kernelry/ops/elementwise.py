@@ -23,7 +23,6 @@ from kernelry.ops.elementwise_family import (
     declare_unary,
     flat,
 )
-from kernelry.ops.elementwise_family import ELEMENTWISE as ELEMENTWISE
 from kernelry.ops.elementwise_family import declare_elementwise as declare_elementwise
 from kernelry.ops.promotion import cast, fresh, promote, shared_dtype
 from kernelry.ops.reduction import sum_to
@@ -158,6 +157,7 @@ multiply = binary(
     "a * b.",
     lambda dy, a, b, y: dy * b,
     lambda dy, a, b, y: dy * a,
+    scaling="linear",
     commutative=True,
 )
 divide = binary(
@@ -167,6 +167,7 @@ divide = binary(
     "a / b.",
     lambda dy, a, b, y: dy / b,
     lambda dy, a, b, y: -(dy / b) * y,
+    scaling="linear",
 )
 pow = binary(
     "pow",

@@ -18,9 +18,6 @@ from kernelry.ops.promotion import promote, shared_dtype
 from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, extremes, values
 
-# The kernels that commute with any rearrangement of their inputs' axes.
-ELEMENTWISE = {"Cast", "Select", "FusedBatchNorm"}
-
 Unary = Callable[[Any], Tensor]
 
 _NO_ATTRS: Attrs = {}
@@ -81,7 +78,6 @@ def declare_elementwise(
         if sample_points:
             yield {key: np.array(sample_points, usual) for key in inputs}, _NO_ATTRS
 
-    ELEMENTWISE.add(name)
     traits = {"samples": samples, "grad": grad if derivatives else None, **traits}
     register_op(name, inputs, attrs, infer=infer, doc=doc, kind="elementwise", **traits)
 

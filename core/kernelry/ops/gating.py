@@ -14,7 +14,6 @@ from kernelry.engine.execution.dispatch import dispatch
 from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.ops.arguments import broadcast_shapes
 from kernelry.ops.elementwise import where
-from kernelry.ops.elementwise_family import ELEMENTWISE
 from kernelry.ops.promotion import promote, shared_dtype
 from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, extremes, values
@@ -62,7 +61,6 @@ def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
         yield {name: values(rng, (4, 5), dtype) for name in _INPUTS}, {}
 
 
-ELEMENTWISE.add(_KERNEL)
 register_op(
     _KERNEL,
     _INPUTS,

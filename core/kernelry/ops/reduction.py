@@ -310,6 +310,3 @@ for _name in ("All", "Any"):
         samples=_samples_of(dtypes.bool_),
         properties=["stepwise"],
     )
-
-# Those that the optimizer moves and drops.
-REDUCTIONS = frozenset({"Sum", "Mean", "Max", "Min"})

@@ -15,7 +15,6 @@ from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_input
 from kernelry.engine.execution.routing import Request
 from kernelry.engine.registry.kernels import kernels_for
 from kernelry.engine.registry.ops import Samples, op_named
-from kernelry.ops.elementwise_family import ELEMENTWISE
 from kernelry.ops.sample_data import Rng
 from kernelry.testing import retyping
 
@@ -121,7 +120,7 @@ def _retyped(source: Case, dtype: DType, attrs: Attrs) -> Iterator[Case]:
     arrays = list(each_input(source.sample))
     if not arrays and dtype != source.dtype:
         return
-    is_elementwise = source.name in ELEMENTWISE
+    is_elementwise = op_named(source.name).traits.kind == "elementwise"
     conversions: list[Conversion | None]
     if source.dtype.kind not in "fc" and not is_elementwise:
         conversions = [None if dtype == source.dtype else retyping.same_places]

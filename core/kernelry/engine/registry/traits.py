@@ -89,7 +89,7 @@ class Traits:
         if len(shaping) > 1:
             yield f"is declared both {shaping[0]} and {shaping[1]}. Choose one."
         if self.kind == "reduction" and not {"axes", "keep_dims"} <= attrs.keys():
-            yield 'is declared a reduction. Give it the attributes {"axes": (), "keep_dims": False}.'
+            yield "is declared a reduction. Give it attributes axes=() and keep_dims=False."
 
     @property
     def _shaping(self) -> list[str]:

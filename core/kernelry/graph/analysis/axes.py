@@ -7,12 +7,10 @@ import numpy as np
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Shape
 from kernelry.graph.ir import Node, Value
-from kernelry.ops.elementwise import ELEMENTWISE
-from kernelry.ops.reduction import REDUCTIONS
 
 Axes = tuple[int, ...]
+# The ops for which `axis_map` accounts for every element.
 VIEWS = ("Reshape", "Transpose")
-POOLS = ("MaxPool", "AvgPool")
 
 
 @dataclass(frozen=True)
@@ -54,13 +52,13 @@ def axis_map(node: Node, operand: Value) -> AxisMap:
     if node.op == "Reshape":
         return AxisMap(source, target, _reshape_groups(source, target))
     pairs = [(axis, axis) for axis in range(len(source))] if len(source) == len(target) else []
-    if node.op in ELEMENTWISE:
+    if node.traits.kind == "elementwise":
         pairs = list(enumerate(range(len(target) - len(source), len(target))))
     elif node.op == "Transpose":
         pairs = [(axis, i) for i, axis in enumerate(attrs["perm"])]
-    elif node.op in POOLS:
+    elif node.op in ("MaxPool", "AvgPool"):
         pairs = [(0, 0), (3, 3)]
-    elif node.op in REDUCTIONS:
+    elif node.traits.kind == "reduction":
         kept = [axis for axis in range(len(source)) if axis not in attrs["axes"]]
         pairs = [(axis, axis if attrs["keep_dims"] else i) for i, axis in enumerate(kept)]
     elif node.op == "Slice":

@@ -2,13 +2,9 @@
 
 from collections.abc import Container
 
-from kernelry.graph.analysis.products import Product
+from kernelry.graph.analysis.products import weights_of
 from kernelry.graph.digits import Origin, origin_of
 from kernelry.graph.ir import Graph, Node, Value
-
-# Jumps whose results are floats. Comparisons and casts are known by their dtypes.
-STAIRS = ("Floor", "Ceil", "Round", "Trunc", "Sign", "SelectGreater")
-_JUMPS = frozenset({*STAIRS, "FloorDiv", "Mod", "CopySign", "Atan2"})
 
 
 def before_jumps(graph: Graph) -> set[Value]:
@@ -22,11 +18,9 @@ def before_jumps(graph: Graph) -> set[Value]:
 
 def is_trained(node: Node, before_jumps: Container[Value]) -> bool:
     """Whether `node` is a product whose results are rounded however it is computed."""
-    if (product := Product.of(node)) is None:
-        return False
-    origin = origin_of(product.w._constant_storage())
-    return origin is Origin.TRAINED or (
-        origin is Origin.UNCLEAR and node.output not in before_jumps
+    origins = [origin_of(w._constant_storage()) for w in weights_of(node)]
+    return Origin.TRAINED in origins or (
+        Origin.UNCLEAR in origins and node.output not in before_jumps
     )
 
 
@@ -34,4 +28,5 @@ def is_jump(node: Node) -> bool:
     """Whether a small change in an operand can make the result jump."""
     if node.op == "Cast" and node.output.dtype.itemsize < node.inputs["x"].dtype.itemsize:
         return True
-    return node.op in _JUMPS or any(value.dtype.kind not in "fc" for value in node.outputs)
+    is_discrete = any(value.dtype.kind not in "fc" for value in node.outputs)
+    return is_discrete or "jumps" in node.traits.properties

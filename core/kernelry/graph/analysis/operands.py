@@ -41,8 +41,9 @@ def peak(value: Value) -> float:
 
 
 def either_order(node: Node) -> Iterator[tuple[Value, Value]]:
-    yield node.inputs["a"], node.inputs["b"]
-    yield node.inputs["b"], node.inputs["a"]
+    a, b = node.operands()
+    yield a, b
+    yield b, a
 
 
 def varying_axes(shape: Shape) -> frozenset[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import each_input
 from kernelry.graph.ir import Node, Value
 from kernelry.ops.epilogue import FUSED_KERNELS
 
@@ -14,7 +15,17 @@ CONVOLUTIONS = frozenset(name for name, plain in PRODUCTS.items() if plain != "B
 
 
 def activation_of(node: Node) -> str:
-    return str(node.attrs.get("activation", "linear"))
+    return str(node.attrs.get("activation", "linear")) if node.op in PRODUCTS else "linear"
+
+
+def weights_of(node: Node) -> list[Value]:
+    """The constant weights of a product, whether or not their layout is known."""
+    if node.traits.kind != "product":
+        return []
+    if node.op in PRODUCTS:
+        return [product.w] if (product := Product.of(node)) else []
+    declared = {name: x for name, x in node.inputs.items() if name in node.traits.weights}
+    return [value for value in each_input(declared) if value.is_constant]
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,6 @@ FOLDABLE_DTYPES = (dtypes.float32, dtypes.float64)
 # A scale and a weight that are each within this factor of 1 have a product well inside float32.
 REACH = 2.0**40
 
-# Ops whose result is scaled when all of their operands are.
-_JOINT = {
-    "Add": "linear",
-    "Sub": "linear",
-    "Concat": "linear",
-    "Maximum": "positive",
-    "Minimum": "positive",
-}
-
 
 class Rounding(IntEnum):
     """What weights can take, from the least to the most."""
@@ -103,11 +94,13 @@ def passage_of(node: Node) -> Passage | None:
     if not is_foldable(node):
         return None
     operands, scaling = list(node.operands()), op_named(node.op).scaling
-    if node.op in _JOINT:
-        scaling = _JOINT[node.op]
+    if node.op == "Concat" or "jointly_linear" in node.traits.properties:
+        scaling = "linear"
+    elif "jointly_positive" in node.traits.properties:
+        scaling = "positive"
     else:
         zero_pad = node.op == "PadV2" and node.attrs["constant_value"] == 0
-        if zero_pad or node.op in (*VIEWS, "Slice", "Multiply", "RealDiv"):
+        if zero_pad or node.op in (*VIEWS, "Slice"):
             scaling = "linear"
         if scaling is None or not operands:
             return None

@@ -1,4 +1,4 @@
-"""Make one batch norm of a scale and shifts that nothing absorbed. It is part of `fuse`."""
+"""Make one batch norm of a scale and shifts that nothing absorbed."""
 
 from functools import partial
 

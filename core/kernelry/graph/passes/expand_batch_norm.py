@@ -10,12 +10,10 @@ from kernelry.graph.analysis.axes import VIEWS
 from kernelry.graph.analysis.operands import small_constant, stays_small
 from kernelry.graph.analysis.scaling import REACH, is_foldable
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 
 
 def expand_batch_norm(graph: Graph) -> Graph:
-    graph = fold_constants(graph)
     norms = (node for node in graph.nodes if node.op == "FusedBatchNorm" and is_foldable(node))
     matches = {node: each for node in norms if (each := _expansion(graph, node))}
     return replace_matches(graph, matches)

@@ -6,7 +6,7 @@ from kernelry.graph.rewriting import Rewriter, rewrite
 
 
 def fold_constants(graph: Graph) -> Graph:
-    # Other passes start with this one, and mostly there is nothing left to do.
+    # Mostly there is nothing to do, and looking is cheaper than rewriting.
     if not any(all(value.is_constant for value in node.operands()) for node in graph.nodes):
         return graph
     return rewrite(graph, _fold)

@@ -1,37 +1,20 @@
-"""Reorder a matmul's weights in place of the transpose before a flatten.
-
-It is part of `sink_transposes`, and removes the last transpose before a classifier.
-"""
+"""Reorder a matmul's weights in place of the transpose before a flatten."""
 
 import math
 from functools import partial
 
 from kernelry.engine.data.tensor import Tensor
+from kernelry.graph.analysis.flattening import flattened_transposes
 from kernelry.graph.analysis.products import Product
 from kernelry.graph.ir import Graph, Node
-from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
+from kernelry.graph.rewriting import Rewriter, replace_matches
 from kernelry.ops.manipulation import permute_dims, reshape
 
 
 def fold_flattening(graph: Graph) -> Graph:
-    matches: dict[Node, Replacement] = {}
-    for transpose in graph.nodes:
-        if transpose.op != "Transpose" or transpose.attrs["perm"][:1] != (0,):
-            continue
-        node = graph.sole_consumer(transpose.output)
-        while node and node.op == "Reshape":
-            node = graph.sole_consumer(node.output)
-        if node and (product := Product.of(node)) and _takes_flat_rows(product, transpose):
-            matches[node] = partial(_reordered, product, transpose)
+    found = flattened_transposes(graph).items()
+    matches = {product.node: partial(_reordered, product, node) for node, product in found}
     return replace_matches(graph, matches)
-
-
-def _takes_flat_rows(product: Product, transpose: Node) -> bool:
-    node = product.node
-    if product.data != "a" or product.input_axis != 2 or node.outputs[0].spec.size == 0:
-        return False
-    only_data = all(value.is_constant for name, value in node.inputs.items() if name != "a")
-    return only_data and product.x.shape[2] == math.prod(transpose.output.shape[1:])
 
 
 def _reordered(product: Product, transpose: Node, new: Rewriter) -> Tensor:

@@ -1,4 +1,4 @@
-"""Make a pad with zeros the padding of the convolution after it. It is part of `fuse`."""
+"""Make a pad with zeros the padding of the convolution after it."""
 
 from functools import partial
 

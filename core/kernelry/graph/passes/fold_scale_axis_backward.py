@@ -27,8 +27,6 @@ from kernelry.graph.analysis.scaling import (
     passage_of,
 )
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.passes.fold_constants import fold_constants
-from kernelry.graph.passes.recognize_activations import recognize_activations
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 from kernelry.ops.epilogue import ACTIVATIONS
 
@@ -36,7 +34,6 @@ from kernelry.ops.epilogue import ACTIVATIONS
 def fold_scale_axis_backward(graph: Graph) -> Graph:
     if not any(node.op in ("Multiply", "RealDiv") for node in graph.nodes):
         return graph
-    graph = recognize_activations(fold_constants(graph))
     routes, leaving = _survey(graph)
     owed: dict[Value, Array] = {}
     matches: dict[Node, Replacement] = {}

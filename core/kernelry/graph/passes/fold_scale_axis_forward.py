@@ -21,15 +21,10 @@ from kernelry.graph.analysis.scaling import (
     passage_of,
 )
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.passes.fold_constants import fold_constants
-from kernelry.graph.passes.fold_shifts import fold_shifts
-from kernelry.graph.passes.recognize_activations import recognize_activations
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
 
 
 def fold_scale_axis_forward(graph: Graph) -> Graph:
-    # Shifts go first: with none in its way, even a scale with zeros can follow.
-    graph = fold_shifts(recognize_activations(fold_constants(graph)))
     if not any(node.op in ("Multiply", "RealDiv") for node in graph.nodes):
         return graph
     demand = _demands(graph)

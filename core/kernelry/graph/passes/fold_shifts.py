@@ -1,14 +1,15 @@
 """Move a shift into the bias after it: `(x + c) @ w` is `x @ w + c @ w`.
 
 Only where `x + c` cannot cancel: for x = 15.001 and c = -15, the two products would round away
-the digits that the sum keeps. It is part of `fold_scale_axis_forward`, and finds its way likewise.
+the digits that the sum keeps. It finds its way as `fold_scale_axis_forward` does.
 """
 
 from functools import partial
 
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.tensor import Tensor
-from kernelry.graph.analysis.axes import POOLS, VIEWS, axis_map
+from kernelry.engine.registry.ops import op_named
+from kernelry.graph.analysis.axes import axis_map
 from kernelry.graph.analysis.operands import as_shift, varying_axes
 from kernelry.graph.analysis.products import Product, activation_of
 from kernelry.graph.analysis.scaling import REACH, Rounding, absorbing_product
@@ -19,8 +20,6 @@ from kernelry.ops.epilogue import ACTIVATIONS
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.windows import NO_PADDING
 
-_NONNEGATIVE = ("Relu", "Relu6", "Abs", "Square", "Sigmoid", "Exp", "Softmax")
-_COMMUTING = (*VIEWS, *POOLS, "Mean", "Max", "Min")
 # The axes along which a shift that can be absorbed at a value may vary.
 _Room = frozenset[int]
 
@@ -53,11 +52,12 @@ def _growing_shifts(graph: Graph) -> dict[Node, tuple[Value, Array]]:
     nonnegative: set[Value] = set()
     shifts = {}
     for node in graph.nodes:
-        if node.op in _NONNEGATIVE or ACTIVATIONS.get(activation_of(node)) in _NONNEGATIVE:
+        last = op_named(ACTIVATIONS[activation_of(node)] or node.op)
+        if "nonnegative" in last.traits.properties:
             nonnegative.add(node.output)
         elif nonnegative.isdisjoint(node.operands()):
             continue
-        elif node.op in _COMMUTING:
+        elif "shifts" in node.traits.properties:
             nonnegative.add(node.output)
         elif (found := as_shift(node)) and found[1].min() >= 0 and found[1].max() <= REACH:
             nonnegative.add(node.output)
@@ -90,11 +90,15 @@ def _room_before(
             return product.x, frozenset([product.input_axis])
     elif after is None:
         pass
-    elif node.op in _COMMUTING and 0 not in (x := node.inputs["x"]).shape:
+    elif _passes_shifts(node) and 0 not in (x := next(node.operands())).shape:
         return x, axis_map(node, x).reversed().covered(after)
     elif found := as_shift(node):
         return found[0], after
     return None, None
+
+
+def _passes_shifts(node: Node) -> bool:
+    return "shifts" in node.traits.properties and len(node.outputs) == 1
 
 
 def _with_bias(product: Product, shift: Array, new: Rewriter) -> Tensor:

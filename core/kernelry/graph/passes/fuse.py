@@ -12,10 +12,6 @@ from kernelry.graph.analysis.operands import peak
 from kernelry.graph.analysis.products import PRODUCTS, activation_of
 from kernelry.graph.digits import SHORT_BITS, is_short
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.passes.collapse_batch_norm import collapse_batch_norm
-from kernelry.graph.passes.fold_constants import fold_constants
-from kernelry.graph.passes.fold_padding import fold_padding
-from kernelry.graph.passes.recognize_activations import recognize_activations
 from kernelry.graph.rewriting import Rewriter, replace_matches
 from kernelry.ops.arguments import with_rank
 from kernelry.ops.epilogue import ACTIVATIONS, DEFAULT_ATTRS, FUSED_KERNELS
@@ -25,11 +21,10 @@ _ACTIVATION_NAMES = {kernel: name for name, kernel in ACTIVATIONS.items() if ker
 
 
 def fuse(graph: Graph) -> Graph:
-    graph = fold_padding(recognize_activations(fold_constants(graph)))
     products = (n for n in graph.nodes if n.op in PRODUCTS and activation_of(n) == "linear")
     chains = (_Chain(node).extended(graph) for node in products)
     matches = {chain.last: chain.fused for chain in chains if chain.last}
-    return collapse_batch_norm(replace_matches(graph, matches))
+    return replace_matches(graph, matches)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Replace a spelt-out relu, relu6 or PReLU by its kernel. Several passes start with this."""
+"""Replace a spelt-out relu, relu6 or PReLU by its kernel."""
 
 import math
 from functools import partial

@@ -1,27 +1,23 @@
-"""Drop nodes that change nothing or repeat others, and name spelt-out activations."""
+"""Drop nodes that change nothing or repeat others."""
 
 from collections.abc import Callable, Hashable
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 
-from kernelry.engine.data.spec import map_inputs
+from kernelry.engine.data.spec import Inputs, map_inputs
+from kernelry.engine.registry.ops import op_named
 from kernelry.graph import constants
 from kernelry.graph.analysis.operands import either_order, uniform_value
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.passes.fold_constants import fold_constants
-from kernelry.graph.passes.recognize_activations import recognize_activations
 from kernelry.graph.rewriting import live_nodes
-from kernelry.ops.elementwise import ELEMENTWISE
-from kernelry.ops.reduction import REDUCTIONS
 
 # The second operand that leaves the first as it is. Adding zero only changes the sign of a zero.
 _NEUTRAL = {"Add": 0, "Sub": 0, "Multiply": 1, "RealDiv": 1, "Pow": 1}
-_COMMUTATIVE = ("Add", "Multiply")
 # For ops of one operand whose result has its shape and dtype: whether it is that operand.
 _CHANGES_NOTHING: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(("Reshape", "BroadcastTo", "Cast", "PadV2"), lambda node: True),
-    **dict.fromkeys(REDUCTIONS, lambda node: 0 not in node.inputs["x"].shape),
     "Concat": lambda node: len(node.inputs["tensors"]) == 1,
     "Transpose": lambda node: list(node.attrs["perm"]) == sorted(node.attrs["perm"]),
     "Slice": lambda node: all(step == 1 for step in node.attrs["strides"]),
@@ -31,7 +27,6 @@ _CHANGES_NOTHING: dict[str, Callable[[Node], bool]] = {
 
 def simplify(graph: Graph) -> Graph:
     # The result of each step is an existing value or one changed node, so no tracing is needed.
-    graph = fold_constants(graph)
     renamed: dict[Value, Value] = {}
     producers: dict[Value, Node] = {}
     known: dict[Hashable, Node] = {}
@@ -48,13 +43,15 @@ def simplify(graph: Graph) -> Graph:
         else:
             producers.update(dict.fromkeys(node.outputs, node))
     outputs = [renamed.get(value, value) for value in graph.outputs]
-    return recognize_activations(graph.replace(live_nodes([*known.values()], outputs), outputs))
+    return graph.replace(live_nodes([*known.values()], outputs), outputs)
 
 
 def _key(node: Node) -> Hashable:
     operands = map_inputs(_identity, node.inputs)
-    if node.op in _COMMUTATIVE:
-        operands = {"either": frozenset(operands.values())}
+    if node.traits.commutative:
+        # A user's shape rule may favour one side.
+        results = "" if node.traits.built_in else repr(node.outputs)
+        operands = {"either": (frozenset(operands.values()), results)}
     return constants.call_key(node.op, operands, node.attrs)
 
 
@@ -78,12 +75,23 @@ def _shortened(node: Node, producers: dict[Value, Node]) -> Node:
         and uniform_value(inputs["b"]) == 2
     ):
         return Node("Square", {"x": inputs["a"]}, {}, node.outputs)
-    elif node.op in ELEMENTWISE and inputs.keys() == {"a", "b"}:
-        for name, other in ("ab", "ba"):
+    elif len(inputs) == 2 and node.traits.kind == "elementwise":
+        for name, other in permutations(inputs):
             before = producers.get(inputs[name])
-            if before and before.op == "BroadcastTo" and inputs[other].shape == node.output.shape:
-                inputs[name] = before.inputs["x"]
+            is_full = isinstance(inputs[other], Value) and inputs[other].shape == node.output.shape
+            if before and before.op == "BroadcastTo" and is_full:
+                shorter = {**inputs, name: before.inputs["x"]}
+                inputs = shorter if node.traits.built_in or _takes(node, shorter) else inputs
     return node if inputs == node.inputs else Node(node.op, inputs, attrs, node.outputs)
+
+
+def _takes(node: Node, inputs: Inputs) -> bool:
+    """A user's elementwise op may insist on operands of one shape."""
+    try:
+        specs = op_named(node.op).output_specs(map_inputs(lambda x: x.spec, inputs), node.attrs)
+    except Exception:  # a user's shape rule may refuse with any error
+        return False
+    return specs == (node.output.spec,)
 
 
 def _equal_value(node: Node, producers: dict[Value, Node]) -> Value | None:
@@ -92,15 +100,21 @@ def _equal_value(node: Node, producers: dict[Value, Node]) -> Value | None:
         for x, other in either_order(node):
             if uniform_value(other) == _NEUTRAL[node.op] and x.spec == node.output.spec:
                 return x
-            if node.op not in _COMMUTATIVE:
+            if not node.traits.commutative:
                 break
     elif node.op in _CHANGES_NOTHING:
         x = next(node.operands())
         same_rank = len(x.shape) == len(node.output.shape)
         if same_rank and _CHANGES_NOTHING[node.op](node) and x.spec == node.output.spec:
             return x
-    elif node.op in ("Neg", "Relu", "Relu6", "Abs", "Floor"):
-        before = producers.get(node.inputs["x"])
-        if before and before.op == node.op:
+    elif "stepwise" in node.traits.properties:
+        (x,) = node.operands()
+        if x.ndim == node.output.ndim and 0 not in x.shape and x.spec == node.output.spec:
+            return x
+    elif node.op == "Neg" or "idempotent" in node.traits.properties:
+        (x,) = node.operands()
+        before = producers.get(x)
+        is_same_call = before and (before.op, repr(before.attrs)) == (node.op, repr(node.attrs))
+        if before and is_same_call and x.spec == node.output.spec:
             return next((before if node.op == "Neg" else node).operands())
     return None

@@ -3,69 +3,70 @@
 A value is carried as another value and the permutation that is still to be applied to it.
 """
 
-from kernelry.engine.data.spec import Attrs, Inputs, Shape, each_input, map_inputs
+from kernelry.engine.data.spec import Shape, each_input, map_inputs
+from kernelry.engine.registry.backends import current_device
+from kernelry.graph.analysis import layouts
 from kernelry.graph.analysis.axes import VIEWS, Axes, axis_map
+from kernelry.graph.analysis.flattening import flattened_transposes
+from kernelry.graph.analysis.layouts import has_layouts, identity, inverse, laid_out
 from kernelry.graph.analysis.regrouping import regrouping
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.passes.fold_constants import fold_constants
-from kernelry.graph.passes.fold_flattening import fold_flattening
-from kernelry.graph.passes.unflatten_groups import unflatten_groups
+from kernelry.graph.passes.inline import inline
 from kernelry.graph.rewriting import Rewriter, rewrite
+from kernelry.graph.support import is_users
 from kernelry.ops.arguments import with_rank
-from kernelry.ops.elementwise import ELEMENTWISE
-from kernelry.ops.reduction import REDUCTIONS
-
-# The ops that work in any layout, besides the elementwise ones, and their attributes that hold
-# an entry for each axis.
-_LISTS_BY_AXIS = {
-    "PadV2": ("paddings",),
-    "Slice": ("begin", "size", "strides"),
-    "BroadcastTo": ("shape",),
-    **dict.fromkeys(("Concat", "Softmax", "Resample", *REDUCTIONS), ()),
-}
-# The inputs that say what to pick along an axis, and have no layout of their own.
-_TABLES = ("indices", "weights")
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    graph = fold_constants(graph)
-    if not (before := _count(graph)):
+    sunk = _sunk(graph)
+    # A norm is tied to the last axis, and its pieces are not.
+    if norms := _norms_in_the_way(sunk):
+        return min(sunk, _sunk(inline(sunk, norms.__contains__)), key=_count)
+    return sunk
+
+
+def _sunk(graph: Graph) -> Graph:
+    if not (before := sum(node.op == "Transpose" for node in graph.nodes)):
         return graph
-    graph = unflatten_groups(graph)
-    sunk = fold_flattening(rewrite(graph, _Sinker(graph, _values_before_transposes(graph)).visit))
+    sunk = rewrite(graph, _Sinker(graph, _values_before_transposes(graph)).visit)
     if _count(sunk) <= before:
         return sunk
     # Without hopes of a later transpose, each one moves along a single path and cannot multiply.
-    return fold_flattening(rewrite(graph, _Sinker(graph, set()).visit))
+    return rewrite(graph, _Sinker(graph, set()).visit)
 
 
 def _count(graph: Graph) -> int:
-    return sum(node.op == "Transpose" for node in graph.nodes)
+    """The transposes, other than those that `fold_flattening` will remove."""
+    return sum(node.op == "Transpose" for node in graph.nodes) - len(flattened_transposes(graph))
 
 
-def _works_in_any_layout(node: Node) -> bool:
-    if node.op == "GatherV2":
-        return len(node.inputs["indices"].shape) == 1
-    if node.op == "BroadcastTo":
-        return len(node.inputs["x"].shape) == len(node.output.shape)
-    return node.op in ELEMENTWISE or node.op in _LISTS_BY_AXIS
-
-
-def _data(node: Node) -> Inputs:
-    return {name: x for name, x in node.inputs.items() if name not in _TABLES}
+def _passes_on(node: Node) -> bool:
+    return node.op == "Reshape" or has_layouts(node)
 
 
 def _values_before_transposes(graph: Graph) -> set[Value]:
     """The values from which a permutation can travel to a transpose, or to a reduction."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
-        if (
-            node.op == "Transpose"
-            or node.op in REDUCTIONS
-            or (node.output in found and (node.op == "Reshape" or _works_in_any_layout(node)))
-        ):
+        is_goal = node.op == "Transpose" or node.traits.kind == "reduction"
+        if is_goal or (node.output in found and _passes_on(node)):
             found.update(node.operands())
     return found
+
+
+def _norms_in_the_way(graph: Graph) -> set[Node]:
+    """The rowwise layers that stand between a transpose and where it could end."""
+    transposed: set[Value] = set()
+    norms = []
+    for node in graph.nodes:
+        if node.op == "Transpose":
+            transposed.add(node.output)
+        elif not transposed.isdisjoint(node.operands()) and _passes_on(node):
+            transposed.add(node.output)
+            if node.traits.layer and "rowwise" in node.traits.properties:
+                norms.append(node)
+    hopeful = _values_before_transposes(graph) if norms else ()
+    return {n for n in norms if n.output in hopeful and not is_users(n, current_device())}
 
 
 class _Sinker:
@@ -76,10 +77,11 @@ class _Sinker:
         self._transposed: dict[tuple[Value, Axes], Value] = {}
         self._needed = set(graph.outputs)
         for node in graph.nodes:
-            if node.op not in VIEWS and not _works_in_any_layout(node):
+            if node.op not in VIEWS and not has_layouts(node):
                 self._needed.update(node.operands())
-            elif "indices" in node.inputs:
-                self._needed.update(x for name, x in node.inputs.items() if name in _TABLES)
+            elif len(data := laid_out(node)) < len(node.inputs):
+                tables = {name: x for name, x in node.inputs.items() if name not in data}
+                self._needed.update(each_input(tables))
 
     def visit(self, node: Node, new: Rewriter) -> Value | None:
         if node.op == "Transpose":
@@ -87,20 +89,44 @@ class _Sinker:
             return self._carry(node, source, perm, new)
         if node.op == "Reshape" and node.inputs["x"] in self._carried:
             return self._reshape(node, node.inputs["x"], new)
-        if not _works_in_any_layout(node) or self._carried.keys().isdisjoint(node.operands()):
+        if node.op == "Reshape":
+            return self._flat_rows(node, new)
+        if self._carried.keys().isdisjoint(node.operands()) or not has_layouts(node):
             return None
         chosen = self._layout_for(node, new)
         if chosen is None:
-            inputs = map_inputs(lambda x: self._view(x, _identity(len(x.shape)), new), node.inputs)
+            inputs = map_inputs(lambda x: self._view(x, identity(x.ndim), new), node.inputs)
             return new.add(node.op, inputs, node.attrs)[0]
-        inverse = _inverse(chosen)
         inputs = map_inputs(new.renamed, node.inputs)
-        inputs |= map_inputs(lambda x: self._view(x, inverse, new), _data(node))
-        (result,) = new.add(node.op, inputs, _permuted_attrs(node, chosen))
-        if node.op in REDUCTIONS and not node.attrs["keep_dims"]:
-            kept = [axis for i, axis in enumerate(chosen) if i not in node.attrs["axes"]]
-            chosen = tuple(map(sorted(kept).index, kept))
-        return self._carry(node, result, chosen, new)
+        inputs |= map_inputs(lambda x: self._view(x, inverse(chosen), new), laid_out(node))
+        (result,) = new.add(node.op, inputs, layouts.attrs_in(node, chosen))
+        return self._carry(node, result, layouts.perm_after(node, chosen), new)
+
+    def _flat_rows(self, end: Node, new: Rewriter) -> Value | None:
+        """A rowwise node between a flatten and its inverse takes a row's elements in any order."""
+        node = self._graph.producer(end.inputs["x"])
+        if not (node and "rowwise" in node.traits.properties):
+            return None
+        rows = next(node.operands())
+        start = self._graph.producer(rows)
+        if not (start and start.op == "Reshape" and self._graph.sole_consumer(node.output)):
+            return None
+        x, outer = start.inputs["x"], rows.ndim - 1
+        if x not in self._carried or x.shape != end.output.shape:
+            return None
+        source, perm = self._carried[x]
+        if perm[:outer] != identity(outer) or x.shape[:outer] != rows.shape[:outer]:
+            return None
+        within = tuple(axis - outer for axis in inverse(perm)[outer:])
+
+        def reordered(value: Value) -> Value:
+            if value is rows:
+                return _reshaped(source, rows.shape, new)
+            row = _reshaped(new.renamed(value), x.shape[outer:], new)
+            return _reshaped(self._transpose(row, within, new), value.shape, new)
+
+        (result,) = new.add(node.op, map_inputs(reordered, node.inputs), node.attrs)
+        return self._carry(end, _reshaped(result, source.shape, new), perm, new)
 
     def _reshape(self, node: Node, x: Value, new: Rewriter) -> Value:
         source, perm = self._carried[x]
@@ -115,7 +141,7 @@ class _Sinker:
         return _reshaped(self._transpose(source, perm, new), node.output.shape, new)
 
     def _carry(self, node: Node, source: Value, perm: Axes, new: Rewriter) -> Value:
-        if perm == _identity(len(perm)):
+        if perm == identity(len(perm)):
             return source
         self._carried[node.output] = source, perm
         if node.output in self._needed:
@@ -125,18 +151,19 @@ class _Sinker:
 
     def _layout_for(self, node: Node, new: Rewriter) -> Axes | None:
         """The permutation to put off until after `node`, if that is likely to pay."""
-        hopeful = node.output in self._hopeful or (self._hopeful and node.op in REDUCTIONS)
-        data = list(each_input(_data(node)))
+        kind, data = node.traits.kind, list(each_input(laid_out(node)))
+        hopeful = node.output in self._hopeful or (self._hopeful and kind == "reduction")
         # Such a result is larger than its operand, as a rule, and so costs more to transpose.
         if node.op in ("Resample", "BroadcastTo") and (node.output in self._needed or not hopeful):
             return None
         for x in data:
-            if x in self._carried and (node.op not in ELEMENTWISE or x.shape == node.output.shape):
+            if x in self._carried and (kind != "elementwise" or x.shape == node.output.shape):
                 perm = self._carried[x][1]
-                inverse, uses = _inverse(perm), self._graph.consumers(x)
+                if not layouts.works_in(node, perm):
+                    return None
                 if hopeful or (
-                    all(use is node for use in uses)
-                    and all(self._is_free(other, inverse, new) for other in data)
+                    all(use is node for use in self._graph.consumers(x))
+                    and all(self._is_free(other, inverse(perm), new) for other in data)
                 ):
                     return perm
         return None
@@ -170,27 +197,7 @@ def _reshaped(x: Value, shape: Shape, new: Rewriter) -> Value:
     return x if x.shape == shape else new.add("Reshape", {"x": x}, {"shape": shape})[0]
 
 
-def _identity(rank: int) -> Axes:
-    return tuple(range(rank))
-
-
-def _inverse(perm: Axes) -> Axes:
-    return tuple(map(perm.index, range(len(perm))))
-
-
 def _keeps_order(shape: Shape, perm: Axes) -> bool:
     """Whether only axes of length 1 move, so that the transpose is a reshape."""
     moved = [axis for axis in perm if shape[axis] != 1]
     return moved == sorted(moved)
-
-
-def _permuted_attrs(node: Node, perm: Axes) -> Attrs:
-    attrs = dict(node.attrs)
-    if node.op not in ELEMENTWISE:
-        for name in _LISTS_BY_AXIS.get(node.op, ()):
-            attrs[name] = tuple(attrs[name][axis] for axis in _inverse(perm))
-        if "axis" in attrs:
-            attrs["axis"] = perm[attrs["axis"]]
-        if "axes" in attrs:
-            attrs["axes"] = tuple(sorted(perm[axis] for axis in attrs["axes"]))
-    return attrs

@@ -1,43 +1,62 @@
 """Compute a group norm on the image itself, with statistics for each channel.
 
-Exporters flatten each group's channels with its pixels, which pins the image to NCHW. This is
-part of `sink_transposes`.
+Exporters flatten each group's channels with its pixels, which pins the image to NCHW.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 from kernelry.engine.data.dtypes import float32, float64
-from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.spec import Shape, map_inputs
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.execution.dispatch import dispatch
+from kernelry.engine.registry.backends import current_device
 from kernelry.graph.ir import Graph, Node, Value
+from kernelry.graph.passes.inline import inline
 from kernelry.graph.rewriting import Replacement, Rewriter, replace_matches
+from kernelry.graph.support import is_users
 from kernelry.ops.arguments import with_rank
-from kernelry.ops.elementwise import ELEMENTWISE
 from kernelry.ops.manipulation import broadcast_to, reshape
-
-# Taken for each channel and then for each group, these give the same as in one step.
-_STATISTICS = ("Mean", "Sum", "Max", "Min")
 
 
 def unflatten_groups(graph: Graph) -> Graph:
+    if not any(node.op == "Transpose" for node in graph.nodes):
+        return graph  # no other layout is wanted
+    found = list(_group_norms(graph))
+    if layers := {node for _, nodes in found for node in nodes if _is_norm(node)}:
+        graph = inline(graph, layers.__contains__)
+        found = [each for each in _group_norms(graph) if not any(map(_is_norm, each[1]))]
     matches: dict[Node, Replacement] = {}
+    for groups, nodes in found:
+        matches |= {node: partial(groups.replacement, node) for node in nodes}
+    return replace_matches(graph, matches)
+
+
+def _group_norms(graph: Graph) -> Iterator[tuple["_Groups", set[Node]]]:
     for start in graph.nodes:
-        if start.op != "Reshape" or not any(map(_is_statistic, graph.consumers(start.output))):
+        readers = graph.consumers(start.output) if start.op == "Reshape" else ()
+        if not any(_is_statistic(node) or _is_norm(node) for node in readers):
             continue
         nodes = _region(graph, start)
         images = [node.output.shape for node in nodes if node.op == "Reshape"]
         if images and all(image == images[0] for image in images) and _has_groups(images[0], start):
-            groups = _Groups(start, images[0])
-            matches |= {node: partial(groups.replacement, node) for node in (start, *nodes)}
-    return replace_matches(graph, matches)
+            yield _Groups(start, images[0]), {start, *nodes}
 
 
 def _is_statistic(node: Node | None) -> bool:
-    if node is None or node.op not in _STATISTICS or node.output.dtype not in (float32, float64):
+    """Taken for each channel and then for each group, it gives the same as in one step."""
+    if node is None or "stepwise" not in node.traits.properties:
         return False
-    rank = len(node.inputs["x"].shape)
-    return rank > 2 and node.attrs["axes"] == tuple(range(2, rank))
+    rank = next(node.operands()).ndim
+    is_precise = node.output.dtype in (float32, float64)
+    return is_precise and rank > 2 and node.attrs["axes"] == tuple(range(2, rank))
+
+
+def _is_norm(node: Node | None) -> bool:
+    """Whether it is a layer whose rows are the groups, and so whose pieces may be statistics."""
+    if node is None or not node.traits.layer or "rowwise" not in node.traits.properties:
+        return False
+    is_precise = node.output.dtype in (float32, float64)
+    return is_precise and node.output.ndim == 3 and not is_users(node, current_device())
 
 
 def _has_groups(image: Shape, start: Node) -> bool:
@@ -53,7 +72,8 @@ def _region(graph: Graph, start: Node) -> set[Node]:
     waiting, inside = [start.output], {start.output}
     while waiting:
         for node in set(graph.consumers(waiting.pop())) - nodes:
-            if node and node.op in ELEMENTWISE and node.output.shape == shape:
+            is_inner = node and (node.traits.kind == "elementwise" or _is_norm(node))
+            if node and is_inner and node.output.shape == shape:
                 waiting.append(node.output)
                 inside.add(node.output)
             elif node is None or not (node.op == "Reshape" or _is_statistic(node)):
@@ -76,13 +96,12 @@ class _Groups:
             y = self._images[node.output] = reshape(new[node.inputs["x"]], self._shape)
         elif node.op == "Reshape":
             y = self._images[node.inputs["x"]]
-        elif node.op in _STATISTICS:
-            y = _reduced(node.op, self._images[node.inputs["x"]])
-            y = _reduced(
-                node.op, reshape(y, (self._shape[0], self._count, y.shape[1] // self._count))
-            )
+        elif node.traits.kind == "reduction":
+            y = _reduced(node, self._images[next(node.operands())], new)
+            by_group = (self._shape[0], self._count, y.shape[1] // self._count)
+            y = _reduced(node, reshape(y, by_group), new)
         else:
-            inputs = {name: self._as_image(value, new) for name, value in node.inputs.items()}
+            inputs = map_inputs(lambda value: self._as_image(value, new), node.inputs)
             y = self._images[node.output] = new.repeat(node, **inputs)
         return y if y.shape == node.output.shape else reshape(y, node.output.shape)
 
@@ -95,6 +114,6 @@ class _Groups:
         return reshape(y, (batch, count * share, *[1] * (len(self._shape) - 2)))
 
 
-def _reduced(op: str, x: Tensor) -> Tensor:
-    y: Tensor = dispatch(op, {"x": x}, {"axes": tuple(range(2, x.ndim)), "keep_dims": False})
-    return y
+def _reduced(node: Node, x: Tensor, new: Rewriter) -> Tensor:
+    attrs = {"axes": tuple(range(2, x.ndim)), "keep_dims": False}
+    return new.repeat(node, attrs, **dict.fromkeys(node.inputs, x))

@@ -9,19 +9,12 @@ from kernelry.engine.data.dtypes import bool_, float16, float32
 from kernelry.engine.data.spec import Spec, map_inputs
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.registry.backends import current_device
-from kernelry.graph.analysis.jumps import STAIRS, is_jump
+from kernelry.graph.analysis.jumps import is_jump
 from kernelry.graph.ir import Graph, Node, Value
+from kernelry.graph.passes.inline import inline
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.graph.support import can_compile, is_users
 from kernelry.ops.creation import astype
-
-# Their results are elements of their operands.
-_PICKS = {
-    *("Reshape", "Transpose", "BroadcastTo", "Slice", "Concat", "PadV2", "GatherV2", "Select"),
-    *("Max", "Min", "Maximum", "Minimum", "MaxPool"),
-}
-# The float32 after a number rounds back to that number.
-_NEVER_WIDENED = {*STAIRS, "NextAfter"}
 
 
 def widen_halves(graph: Graph) -> Graph:
@@ -56,10 +49,14 @@ def _rounded_values(graph: Graph, widened: set[Node]) -> set[Value]:
     """A cast is meant to round. And if one reader sees a value rounded, all must, to agree."""
     rounded: set[Value] = set()
     for node in reversed(graph.nodes):
-        if node not in widened or is_jump(node) or (node.op in _PICKS and node.output in rounded):
+        if node not in widened or is_jump(node) or (_picks(node) and node.output in rounded):
             rounded.update(node.operands())
     casts = (n for n in widened if n.op == "Cast" and n.inputs["x"].dtype != bool_)
     return rounded | {node.output for node in casts}
+
+
+def _picks(node: Node) -> bool:
+    return node.traits.kind == "movement" or "picks" in node.traits.properties
 
 
 def _has_halves(node: Node) -> bool:
@@ -72,7 +69,8 @@ def _widened(value: Value) -> Value:
 
 def _gains(node: Node) -> bool:
     device = current_device()
-    if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op in _NEVER_WIDENED:
+    # The float32 after a number rounds back to that number.
+    if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op == "NextAfter":
         return False
     if is_users(node, device):
         return False
@@ -81,4 +79,10 @@ def _gains(node: Node) -> bool:
         return False
     attrs = {"dtype": _widened(node.output).dtype} if node.op == "Cast" else node.attrs
     wide = Node(node.op, map_inputs(_widened, node.inputs), attrs, (_widened(node.output),))
-    return can_compile(wide, device)
+    if can_compile(wide, device):
+        return True
+    if not node.traits.layer or can_compile(node, device):
+        return False
+    # The plan will inline it, by when it is too late to widen its pieces.
+    pieces = inline(Graph((), [node], node.outputs), lambda each: each.traits.layer).nodes
+    return any(not each.traits.layer and _has_halves(each) and _gains(each) for each in pieces)

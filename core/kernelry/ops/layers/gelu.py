@@ -17,7 +17,6 @@ from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.ops.activations import erf, sigmoid, times_slope
 from kernelry.ops.arguments import require_bool
 from kernelry.ops.elementwise import exp, tanh
-from kernelry.ops.elementwise_family import ELEMENTWISE
 from kernelry.ops.gating import where_greater
 from kernelry.ops.promotion import cast, promote, shared_dtype
 from kernelry.ops.reduction import widened
@@ -73,7 +72,6 @@ def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     yield {"x": values(rng, (4, 5), np.float64)}, {}
 
 
-ELEMENTWISE.add(GELU)
 register_op(
     GELU,
     ("x",),

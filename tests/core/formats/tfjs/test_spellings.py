@@ -8,7 +8,6 @@ from kernelry.engine.data.spec import each_input, map_inputs
 from kernelry.engine.registry.ops import op_named
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import write_tfjs
-from kernelry.ops.elementwise_family import ELEMENTWISE
 from support.routes import BUILT_IN
 from support.tfjs.edge_cases import EDGES
 from support.tfjs.real_tfjs import assert_close, run_in_tfjs
@@ -87,7 +86,7 @@ def edge_inputs(op):
     ]
     for inputs, attrs in samples[:2]:
         name, x = next(iter(inputs.items()))
-        if op in ELEMENTWISE and len(inputs) <= 2:
+        if op_named(op).traits.kind == "elementwise" and len(inputs) <= 2:
             grid = [np.float32(a.ravel()) for a in np.meshgrid(*[EDGES] * len(inputs))]
             if op == "Pow":  # JavaScript makes NaN of 1 to a power that is not finite
                 grid = [a[(abs(grid[0]) != 1) | np.isfinite(grid[1])] for a in grid]
@@ -108,7 +107,7 @@ def test_kernels_give_the_same_in_tfjs_at_the_edges(tmp_path):
     results = run_in_tfjs([job for job, _ in cases])
     for (op, _, _), ((folder, feeds, _), want), result in zip(calls, cases, results, strict=True):
         for got in (result["y"], kr.load(folder, backend="reference").run(feeds)["y"]):
-            if op in ELEMENTWISE:
+            if op_named(op).traits.kind == "elementwise":
                 np.testing.assert_allclose(got * 1.0, want * 1.0, 1e-5, 1e-6, err_msg=op)
             else:
                 assert_close(got, want)
