@@ -93,6 +93,7 @@ relu = unary(
     _from_output("relu"),
     scaling="positive",
     decompositions=[Decomposition(_relu_by_parts, needs=("Maximum",))],
+    properties=["nonnegative", "idempotent"],
 )
 relu6 = unary(
     "relu6",
@@ -101,6 +102,7 @@ relu6 = unary(
     "x clamped to the range from 0 to 6; NaN stays NaN.",
     _from_output("relu6"),
     decompositions=[Decomposition(_relu6_by_parts, needs=("Maximum", "Minimum"))],
+    properties=["nonnegative", "idempotent"],
 )
 elu = unary(
     "elu",
@@ -117,6 +119,7 @@ sigmoid = unary(
     "1 / (1 + exp(-x)).",
     _from_output("sigmoid"),
     decompositions=[Decomposition(_sigmoid_by_parts, needs=("Neg", "Exp", "Add", "RealDiv"))],
+    properties=["nonnegative"],
 )
 prelu = binary(
     "prelu",
