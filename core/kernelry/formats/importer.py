@@ -20,7 +20,8 @@ class Importer:
     """Takes a node's inputs by position (None if absent) and its attributes by keyword.
 
     The signature is the declaration: a node with any other attribute is refused.
-    With `like`, its `**attrs` stands for that function's attributes.
+    With `like`, its `**attrs` stands for that function's attributes. A class is for attributes
+    that hold weights: it takes those, as arrays, once at load, and its instance takes the inputs.
     """
 
     function: Callable[..., Any]
@@ -30,9 +31,17 @@ class Importer:
     # Whether it is a user's.
     supplied: bool = False
 
+    @property
+    def is_class(self) -> bool:
+        return isinstance(self.function, type)
+
     @lazy
     def _parameters(self) -> list[inspect.Parameter]:
         own = list(inspect.signature(self.function).parameters.values())
+        if self.is_class:
+            own = [*inspect.signature(vars(self.function)["__call__"]).parameters.values(), *own][
+                1:
+            ]
         if self.like is None:
             return own
         shared = inspect.signature(self.like).parameters.values()

@@ -94,6 +94,8 @@ class Program:
     input_aliases: Mapping[str, str] = field(default_factory=dict)
     output_aliases: Mapping[str, str] = field(default_factory=dict)
     source: Source | None = None
+    # For values that stand for strings or dicts, what makes those of their arrays.
+    decoders: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
 
     def value_names(self) -> list[str]:
         made = [name for step in self.steps for name in step.outputs if name]

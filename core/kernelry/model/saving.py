@@ -30,6 +30,11 @@ def save(
     inputs = _keys(program.inputs, program.input_aliases)
     outputs = _keys(program.outputs, program.output_aliases)
     try:
+        for name in outputs.keys() & program.decoders.keys():
+            raise ModelError(
+                f"its output {name!r} holds strings or dicts, and only numbers can be written. "
+                "Export it with integer labels and no ZipMap."
+            )
         work = Work(program.steps_for(outputs), list(outputs), specs, program.weights)
         if drawing := first_random(work.steps):
             raise ModelError(

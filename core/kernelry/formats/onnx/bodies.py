@@ -7,6 +7,8 @@ from functools import partial
 from itertools import count, zip_longest
 from typing import Any
 
+import numpy as np
+
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -16,6 +18,7 @@ from kernelry.formats.onnx import schema_functions
 from kernelry.formats.onnx.idioms import with_idioms_replaced
 from kernelry.formats.onnx.inlining import NESTED, refuse_runaway
 from kernelry.formats.onnx.messages import require_text
+from kernelry.formats.onnx.ml.labels import source_of
 from kernelry.formats.onnx.registry import IMPORTERS, importer_for
 from kernelry.formats.onnx.subgraphs import Body, with_subgraphs
 from kernelry.formats.onnx.tensors import read_tensor, tensor_info
@@ -72,10 +75,16 @@ class Context:
         protos = self._attribute_protos(node)
         require_text(domain, node.op_type, *inputs, *outputs, *protos)
         if importer := importer_for(domain, node.op_type, opset):
-            attrs = {name: self._attribute(proto) for name, proto in protos.items()}
+            read = self._weights if importer.is_class else self._attribute
+            attrs = {name: read(proto) for name, proto in protos.items()}
             seed = attrs.pop("seed", None) if importer.is_random else None
-            objections = importer.objections(inputs, outputs, attrs)
+            objections = [*importer.objections(inputs, outputs, attrs)]
+            if self.depth and source_of(node, protos):
+                objections.append("that gives strings or dicts inside a subgraph or function")
             self.unsupported.update(f"{op} {why}" for why in objections)
+            if importer.is_class:
+                made = tuple if objections else self._made(importer.function, label, attrs)
+                return [Step(label, inputs, outputs, made)]
             number, bound = next(self.numbers), importer.bind(outputs)
             if importer.is_random:
                 inputs, bound = (KEYS, *inputs), partial(_draw, bound, number, seed)
@@ -83,7 +92,7 @@ class Context:
         if function := self._function_of(node):
             return self._inlined(function, label, inputs, outputs, protos)
         if schema := schema_functions.find(domain, node.op_type, opset):
-            objections = schema_functions.objections(schema, inputs, outputs, protos)
+            objections = [*schema_functions.objections(schema, inputs, outputs, protos)]
             self.unsupported.update(f"{op} {why}" for why in objections)
             call = schema_functions.FunctionCall.of(schema, opset, node, protos)
             return [Step(label, inputs, outputs, partial(_expand, call, self.opsets))]
@@ -117,6 +126,29 @@ class Context:
             case attr.STRINGS:
                 return tuple(text.decode(errors="replace") for text in attr.strings)
         return f"<{attr.AttributeType.Name(attr.type).lower()}>"
+
+    def _weights(self, attr: Any) -> Any:
+        """Numbers as an array and strings as a list of bytes, since there may be millions."""
+        match attr.type:
+            case attr.FLOATS:
+                return np.array(attr.floats, np.float32)
+            case attr.INTS:
+                return np.array(attr.ints, np.int64)
+            case attr.STRINGS:
+                return attr.strings[:]
+            case attr.TENSOR:
+                return attr.t.string_data[:] or self._tensor(attr.t).numpy().ravel()
+        return self._attribute(attr)
+
+    def _made(self, kind: Callable[..., Any], label: str, attrs: Mapping[str, Any]) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                return kind(**attrs)
+        except ModelError as error:
+            self.faults.append(f"{label}: {error}")
+        except (TypeError, ValueError) as error:
+            self.faults.append(f"{label} has an attribute of the wrong type: {error}")
+        return tuple
 
     def _tensor(self, proto: Any) -> Tensor:
         """A fault is noted and a stand-in given, so that the nodes after it are checked too."""

@@ -11,6 +11,7 @@ from kernelry.engine.errors import ModelError
 from kernelry.formats.noise import KEYS
 from kernelry.formats.onnx.bodies import Context, domain_of, opsets_of
 from kernelry.formats.onnx.messages import parse_model
+from kernelry.formats.onnx.ml.labels import Labels
 from kernelry.formats.onnx.shelf import Shelf
 from kernelry.formats.onnx.tensors import tensor_info
 from kernelry.formats.program import Program, Source, in_running_order
@@ -36,15 +37,19 @@ def _read(stream: BinaryIO, shelf: Shelf) -> Program:
     model, spans = parse_model(stream)
     graph, opsets = model.graph, _opsets(model)
     functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
-    steps = Context(opsets, shelf.read, functions).checked_steps(graph.node)
+    labels = Labels(graph)
+    steps = Context(opsets, shelf.read, functions).checked_steps(labels.without_casts(graph.node))
+    labels.refuse_other_uses(steps)
     if graph.sparse_initializer:
         raise ModelError("sparse initializers are not supported. Export them as dense tensors.")
     weights = {
-        proto.name: shelf.read(proto, span)
+        proto.name: labels.positions(proto)
+        if proto.name in labels.decoders
+        else shelf.read(proto, span)
         for proto, span in zip(graph.initializer, spans, strict=True)
     }
     declared = [tensor_info(value, "input") for value in graph.input]
-    outputs = [tensor_info(value, "output") for value in graph.output]
+    outputs = [labels.info(value) or tensor_info(value, "output") for value in graph.output]
     if not outputs:
         raise ModelError("its graph has no outputs.")
     given = {KEYS, *weights, *(info.name for info in declared)}
@@ -60,6 +65,7 @@ def _read(stream: BinaryIO, shelf: Shelf) -> Program:
             "opset": opsets.get(""),
             **{entry.key: entry.value for entry in model.metadata_props},
         },
+        decoders=labels.decoders,
         source=Source("onnx", model.SerializeToString(), shelf.tensors),
     )
 
