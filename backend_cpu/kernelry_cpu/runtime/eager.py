@@ -7,8 +7,6 @@ import kernelry as kr
 from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.runtime.binding import BoundProgram
 
-# The inputs that a product packs once, and keeps with their tensor.
-_WEIGHT_NAMES = ("b", "filter")
 _MAX_PROGRAMS = 512
 
 
@@ -20,11 +18,12 @@ class EagerPrograms:
     def run(self, call: kr.Call, settings: Hashable) -> Any:
         """`settings` is whatever else `build` depends on."""
         operands, specs, weights = [], list[Hashable](), []
+        packed = call.traits.weights  # once, and kept with their tensor
         for name, given in call.inputs.items():
             for operand in given if type(given) is tuple else (given,):
                 operands.append(operand)
                 specs += operand.shape, operand.dtype
-            if name in _WEIGHT_NAMES and not given.is_temporary:
+            if name in packed and not given.is_temporary:
                 weights.append(name)
         # repr tells 0.0 from -0.0, and finds NaN equal to itself.
         key = (settings, call.name, repr(call.attrs), *call.inputs, *weights, *specs)

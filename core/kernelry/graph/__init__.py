@@ -2,7 +2,7 @@
 
 from kernelry.engine.registry.backend import CompiledGraph
 from kernelry.graph.ir import Graph, Node, Value
-from kernelry.graph.optimizer import optimize
+from kernelry.graph.optimizer import PIPELINE, optimize
 from kernelry.graph.recording import trace
 from kernelry.graph.regions.finding import find_regions
 from kernelry.graph.regions.policy import RegionPolicy
@@ -12,6 +12,7 @@ from kernelry.ops.epilogue import ACTIVATIONS
 
 __all__ = [
     "ACTIVATIONS",
+    "PIPELINE",
     "CompiledGraph",
     "Graph",
     "Node",

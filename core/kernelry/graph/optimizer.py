@@ -70,7 +70,7 @@ def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:
             f"optimize: graph is a {type(graph).__name__}. Make a Graph with kr.graph.trace."
         )
     result = graph
-    for each in PIPELINE if passes is None else resolve_passes("optimize", passes):
+    for each in resolve_passes("optimize", PIPELINE if passes is None else passes):
         name, before, result = getattr(each, "__name__", repr(each)), result, each(result)
         if not isinstance(result, Graph):
             raise ArgumentError(

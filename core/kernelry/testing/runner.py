@@ -30,6 +30,7 @@ from kernelry.testing.coverage import Coverage
 from kernelry.testing.report import Failure, KernelResult, Report
 from kernelry.testing.reproduction import call_as_code
 from kernelry.testing.side_effects import leak_of, was_changed
+from kernelry.testing.traits import broken_trait
 
 # Its whole effect is on the last digit of its own dtype.
 _EXACT = "NextAfter"
@@ -55,7 +56,8 @@ def check_backend(
     `compile` hook. A sample that its own kernel does not take is declined, and a kernel that no
     sample reaches does not pass. With `any_route` they are all ops, decomposed or forwarded as need
     be. With `compiled` only the hook is checked: each sample that `can_compile` accepts goes to
-    `compile` as a graph of one node, in which every input but the first is a constant.
+    `compile` as a graph of one node, in which every input but the first is a constant. A user's op
+    also fails where its samples belie its traits.
 
     `tolerances` replaces the relative error allowed for a dtype. A device that keeps floats in a
     narrower dtype names it in `stored_as`: inputs and expected results are then rounded to that.
@@ -167,6 +169,8 @@ class _KernelCheck:
                     if (expected := self._expected(case, inputs)) is None:
                         continue
                     problem = self._problem(case.request, inputs, expected)
+                    if problem is None and case.is_declared:
+                        problem = self._broken_trait(case, inputs)
                     if taken[1] is not None and case.has_elements:
                         self._coverage.ran.add((taken[1], case.dtype))
                 except Exception as error:
@@ -229,6 +233,13 @@ class _KernelCheck:
                     return f"the call changed its input {key!r}."
         fresh = partial(map_inputs, partial(as_tensor, name), inputs)
         return leak_of(lambda: self._prepared(request, fresh())(), self._device)
+
+    def _broken_trait(self, case: Case, inputs: Inputs) -> str | None:
+        request = case.request
+        if request.op.traits.built_in or not case.has_elements:
+            return None
+        involved = (spec.dtype for spec in (*each_input(inputs), *request.outputs))
+        return broken_trait(self._name, inputs, case.attrs, self._precision.tolerance(involved))
 
     def _prepared(self, request: Request, tensors: Inputs) -> Callable[[], Any]:
         if not self._compiled:

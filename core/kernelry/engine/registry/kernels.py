@@ -12,6 +12,7 @@ from kernelry.engine.registry import plugins
 from kernelry.engine.registry.backends import entries, entry_of
 from kernelry.engine.registry.names import built_in_name
 from kernelry.engine.registry.ops import Op, Samples, on_redeclaration, op_named
+from kernelry.engine.registry.traits import Traits
 
 
 @dataclass(slots=True)
@@ -23,6 +24,11 @@ class Call:
     attrs: Attrs
     outputs: tuple[Spec, ...]
     backend: Any
+
+    @property
+    def traits(self) -> Traits:
+        """What its op has declared of itself, such as which inputs are weights."""
+        return op_named(self.name).traits
 
     @property
     def all_inputs(self) -> tuple[Any, ...]:

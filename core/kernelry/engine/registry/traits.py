@@ -80,9 +80,10 @@ class Traits:
                 yield f"is declared {each}, which needs kind={kind!r}."
         counts = dict.fromkeys(("reduction", "idempotent", "shifts"), 1)
         counts |= dict.fromkeys(("commutative", "jointly_linear", "jointly_positive"), 2)
-        for each in (self.kind, *self.properties, *["commutative"] * self.commutative):
-            if each in counts and (len(inputs) != counts[each] or names != list(inputs)):
-                wanted = "one input" if counts[each] == 1 else "two inputs"
+        declared = (self.kind, *self.properties, self.commutative and "commutative")
+        for each, count in counts.items():
+            if each in declared and (len(inputs) != count or names != list(inputs)):
+                wanted = "one input" if count == 1 else "two inputs"
                 yield f"is declared {each}, and takes {tuple(inputs)}. Give it {wanted}, no ? or *."
         if (shaping := self._shaping) and (not inputs or inputs[0].endswith("?")):
             yield f"is declared {shaping[0]}, which needs a first input that is never left out."

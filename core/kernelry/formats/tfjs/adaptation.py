@@ -15,6 +15,8 @@ from kernelry.engine.execution.dispatch import dispatch
 from kernelry.engine.registry.ops import op_named
 from kernelry.formats.tfjs.spelling import SPELLINGS, padding_name
 from kernelry.graph.ir import Graph, Node
+from kernelry.graph.passes.inline import inline
+from kernelry.graph.passes.simplify import simplify
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.ops import activations, elementwise, rounding, windows
 from kernelry.ops.arrangement import moveaxis
@@ -30,11 +32,19 @@ _DEPTHWISE = {"Conv2D": "DepthwiseConv2dNative", "FusedConv2D": "FusedDepthwiseC
 
 
 def adapted(graph: Graph) -> Graph:
+    # Layers share their masks, and neighbours undo each other's reshapes.
+    if any(map(_is_missing_layer, graph.nodes)):
+        graph = simplify(inline(graph, _is_missing_layer))
     for _ in range(_MAX_ROUNDS):
         before, graph = graph, rewrite(graph, _replacement)
         if graph.nodes == before.nodes:
             break
     return graph
+
+
+def _is_missing_layer(node: Node) -> bool:
+    is_known = node.op in SPELLINGS or node.op in _RULES
+    return node.traits.layer and node.traits.built_in and not is_known
 
 
 def _replacement(node: Node, new: Rewriter) -> Any:

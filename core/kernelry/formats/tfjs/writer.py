@@ -20,10 +20,8 @@ from kernelry.formats.tfjs.nodes import (
 )
 from kernelry.formats.tfjs.spelling import Draft, spelt
 from kernelry.graph.ir import Graph, Value
-from kernelry.ops.epilogue import FUSED_KERNELS
 
 QUANTIZATIONS = ("float16", "uint8")
-_PRODUCTS = {*FUSED_KERNELS, *FUSED_KERNELS.values()}
 _MIN_TABLE = 1024
 # In userDefinedMetadata: a key for each output, under which `predict` returns it.
 _OUTPUT_KEYS = "structuredOutputKeys"
@@ -143,10 +141,10 @@ def _learned_weights(graph: Graph, quantize: str | None) -> Iterable[Value]:
     for node in graph.nodes:
         if node.op == "GatherV2" and node.inputs["x"].spec.size >= _MIN_TABLE:
             yield node.inputs["x"]
-        elif node.op in _PRODUCTS and quantize == "float16":
+        elif node.traits.kind == "product" and quantize == "float16":
             yield from node.operands()
         # Biases and depthwise filters are small, and their channels too unlike for one scale.
-        elif node.op in _PRODUCTS and "Depthwise" not in node.op:
+        elif node.traits.kind == "product" and "Depthwise" not in node.op:
             yield from list(node.operands())[:2]
 
 
