@@ -13,7 +13,7 @@ import kernelry_cpu.runtime.cache_folder  # noqa: F401 - defines the flag
 from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.impl import HostBackend
 from kernelry_cpu.lowering.lower import lower
-from kernelry_cpu.lowering.support import ANCHORS, can_lower
+from kernelry_cpu.lowering.support import ANCHORS, LAYERS, can_lower, suits, takes
 from kernelry_cpu.native import loader
 from kernelry_cpu.native.executable import Executable
 from kernelry_cpu.native.packing_thread import packing_meanwhile
@@ -102,6 +102,13 @@ def _has_many_lines(call: kr.Call) -> bool:
     return (length <= 64 or side_by_side >= 32) and loader.is_available()
 
 
+def _suits_layer(call: kr.Call) -> bool:
+    return suits(str(call.name), call.inputs, call.attrs) and loader.is_available()
+
+
+for _name in LAYERS:
+    _dtypes = [x for x in (kr.float16, kr.float32, kr.float64) if takes(_name, [x])]
+    kr.register_kernel(_name, "cpu", _dtypes, supports=_suits_layer, replaceable=True)(_run)
 for _name in ("ArgMax", "ArgMin"):
     kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_has_many_lines)(_run)
 kr.register_kernel("TopK", "cpu", supports=lambda _: loader.is_available(), replaceable=True)(_run)

@@ -83,7 +83,8 @@ def _takes(call: kr.Call) -> bool:
     # A call's other inputs have the dtype of its result, or are indices and conditions.
     first = next(iter(call.inputs.values()))
     dtypes = [(first[0] if type(first) is tuple else first).dtype, call.outputs[0].dtype]
-    return support.takes(call.name, dtypes)
+    op = str(call.name)
+    return support.takes(op, dtypes) and support.suits(op, call.inputs, call.attrs)
 
 
 # To go before one of these on float32, a user's kernel needs `override=True`. Users may already
@@ -104,7 +105,9 @@ for _name in support.KERNELS:
     _dtypes = [
         x
         for x in _DTYPES
-        if support.takes(_name, [x]) and not (x == kr.float32 and _name in _RESERVED)
+        if support.takes(_name, [x])
+        and not (x == kr.float32 and _name in _RESERVED)
+        and (x.kind == "f" or _name not in support.LAYERS)
     ]
     kr.register_kernel(_name, "wasm", _dtypes, supports=_takes, replaceable=True)(_run)
     if _name in _RESERVED:

@@ -1,22 +1,15 @@
 """Matrix products and convolutions, fused or not."""
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from kernelry.graph import ACTIVATIONS
 from kernelry_cpu.impl import elementwise
 from kernelry_cpu.impl.backend import Array, implements, widened
 from kernelry_cpu.impl.windows import window_cells
 
-_PLAIN_ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
-    "linear": lambda y: y,
-    "relu": elementwise.relu,
-    "relu6": elementwise.relu6,
-    "elu": elementwise.elu,
-    "sigmoid": elementwise.sigmoid,
-}
 _GEOMETRY = ("strides", "padding", "dilations")
 
 
@@ -31,9 +24,9 @@ def with_epilogue(
     """Add the bias to a fresh product, apply the activation, and round once."""
     if bias is not None:
         y += bias
-    if activation in _PLAIN_ACTIVATIONS:
-        y = _PLAIN_ACTIVATIONS[activation](y)
-    else:
+    if (op := ACTIVATIONS[activation]) in elementwise.UNARY:
+        y = elementwise.UNARY[op](y)
+    elif op:
         y = elementwise.prelu(y, prelu_weights if activation == "prelu" else leakyrelu_alpha)
     return y.astype(dtype, copy=False)
 

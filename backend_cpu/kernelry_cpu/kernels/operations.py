@@ -110,12 +110,14 @@ _LONG: dict[str, Operation] = {
     "Atanh": vector_math.atanh,
     "Erf": vector_math.erf,
     "Sigmoid": vector_math.sigmoid,
+    "Gelu": vector_math.gelu,
     "Elu": lambda x: (x < 0).select(vector_math.expm1(x), x),
 }
 # No op has these names: lowering writes them in place of others.
 _INTERNAL: dict[str, Operation] = {
     "OnePlusErf": vector_math.one_plus_erf,
     "OnePlusTanh": vector_math.one_plus_tanh,
+    "TanhGelu": vector_math.tanh_gelu,
     # x ** 0.5, which unlike a square root is positive for -0 and for -inf.
     "HalfPower": lambda x: abs(x.equals(-math.inf).select(x, x.intrinsic("sqrt"))),
     "NextHalfAfter": _next_half_after,

@@ -57,6 +57,10 @@ def lower_rows(lowering: Lowering, region: Region) -> View:
     return out
 
 
+def lower_norm(lowering: Lowering, node: Node) -> View:
+    return lower_rows(lowering, Region("rows", (node,), node))
+
+
 def lower_reduced(lowering: Lowering, region: Region) -> View:
     *before, node = region.nodes
     x, program, out = node.inputs["x"], lowering.program, lowering.new(node.output)

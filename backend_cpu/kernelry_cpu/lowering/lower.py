@@ -27,7 +27,7 @@ from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.placement import places_of
 from kernelry_cpu.lowering.policy import GeneratorPolicy
 from kernelry_cpu.lowering.products import winograd_candidates
-from kernelry_cpu.lowering.support import GATHERS, op_of
+from kernelry_cpu.lowering.support import GATHERS, NORMS, op_of
 from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
@@ -43,7 +43,9 @@ _SINGLES: dict[str, Callable[[Lowering, Node], _Lowered]] = {
     **movement.LOWERINGS,
     **dict.fromkeys(GATHERS, gathers.lower),
     **dict.fromkeys(CUMULATIVE, formulas.lower_cumulative),
+    **dict.fromkeys(NORMS, formulas.lower_norm),
     "Softmax": formulas.lower_softmax,
+    "Attention": attention.lower_named,
     "TopK": ranking.lower,
 }
 
@@ -59,7 +61,7 @@ _REGIONS: dict[str, Callable[[Lowering, Region], _Lowered]] = {
     "rows": formulas.lower_rows,
     "reduction": formulas.lower_reduced,
     "anchored": anchors.lower,
-    "attention": attention.lower,
+    "attention": attention.lower_spelt_out,
 }
 
 

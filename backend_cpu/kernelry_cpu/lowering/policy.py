@@ -11,6 +11,7 @@ from kernelry_cpu.simd.elements import FLOAT32
 
 # Longer code takes too long to compile, and runs out of registers.
 _MOST_NODES = {"formula": 24, "rows": 40}
+_MOST_NORMS = 4
 _MOST_SCORE_NODES = 12
 
 
@@ -28,7 +29,8 @@ class GeneratorPolicy(RegionPolicy):
 
     @override
     def in_rows(self, node: Node) -> bool:
-        return node.op in REDUCTIONS and node.inputs["x"].shape[-1] in support.ROW_LENGTHS
+        works_along_rows = node.op in REDUCTIONS or support.op_of(node) in support.NORMS
+        return works_along_rows and node.inputs["x"].shape[-1] in support.ROW_LENGTHS
 
     @override
     def may_repeat(self, region: Region, kind: str) -> bool:
@@ -47,7 +49,8 @@ class GeneratorPolicy(RegionPolicy):
         if region.kind == "anchored":
             return region.is_flat
         if region.kind == "rows":
-            return not _suits_lanes(region)
+            norms = sum(support.op_of(node) in support.NORMS for node in region.nodes)
+            return norms <= _MOST_NORMS if norms else not _suits_lanes(region)
         return region.kind != "attention" or _suits_attention(region)
 
 

@@ -1,12 +1,13 @@
 """Which nodes can be lowered."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kernelry.graph import Node
 from kernelry_cpu.kernels.operations import OPS
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, REDUCTIONS
 from kernelry_cpu.kernels.reductions.cumulative import CUMULATIVE
-from kernelry_cpu.simd.elements import DType
+from kernelry_cpu.simd.elements import FLOAT64, DType
 
 MATMULS = frozenset({"BatchMatMul", "_FusedMatMul"})
 CONVOLUTIONS = frozenset({"Conv2D", "FusedConv2D"})
@@ -18,7 +19,10 @@ ELEMENTWISE = OPS | {"Cast", "FusedBatchNorm"}
 REDUCING = frozenset({*REDUCTIONS, *ARG_REDUCTIONS})
 MOVEMENTS = frozenset({"Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", "Concat"})
 GATHERS = frozenset({"GatherV2", "Resample"})
-KERNELS = ANCHORS | ELEMENTWISE | REDUCING | MOVEMENTS | GATHERS | {*CUMULATIVE, "Softmax", "TopK"}
+NORMS = frozenset({"LayerNorm", "RMSNorm"})
+LAYERS = NORMS | {"Gelu", "Attention"}
+_OTHERS = {*CUMULATIVE, "Softmax", "TopK"}
+KERNELS = ANCHORS | ELEMENTWISE | REDUCING | MOVEMENTS | GATHERS | LAYERS | _OTHERS
 
 # For the kernel of rows. Shorter ones leave lanes idle. Longer ones leave the cache, and are too
 # few for all threads.
@@ -45,12 +49,28 @@ def attention_gains(
     return max(depths) <= _MOST_DEPTH and queries >= min(keys, fewest) and not is_empty
 
 
-def takes(op: str, dtypes: Iterable[DType]) -> bool:
+def takes(op: str, dtypes: Sequence[DType]) -> bool:
     """`dtypes` are those of all its inputs and outputs."""
     kinds = "f" if op in ANCHORS else "biuf"
+    if op == "Attention" and FLOAT64 in dtypes:
+        return False
     return op in KERNELS and all(dtype.kind in kinds for dtype in dtypes)
+
+
+def suits(op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> bool:
+    """Whether these shapes and attributes suit the op's kernel. If not, its pieces do better."""
+    if op in NORMS:
+        return inputs["x"].shape[-1] in ROW_LENGTHS
+    if op != "Attention":
+        return True
+    batch, heads, queries, depth = inputs["query"].shape
+    key_heads, keys, columns = inputs["value"].shape[1:]
+    is_rare = attrs["window"] or "lengths" in inputs or "sinks" in inputs
+    if is_rare or (attrs["causal"] and queries > keys):
+        return False
+    return attention_gains(batch * heads, batch * key_heads, queries, keys, (depth, columns))
 
 
 def can_lower(node: Node) -> bool:
     dtypes = [value.dtype for value in (*node.operands(), *node.outputs)]
-    return takes(op_of(node), dtypes)
+    return takes(op := op_of(node), dtypes) and suits(op, node.inputs, node.attrs)

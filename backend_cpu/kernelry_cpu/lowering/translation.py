@@ -5,14 +5,13 @@ A line of float16 rounds its result, so an op is split into lines where eager co
 
 from collections.abc import Iterable
 
-from kernelry.graph import Node, Value
+from kernelry.graph import ACTIVATIONS, Node, Value
 from kernelry_cpu.kernels.formula import ANCHOR, Reference
 from kernelry_cpu.lowering import peepholes
 from kernelry_cpu.lowering.expression import Expression
-from kernelry_cpu.lowering.support import REDUCING
+from kernelry_cpu.lowering.support import NORMS, REDUCING, op_of
 from kernelry_cpu.simd.elements import FLOAT16, DType, in_registers
 
-_ACTIVATIONS = {"relu": "Relu", "relu6": "Relu6", "elu": "Elu", "sigmoid": "Sigmoid"}
 # A batch norm's parameters are read on the host only up to this size.
 _MOST_READ = 1 << 14
 
@@ -29,11 +28,11 @@ class Translation:
         """The result of a kernel that adds its own bias, and its activation."""
         dtype, activation = in_registers(node.output.dtype), node.attrs.get("activation", "linear")
         y = self._read(node.inputs.get("bias", 0.0), dtype) if is_empty else ANCHOR
-        if activation in ("prelu", "leakyrelu"):
+        if (op := ACTIVATIONS[activation]) in ("Prelu", "LeakyRelu"):
             slopes = node.inputs.get("prelu_weights", node.attrs["leakyrelu_alpha"])
             y = self._apply("Prelu", dtype, y, self._read(slopes, dtype))
-        elif activation != "linear":
-            y = self._apply(_ACTIVATIONS[activation], dtype, y)
+        elif op:
+            y = self._apply(op, dtype, y)
         self._known[node.output] = self._narrowed(y, node)
 
     def product_with_bias(self, node: Node) -> None:
@@ -51,10 +50,14 @@ class Translation:
         return self._expression
 
     def _translated(self, node: Node) -> Reference:
-        op, dtype = node.op, node.output.dtype
+        op, dtype = op_of(node), node.output.dtype
         if op == "FusedBatchNorm":
             return self._narrowed(self._batch_norm(node), node)
+        if op in NORMS:
+            return self._narrowed(self._norm(node), node)
         reads = [self._read(value, dtype) for value in node.inputs.values()]
+        if op == "Gelu":
+            return self._apply("TanhGelu" if node.attrs["approximate"] else op, dtype, *reads)
         if op == "Reshape" or (op == "Cast" and node.inputs["x"].dtype == dtype):
             return reads[0]
         if op == "RealDiv" and self._rounds_freely:
@@ -82,6 +85,24 @@ class Translation:
             factor = self._apply("RealDiv", dtype, factor, self._apply("Sqrt", dtype, variance))
         y = self._apply("Multiply", dtype, y, factor)
         return line("Add", y, inputs["offset"]) if "offset" in inputs else y
+
+    def _norm(self, node: Node) -> Reference:
+        """Its means run along the last axis, so only the kernel of rows can take these lines."""
+        dtype = in_registers(node.output.dtype)
+
+        def line(op: str, *reads: Reference) -> Reference:
+            return self._apply(op, dtype, *reads)
+
+        y = self._read(node.inputs["x"], dtype)
+        if op_of(node) == "LayerNorm":
+            y = line("Sub", y, line("Mean", y))
+        epsilon = self._read(node.attrs["epsilon"], dtype)
+        deviation = line("Sqrt", line("Add", line("Mean", line("Square", y)), epsilon))
+        y = line("Multiply", y, line("RealDiv", self._read(1.0, dtype), deviation))
+        for name, op in (("scale", "Multiply"), ("offset", "Add")):
+            if name in node.inputs:
+                y = line(op, y, self._read(node.inputs[name], dtype))
+        return y
 
     def _narrowed(self, y: Reference, node: Node) -> Reference:
         """For an op that computes float16 in float32, and rounds once."""

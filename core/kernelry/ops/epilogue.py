@@ -26,7 +26,7 @@ from kernelry.ops.promotion import shared_dtype
 from kernelry.ops.reduction import sum_to
 from kernelry.ops.sample_data import Rng, values
 
-# Each activation, and the kernel that computes it alone.
+#: Each value of a fused kernel's `activation`, and the kernel that computes it alone.
 ACTIVATIONS = {
     "linear": None,
     "relu": "Relu",

@@ -1,15 +1,23 @@
-"""Attention in one step, and graphs that only look like it."""
+"""Attention that is spelt out in one step, and graphs that only look like it."""
 
 import numpy as np
 import pytest
 
 import kernelry as kr
+from kernelry.graph import optimizer
 from kernelry_cpu.simd.targets import AVX2, WASM
 from support.layer_cases import Case, lowered, normal
 from support.oracles import assert_close
 from support.plan_steps import BACKENDS, run_steps
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def unnamed(monkeypatch):
+    """The optimizer would name the usual spellings, and leave only the odd ones to the regions."""
+    passes = [each for each in optimizer.PIPELINE if each.__name__ != "recognize_layers"]
+    monkeypatch.setattr(optimizer, "PIPELINE", tuple(passes))
 
 
 def softmax(xp, x, axis=-1):

@@ -11,11 +11,11 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 ROW = {"axis": -1, "keepdims": True}
 
 
-def layer_norm(xp, x, scale, offset, axis=-1):
+def layer_norm(xp, x, scale, offset):
     if xp is kr:
-        return kr.nn.layer_norm(x, scale, offset, axis=axis)
-    centered = x - x.mean(axis, keepdims=True)
-    return centered / np.sqrt(x.var(axis, keepdims=True) + 1e-5) * scale + offset
+        return kr.nn.layer_norm(x, scale, offset)
+    centered = x - x.mean(**ROW)
+    return centered / np.sqrt(x.var(**ROW) + 1e-5) * scale + offset
 
 
 def log_softmax(xp, x):
@@ -45,7 +45,7 @@ APART = {
 def test_layer_norm_is_one_step(backend, rng, length):
     x, scale, offset = normal(rng, 2, 5, length) + 30, *normal(rng, 2, length)
     x[0, 1, -1], x[0, 2, 0], x[0, 3] = np.nan, np.inf, 0
-    assert run_steps(layer_norm, x, scale, offset) == ["Mean"]
+    assert run_steps(layer_norm, x, scale, offset) == ["LayerNorm"]
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -63,7 +63,8 @@ def test_near_misses_keep_their_meaning(backend, rng, name):
 @pytest.mark.parametrize("axes", [(1, 2), (0, 1, 2), (2, 3), (0, 1, 2, 3), (1, 3)])
 def test_a_variance_over_any_axes_stores_no_terms(backend, rng, axes):
     def function(xp, x):
-        return layer_norm(xp, x, np.float32(2), np.float32(1), axes)
+        centred = x - xp.mean(x, axis=axes, keepdims=True)
+        return centred / xp.sqrt(xp.mean(centred * centred, axis=axes, keepdims=True) + 1e-5) * 2
 
     with kr.flags.override(num_threads=1):
         steps = run_steps(function, normal(rng, 2, 9, 7, 19) + 30)

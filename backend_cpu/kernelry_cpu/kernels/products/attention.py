@@ -6,7 +6,8 @@
         weights = exp(formula(scores) - row's largest)
         out[block] = weights @ values / row's sum       # the microkernel
 
-Heads are read and written where they lie. All of it is float32.
+Heads are read and written where they lie, and memory is linear in the keys. If it is causal, a
+block stops at the last key that it sees, which halves the work. All of it is float32.
 """
 
 import math
@@ -22,10 +23,11 @@ from kernelry_cpu.kernels.products import microkernel
 from kernelry_cpu.kernels.reductions import softmax
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share, round_up
 from kernelry_cpu.program.program import Program
-from kernelry_cpu.program.views import View, merged_axes
+from kernelry_cpu.program.views import Shape, View, merged_axes
 from kernelry_cpu.simd.abi import Ptr, Template, Word
 from kernelry_cpu.simd.elements import FLOAT32
 from kernelry_cpu.simd.function import Function
+from kernelry_cpu.simd.loops import fold_row
 from kernelry_cpu.simd.pointers import Pointer
 from kernelry_cpu.simd.shuffles import transposed
 from kernelry_cpu.simd.targets import LINE_BYTES, Tile
@@ -38,9 +40,12 @@ _BLOCK_ROWS = 24
 _BATCH_AXES = 3
 # Keeps rows of scores, which are a power of two apart, out of one set of the cache.
 _SKEW = LINE_BYTES // FLOAT32.itemsize
+# Over more keys than the first, sums are taken in parts of the second, to keep their digits.
+_MANY_KEYS, _PART = 8192, 1024
 # Which queries get weights of 0, as exporters arrange for those that may see no key: none, those
-# whose weights are NaN, or those marked by one more view.
-Blanks = Literal["none", "nan", "marked"]
+# whose weights are NaN, or those marked by one more view. With "masked", the last operand is a
+# mask, and a query gets a result of 0 if that is false or -inf for all of its keys.
+Blanks = Literal["none", "nan", "marked", "masked"]
 
 
 class Arguments(NamedTuple, Generic[Ptr, Word]):
@@ -77,6 +82,9 @@ class Attention(Template[Arguments[View, int], _Code]):
     # Whether the rows of q and k, and those of v, end within a vector.
     ragged_depth: bool
     ragged_values: bool
+    # The last query lines up with the last key, and none sees a later one. Keys are not fewer.
+    causal: bool = False
+    many_keys: bool = False
 
     @override
     def emit(self, f: Function, a: _Code, job: Int, thread: Int) -> None:
@@ -84,17 +92,19 @@ class Attention(Template[Arguments[View, int], _Code]):
         head = _Head(self, f, a, batch, thread)
         head.pack_keys()
         head.pack_values()
-        first = part * a.job_rows
+        # If causal, later queries take longer, so they start first.
+        first = (a.parts - 1 - part if self.causal else part) * a.job_rows
         end, block = (first + a.job_rows).at_most(a.queries), _block_rows(self.tile)
         with f.loop(first, end, block) as loop:
             count = (end - loop.index).at_most(block)
-            head.score(loop.index, count)
-            head.weigh(loop.index, count)
-            head.mix(loop.index, count)
+            keys = head.keys_seen_by(loop.index + count - 1)
+            head.score(loop.index, count, keys)
+            head.weigh(loop.index, count, keys)
+            head.mix(loop.index, count, keys)
 
 
 class _Head:
-    """The code for one head. The number of keys is `filled` to vectors, `padded` to panels."""
+    """The code for one head. The number of keys is filled to vectors, `padded` to panels."""
 
     def __init__(self, kernel: Attention, f: Function, a: _Code, batch: Int, thread: Int) -> None:
         self.kernel, self.f, self.a = kernel, f, a
@@ -107,12 +117,17 @@ class _Head:
                 start += index * step
             matrices.append(_Matrix(start, stride))
         self.q, self.k, self.v, self.out, *self.operands = matrices
-        self.filled = (a.keys + (f.lanes - 1)) // f.lanes * f.lanes
         self.keys = a.scratch + thread * a.scratch_size
         self.values = self.keys + a.padded * a.padded_depth
         self.scores = _Matrix(self.keys + a.scores_offset, a.padded + _SKEW)
         # For each row of the block: its largest score, and later the reciprocal of its sum.
         self.factors = f.stack(_block_rows(kernel.tile), FLOAT32)
+
+    def keys_seen_by(self, query: Int) -> Int:
+        return query + 1 + (self.a.keys - self.a.queries) if self.kernel.causal else self.a.keys
+
+    def _filled(self, keys: Int) -> Int:
+        return (keys + (self.f.lanes - 1)) // self.f.lanes * self.f.lanes
 
     def pack_keys(self) -> None:
         f, a = self.f, self.a
@@ -129,7 +144,7 @@ class _Head:
 
     def pack_values(self) -> None:
         f, a = self.f, self.a
-        with f.loop(0, self.filled) as key, f.loop(0, a.columns, self.width) as column:
+        with f.loop(0, self._filled(a.keys)) as key, f.loop(0, a.columns, self.width) as column:
             source = self.v[key.index.at_most(a.keys - 1)] + column.index
             into = self.values + (column.index * a.padded + key.index * self.width)
             for at, mask in self._vectors(column.index):
@@ -150,6 +165,7 @@ class _Head:
         depth: Int,
         unroll: int,
         store: Callable[[Int, list[Vec]], None],
+        in_parts: bool = False,
     ) -> None:
         """`count` rows times a panel."""
         f, (height, vectors) = self.f, self.kernel.tile
@@ -157,13 +173,24 @@ class _Head:
             # Rows past the end repeat the last one.
             rows = [(tile.index + r).at_most(count - 1) for r in range(height)]
             zeros, sources = [panel.vec(0)] * height * vectors, [source(row) for row in rows]
-            sums, _ = microkernel.accumulate(zeros, sources, panel, depth, unroll)
+            if in_parts:
+                with f.loop(0, depth, _PART, zeros) as part:
+                    starts = [start + part.index for start in sources]
+                    lines, length = (
+                        panel + part.index * self.width,
+                        (depth - part.index).at_most(_PART),
+                    )
+                    sums, _ = microkernel.accumulate(zeros, starts, lines, length, unroll)
+                    part.values = [a + b for a, b in zip(part.values, sums, strict=True)]
+                sums = part.values
+            else:
+                sums, _ = microkernel.accumulate(zeros, sources, panel, depth, unroll)
             for r, row in enumerate(rows):
                 store(row, sums[r * vectors :][:vectors])
 
-    def score(self, first: Int, count: Int) -> None:
+    def score(self, first: Int, count: Int, keys: Int) -> None:
         f, a = self.f, self.a
-        with f.loop(0, a.padded, self.width) as key:
+        with f.loop(0, keys, self.width) as key:
 
             def store(row: Int, sums: list[Vec]) -> None:
                 start = self.scores[row] + key.index
@@ -174,30 +201,54 @@ class _Head:
             unroll = 1 if self.kernel.ragged_depth else f.target.unroll
             self._multiply(count, lambda row: self.q[first + row], panel, a.depth, unroll, store)
 
-    def weigh(self, first: Int, count: Int) -> None:
-        f = self.f
+    def weigh(self, first: Int, count: Int, keys: Int) -> None:
+        f, blanks = self.f, self.kernel.blanks
         # In two loops, so that one row's powers need not wait for its largest score.
         with f.loop(0, count) as row:
             top = self._finish_scores(self.scores[row.index], first + row.index)
             (self.factors + row.index).store_first(top)
         with f.loop(0, count) as row:
-            scores, factor = self.scores[row.index], self.factors + row.index
-            total = softmax.store_powers(self.filled, scores, factor.broadcast(), scores)
+            scores, factor, query = (
+                self.scores[row.index],
+                self.factors + row.index,
+                first + row.index,
+            )
+            seen = self._filled(self.keys_seen_by(query))
+            total = softmax.store_powers(seen, scores, factor.broadcast(), scores)
             factor.store_first(1.0 / total)
-            if self.kernel.blanks != "none":
-                with f.when(self._is_blank(first + row.index, total)):
-                    factor.store_first(f.vec(1.0, FLOAT32))
-                    with f.loop(0, self.filled, f.lanes) as key:
-                        (scores + key.index).store(f.vec(0.0, FLOAT32))
+            if self.kernel.causal:
+                self._clear(scores, seen, self._filled(keys))
+            if blanks == "masked":
+                # A row with no key is all -inf, which has made its sum NaN.
+                with f.when(total.is_nan().first()):
+                    factor.store_first(self._has_a_key(query).select(total, total.like(0)))
+            elif blanks != "none":
+                with f.when(self._is_blank(query, total)):
+                    factor.store_first(total.like(1))
+                    self._clear(scores, f.integer(0), seen)
+
+    def _clear(self, weights: Pointer, start: Int, stop: Int) -> None:
+        with self.f.loop(start, stop, self.f.lanes, may_skip=True) as key:
+            (weights + key.index).store(weights.vec(0))
 
     def _is_blank(self, query: Int, total: Vec) -> Condition:
         if self.kernel.blanks == "nan":
             return total.is_nan().first()
         return self.operands[-1][query].broadcast().is_true().first()
 
+    def _has_a_key(self, query: Int) -> Condition:
+        row, zero = self.operands[-1][query], self.f.vec(0.0, FLOAT32)
+
+        def counts(at: Int, mask: Condition | None) -> Vec:
+            x = (row + at).load(mask) if self.kernel.along[-1] else row.broadcast()
+            is_kept = x.is_true() if x.dtype.kind != "f" else x.differs(-math.inf)
+            return is_kept.select(zero.like(1), zero)
+
+        return fold_row(self.keys_seen_by(query), counts, Vec.at_least, zero) > 0
+
     def _finish_scores(self, scores: Pointer, query: Int) -> Vec:
         """Apply the formula, fill the last vector up with -inf, and return the largest."""
-        f, a, kernel = self.f, self.a, self.kernel
+        f, kernel = self.f, self.kernel
         pairs = zip(self.operands, kernel.along, strict=False)
         sources = [matrix[query] if along else matrix[query].broadcast() for matrix, along in pairs]
 
@@ -210,20 +261,26 @@ class _Head:
                 )
             return y
 
-        return softmax.largest(a.keys, score, FLOAT32)
+        return softmax.largest(self.keys_seen_by(query), score, FLOAT32)
 
-    def mix(self, first: Int, count: Int) -> None:
-        f, a = self.f, self.a
+    def mix(self, first: Int, count: Int, keys: Int) -> None:
+        f, a, kernel = self.f, self.a, self.kernel
         with f.loop(0, a.columns, self.width) as column:
 
             def store(row: Int, sums: list[Vec]) -> None:
-                start, factor = self.out[first + row] + column.index, self.factors + row
-                for (at, mask), y in zip(self._vectors(column.index), sums, strict=True):
-                    (start + at).store(y * factor.broadcast(), mask)
+                start, factor = (
+                    self.out[first + row] + column.index,
+                    (self.factors + row).broadcast(),
+                )
+                for (at, mask), total in zip(self._vectors(column.index), sums, strict=True):
+                    y = total * factor
+                    if kernel.blanks == "masked":
+                        y = factor.equals(0).select(factor, y)
+                    (start + at).store(y, mask)
 
-            # Unrolled, this goes a few keys too far, where weights and values are 0.
-            panel = self.values + column.index * a.padded
-            self._multiply(count, self.scores.__getitem__, panel, a.keys, f.target.unroll, store)
+            # Unrolled, this goes a few keys too far, where the weights are 0.
+            panel, weights = self.values + column.index * a.padded, self.scores.__getitem__
+            self._multiply(count, weights, panel, keys, f.target.unroll, store, kernel.many_keys)
 
 
 @dataclass
@@ -246,14 +303,16 @@ def attend(
     formula: Formula,
     operands: Sequence[View],
     blanks: Blanks | View,
+    causal: bool = False,
 ) -> None:
     """q is [..., queries, depth], k [..., keys, depth] and v [..., keys, columns].
 
-    The leading axes of each view count off the same batch, or have one matrix for all of it.
+    The leading axes of each view count off the same batch, or have one matrix for all of it. The
+    operands and `blanks` come from `spread`.
     """
     target = program.target
-    q, k, v = (_readable(program, view, spread=False) for view in qkv)
-    views = [q, k, v, out, *(_readable(program, view, spread=True) for view in operands)]
+    q, k, v = (_batched(program, in_rows(program, view)) for view in qkv)
+    views = [q, k, v, out, *(_batched(program, view) for view in operands)]
     (queries, depth), (keys, columns) = q.shape[-2:], v.shape[-2:]
     batch = math.prod(out.shape[:-2])
     tile = min(target.tiles, key=lambda tile: abs(tile.vectors - 2))
@@ -261,15 +320,16 @@ def attend(
     padded, padded_depth = round_up(keys, width), round_up(depth, target.lanes)
     scores_offset = padded * (padded_depth + round_up(columns, width))
     scratch = program.per_thread(scores_offset + _block_rows(tile) * (padded + _SKEW), FLOAT32)
-    multiply_adds = batch * queries * keys * (depth + columns)
-    cost = multiply_adds + batch * queries * keys * MOVE_COST
+    scores = batch * (queries * keys - causal * queries * (queries - 1) // 2)
+    multiply_adds = scores * (depth + columns)
+    cost = multiply_adds + scores * MOVE_COST
     # Each part of a head packs it again, so the parts are few.
     parts = ceil_div(min(program.wanted_jobs(cost), 4 * program.threads), batch)
     job_rows = even_share(queries, max(ceil_div(queries, parts), 2 * _BLOCK_ROWS), tile.rows)
     parts = ceil_div(queries, job_rows)
     along = tuple(view.strides[-1] != 0 for view in views[4:])
     if isinstance(blanks, View):
-        views.append(_readable(program, blanks, spread=True))
+        views.append(_batched(program, blanks))
         blanks = "marked"
     arguments = Arguments(
         views=views,
@@ -287,7 +347,8 @@ def attend(
         job_rows=job_rows,
         parts=parts,
     )
-    template = Attention(tile, formula, along, blanks, depth != padded_depth, columns % width != 0)
+    ragged = depth != padded_depth, columns % width != 0
+    template = Attention(tile, formula, along, blanks, *ragged, causal, keys > _MANY_KEYS)
     step = program.launch(template, arguments, lanes=target.lanes, jobs=batch * parts, cost=cost)
     step.multiply_adds = multiply_adds
     step.detail = f"attention, {batch} x {queries} x {keys} x {depth}"
@@ -298,9 +359,17 @@ def _batch_axes(view: View) -> list[tuple[int, int]]:
     return axes[::-1] + [(1, 0)] * (_BATCH_AXES - len(axes))
 
 
-def _readable(program: Program, view: View, spread: bool) -> View:
-    """If `spread`, one value may stand for a whole row."""
-    in_rows = view.strides[-1] == 1 or view.shape[-1] == 1 or (spread and view.strides[-1] == 0)
-    if in_rows and len(_batch_axes(view)) == _BATCH_AXES:
-        return view
-    return elementwise.dense(program, view)
+def _batched(program: Program, view: View) -> View:
+    return view if len(_batch_axes(view)) == _BATCH_AXES else elementwise.dense(program, view)
+
+
+def in_rows(program: Program, view: View) -> View:
+    is_ready = view.strides[-1] == 1 or view.shape[-1] == 1
+    return view if is_ready else elementwise.dense(program, view)
+
+
+def spread(program: Program, operand: View, scores: Shape) -> View:
+    """An operand broadcast to the scores. One value may stand for a whole row."""
+    if operand.shape and operand.strides[-1]:
+        operand = in_rows(program, operand)
+    return operand.broadcast(scores)

@@ -7,6 +7,7 @@ as in NumPy. A fitted polynomial is listed lowest power first, and has the least
 from kernelry_cpu.simd.vector_math.division import floor_divide, remainder
 from kernelry_cpu.simd.vector_math.error_function import erf, one_plus_erf
 from kernelry_cpu.simd.vector_math.exponentials import exp, exp_of_negative, expm1, sigmoid
+from kernelry_cpu.simd.vector_math.gelu import gelu, tanh_gelu
 from kernelry_cpu.simd.vector_math.hyperbolic import (
     acosh,
     asinh,
@@ -38,6 +39,7 @@ __all__ = [
     "expm1",
     "floor",
     "floor_divide",
+    "gelu",
     "hypot",
     "log",
     "log1p",
@@ -56,4 +58,5 @@ __all__ = [
     "sinh",
     "tan",
     "tanh",
+    "tanh_gelu",
 ]
