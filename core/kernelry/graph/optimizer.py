@@ -31,12 +31,13 @@ PIPELINE: tuple[Pass, ...] = (
     fold_constants,
     simplify,
     recognize_activations,
+    recognize_layers,  # before a transpose sinks into the middle of one
     expand_batch_norm,
     unflatten_groups,
     sink_transposes,
     fold_flattening,
     recognize_activations,  # transposes stood between their parts
-    recognize_layers,
+    recognize_layers,  # a norm of channels is now along the last axis
     fold_scale_axis_backward,
     fold_shifts,  # with no shift in its way, even a scale with zeros can follow
     fold_scale_axis_forward,

@@ -137,34 +137,30 @@ def _heads(scores: Scores, operands: tuple[_Operand, ...], count: int) -> int:
 def _operands(
     graph: Graph, query: _Operand, key: _Operand, value: _Operand, heads: int
 ) -> dict[str, tuple[View, Shape]] | None:
-    count = query.value.shape[0]
-    if (queries := query.view(graph, (*MOVES, *SCALES), count)) is None:
+    count, copies = query.value.shape[0], (*MOVES, "BroadcastTo")
+    queries = query.view(graph, (*MOVES, *SCALES), count)
+    keys, values = key.view(graph, (*copies, *SCALES), count), value.view(graph, copies, count)
+    if queries is None or keys is None or values is None:
         return None
     if not heads:
         groups = queries.cut((count, *query.matrix))
         heads = groups[0][-1].length if groups and groups[0] else count
-    for ops in ((*MOVES, "BroadcastTo"), MOVES):
-        keys, values = key.view(graph, (*ops, *SCALES), count), value.view(graph, ops, count)
-        if keys is None or values is None:
-            continue
-        repeats = _repeats(keys, count, key.matrix)
-        if repeats and repeats == _repeats(values, count, value.matrix) and not heads % repeats:
-            shared = (count // heads, heads // repeats)
-            return {
-                "query": (queries, (count // heads, heads, *query.matrix)),
-                "key": (keys, shared + key.matrix),
-                "value": (values, shared + value.matrix),
-            }
-    return None
+    batch, repeats = count // heads, _repeats(keys, (count // heads, heads, *key.matrix))
+    if repeats != _repeats(values, (batch, heads, *value.matrix)):
+        repeats = 1
+    found = {"query": (queries, (batch, heads, *query.matrix))}
+    for name, view, matrix in (("key", keys, key.matrix), ("value", values, value.matrix)):
+        once = view if repeats == 1 else view.first_along((count // repeats, repeats, *matrix), 1)
+        if once is None:
+            return None
+        found[name] = once, (batch, heads // repeats, *matrix)
+    return found
 
 
-def _repeats(view: View, count: int, matrix: Shape) -> int:
-    """How many neighbouring heads are the same; 0 if anything else is repeated."""
-    repeated = [digit for digit in view.digits if not digit.stride]
-    if not repeated:
-        return 1
-    groups = view.cut((count, *matrix))
-    return repeated[0].length if groups and groups[0][-1:] == repeated else 0
+def _repeats(view: View, shape: Shape) -> int:
+    """How many neighbouring heads are the same."""
+    groups = view.cut(shape)
+    return groups[1][-1].length if groups and groups[1] and not groups[1][-1].stride else 1
 
 
 def _result(graph: Graph, product: Node, is_flipped: bool) -> View | None:

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from kernelry.engine.data.spec import Shape
-from kernelry.graph.analysis.operands import either_order, uniform_value
+from kernelry.graph.analysis.operands import uniform_value
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.spellings.numbers import as_multiple
 
@@ -97,7 +97,8 @@ def _path_from_product(graph: Graph, value: Value, steps: int) -> list[Node] | N
     if _flips(node) is not None or node.op == "Tanh":
         sources = [node.inputs["x"]]
     elif node.op in ("Add", "Sub", "Multiply", "RealDiv", "Select"):
-        sources = [x for x, _ in either_order(node) if not x.is_constant and x.shape == value.shape]
+        operands = (node.inputs["a"], node.inputs["b"])
+        sources = [x for x in operands if not x.is_constant and x.shape == value.shape]
     else:
         return None
     for x in sources:

@@ -19,7 +19,7 @@ from kernelry.engine.execution.dispatch import dispatch
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.spellings.numbers import ONE, Number, as_multiple
 from kernelry.ops.arguments import with_rank
-from kernelry.ops.manipulation import operand_as
+from kernelry.ops.manipulation import broadcast_to, operand_as
 
 MOVES = ("Reshape", "Transpose")
 SCALES = ("Multiply", "RealDiv")
@@ -92,18 +92,27 @@ class View:
         filled = (group or [Digit(n, 0)] for group, n in zip(groups, target, strict=True))
         return replace(self, digits=_merged([digit for group in filled for digit in group]))
 
+    def first_along(self, shape: Shape, axis: int) -> "View | None":
+        """With `axis` cut down to its first position."""
+        if (groups := self.cut(shape)) is None:
+            return None
+        del groups[axis]
+        return replace(self, digits=_merged([digit for group in groups for digit in group]))
+
     def made(self, source: Tensor, shape: Shape) -> Tensor:
-        """The view, in `shape`, without its repeats and its factor."""
-        if not self.moves:
-            return operand_as(source, shape)
-        plain = replace(self, digits=_merged([digit for digit in self.digits if digit.stride]))
+        """The view, in `shape`, without its factor."""
         # An axis for each of `shape`, if they fit, spares a reshape and is what exporters write.
-        groups = plain.cut(shape) or [list(plain.digits)]
-        digits = [digit for group in groups for digit in group or [Digit(1, source.size)]]
-        order = sorted(range(len(digits)), key=lambda i: digits[i].stride, reverse=True)
-        x = operand_as(source, tuple(digits[i].length for i in order))
-        perm = tuple(map(order.index, range(len(order))))
-        return operand_as(dispatch("Transpose", {"x": x}, {"perm": perm}), shape)
+        groups = self.cut(shape) or [list(self.digits)]
+        digits = [digit for group in groups for digit in group or [Digit(1, 0)]]
+        own, y = tuple(length if stride else 1 for length, stride in digits), source
+        if self.moves:
+            order = sorted(range(len(own)), key=lambda i: -(digits[i].stride or source.size))
+            perm = tuple(map(order.index, range(len(order))))
+            x = operand_as(source, tuple(own[i] for i in order))
+            y = dispatch("Transpose", {"x": x}, {"perm": perm})
+        if not all(digit.stride for digit in self.digits):
+            y = broadcast_to(operand_as(y, own), tuple(digit.length for digit in digits))
+        return operand_as(y, shape)
 
 
 def view_of(graph: Graph, value: Value, ops: Container[str], shared: bool = False) -> View:
