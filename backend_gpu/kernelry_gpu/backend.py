@@ -61,7 +61,7 @@ class GpuBackend(kr.Backend[Block]):
 
     @override
     def can_compile(self, node: Node) -> bool:
-        kernel = KERNELS.get(node.op)
+        kernel = KERNELS.get(str(node.op)) if node.traits.built_in else None
         return kernel is not None and kernel.compiles(node, self)
 
     @override
@@ -82,8 +82,10 @@ def _run(call: kr.Call) -> Block:
 
 
 def _supports(call: kr.Call) -> bool:
-    return KERNELS[call.name].supports(Task.of_call(call), call.backend)
+    return KERNELS[str(call.name)].supports(Task.of_call(call), call.backend)
 
 
 for _name, _kernel in KERNELS.items():
-    kr.register_kernel(_name, "gpu", dtypes=_kernel.dtypes, supports=_supports)(_run)
+    kr.register_kernel(
+        _name, "gpu", _kernel.dtypes, supports=_supports, replaceable=_kernel.replaceable
+    )(_run)

@@ -14,7 +14,7 @@ from kernelry_gpu.encoder import Encoder, Operand, Rearrangement
 from kernelry_gpu.kernels import encode
 from kernelry_gpu.kernels.mapping import with_padding
 from kernelry_gpu.layout import Array, Block, DType, Shape, View
-from kernelry_gpu.residuals import tasks_of
+from kernelry_gpu.regions import tasks_of
 
 if TYPE_CHECKING:
     from kernelry_gpu.programs import Program

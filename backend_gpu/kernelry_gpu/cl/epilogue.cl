@@ -1,6 +1,5 @@
 // y = activation(sums + bias + residual), for one work-item's ROWS by VECTORS sums.
-
-enum { LINEAR, RELU, RELU6, LEAKY_RELU, PRELU, ELU_ACTIVATION, SIGMOID_ACTIVATION };
+// BY_RELU and its like are the numbers of the activations.
 
 // options: has a bias, has a residual, the activation, rows may be accessed in whole vectors.
 #define EPILOGUE global T* y, global const T* bias, global const T* slopes, \
@@ -39,7 +38,8 @@ INLINE void write_lanes(global T* address, int count, V value) {
 #ifndef MAXIMUM
 // The usual case, unrolled so that the sums never leave their registers.
 INLINE void finish_clamped(V sums[ROWS][VECTORS], int row, int rows, int column, EPILOGUE) {
-    const T low = options.s2 == LINEAR ? -INFINITY : 0, high = options.s2 == RELU6 ? 6 : INFINITY;
+    const T low = options.s2 == BY_LINEAR ? -INFINITY : 0;
+    const T high = options.s2 == BY_RELU6 ? 6 : INFINITY;
     EACH(v, VECTORS) {
         const int c = column + COLUMN_OFFSET(v);
         if (c < columns) {
@@ -59,7 +59,7 @@ INLINE void finish_clamped(V sums[ROWS][VECTORS], int row, int rows, int column,
 
 INLINE void store_with_epilogue(V sums[ROWS][VECTORS], int row, int rows, int column, EPILOGUE) {
 #ifndef MAXIMUM
-    if (options.s3 && options.s2 <= RELU6) {
+    if (options.s3 && (options.s2 == BY_LINEAR || options.s2 == BY_RELU || options.s2 == BY_RELU6)) {
         finish_clamped(sums, row, rows, column, EPILOGUE_ARGUMENTS);
         return;
     }
@@ -77,12 +77,12 @@ INLINE void store_with_epilogue(V sums[ROWS][VECTORS], int row, int rows, int co
         if (options.s0) value += read_lanes(bias + c, count);
         if (options.s1) value += read_lanes(residual + at, count);
         switch (options.s2) {
-            case RELU: value = AT_LEAST(value, 0); break;
-            case RELU6: value = CLAMPED(value, 0, 6); break;
-            case LEAKY_RELU: value = SLOPED(value, alpha); break;
-            case PRELU: value = SLOPED(value, read_lanes(slopes + c, count)); break;
-            case ELU_ACTIVATION: value = ELU(value); break;
-            case SIGMOID_ACTIVATION: value = SIGMOID(value); break;
+            case BY_RELU: value = AT_LEAST(value, 0); break;
+            case BY_RELU6: value = CLAMPED(value, 0, 6); break;
+            case BY_LEAKYRELU: value = SLOPED(value, alpha); break;
+            case BY_PRELU: value = SLOPED(value, read_lanes(slopes + c, count)); break;
+            case BY_ELU: value = ELU(value); break;
+            case BY_SIGMOID: value = SIGMOID(value); break;
         }
 #endif
         write_lanes(y + at, count, value);

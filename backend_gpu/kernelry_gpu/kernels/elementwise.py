@@ -4,9 +4,11 @@ The rows of a table take the same arguments, and share one program, since a buil
 Inputs go by their names, and attribute `n` by `n_`. `V` is a scalar or a vector type.
 """
 
+import math
+
 from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels.mapping import Choice, converted, map_into, scalar
-from kernelry_gpu.kernels.table import ORDERED, Task, kernel
+from kernelry_gpu.kernels.table import FLOATS, ORDERED, Task, kernel
 from kernelry_gpu.layout import View
 
 _RECTIFIERS = {"Relu": "AT_LEAST(x, 0)", "Relu6": "CLAMPED(x, 0, 6)"}
@@ -87,6 +89,11 @@ INTEGER_TABLES = (
     _COMPARISONS,
 )
 BOOLEAN_TABLES = ({"BitwiseNot": "!x"},)
+_GELUS = (
+    "x * (T)0.5f * ((V)(1) + erf(x * root_half))",
+    "x * SIGMOID(slope * x * ((V)(1) + cubic * x * x))",
+)
+_GELU_NUMBERS = {"root_half": math.sqrt(0.5), "slope": math.sqrt(8 / math.pi), "cubic": 0.044715}
 # By the op's name and the dtype's kind.
 CHOICES = {
     (name, kind): Choice(tuple(table.values()), index)
@@ -109,6 +116,15 @@ def _elementwise(encoder: Encoder, task: Task) -> View:
 for _name, _ in CHOICES:
     _dtypes = tuple(dtype for dtype in ORDERED if (_name, dtype.kind) in CHOICES)
     kernel(_name, dtypes=_dtypes)(_elementwise)
+
+
+@kernel("Gelu", dtypes=FLOATS, replaceable=True)
+def gelu(encoder: Encoder, task: Task) -> View:
+    x = encoder.view(task.inputs["x"])
+    # As arguments, since a constant in the text would be either too short or a double.
+    numbers = {name: scalar(number, x.dtype) for name, number in _GELU_NUMBERS.items()}
+    choice = Choice(_GELUS, task.attrs["approximate"])
+    return map_into(encoder, encoder.empty(x.shape, x.dtype), choice, {"x": x}, numbers)
 
 
 @kernel("Cast", dtypes=ORDERED, computes=False)

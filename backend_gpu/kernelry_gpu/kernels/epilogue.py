@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from kernelry.graph import ACTIVATIONS
 from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels.mapping import scalar, with_padding
 from kernelry_gpu.kernels.table import Task
 from kernelry_gpu.layout import View, round_up
 
-# In the order of the enum in epilogue.cl.
-_ACTIVATIONS = ("linear", "relu", "relu6", "leakyrelu", "prelu", "elu", "sigmoid")
+_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}
+# Every program with `epilogue.cl` needs these.
+EPILOGUE_MACROS: dict[str, Any] = {f"BY_{name.upper()}": n for name, n in _NUMBERS.items()}
 
 
 def epilogue_arguments(
@@ -25,7 +27,7 @@ def epilogue_arguments(
     columns = y.shape[-1] // groups
     room = min(x.room for x in (y, *given.values())) if groups == 1 else columns
     whole_vectors = y.room % lanes == 0 and round_up(columns, lanes) <= room
-    activation = _ACTIVATIONS.index(task.attrs.get("activation", "linear"))
+    activation = _NUMBERS[task.attrs.get("activation", "linear")]
     options = ("bias" in given, "residual" in given, activation, whole_vectors)
     # Some drivers refuse null buffers, so the result stands in for absent ones, unread.
     blocks = [given.get(name, y).block for name in ("bias", "prelu_weights", "residual")]

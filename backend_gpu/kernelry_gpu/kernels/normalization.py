@@ -1,17 +1,20 @@
-"""Batch normalization and softmax."""
+"""The norms and softmax."""
 
 import numpy as np
 
 import kernelry as kr
 from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels.elementwise import CHOICES
-from kernelry_gpu.kernels.mapping import Choice, map_into, scalar
+from kernelry_gpu.kernels.mapping import Choice, fill, map_into, scalar
 from kernelry_gpu.kernels.reduction import reduce
 from kernelry_gpu.kernels.table import FLOATS, Task, kernel
 from kernelry_gpu.layout import View
 
 _FACTORS = ("(V)(1) / sqrt(variance + epsilon)", "scale / sqrt(variance + epsilon)")
 _NORMALIZED = ("(x - mean) * factor", "(x - mean) * factor + offset")
+_UNIT = "(x - mean) / sqrt(variance + epsilon)"
+# By whether there is a scale, and then whether there is an offset.
+_OF_A_ROW = tuple(_UNIT + rest for rest in ("", " * scale", " + offset", " * scale + offset"))
 
 
 @kernel("FusedBatchNorm", dtypes=FLOATS)
@@ -28,6 +31,24 @@ def batch_norm(encoder: Encoder, task: Task) -> View:
     inputs["offset"] = given.get("offset", factor)
     y = encoder.empty(task.output.shape, dtype)
     return map_into(encoder, y, Choice(_NORMALIZED, "offset" in given), inputs, packed=packed)
+
+
+@kernel("LayerNorm", "RMSNorm", dtypes=FLOATS, replaceable=True)
+def row_norm(encoder: Encoder, task: Task) -> View:
+    """Both share one last program, in which RMSNorm has a mean of 0."""
+    given = {name: encoder.view(x) for name, x in task.inputs.items()}
+    x, last = given["x"], (len(task.output.shape) - 1,)
+    if task.name == "LayerNorm":
+        mean = reduce(encoder, "Mean", x, last)
+    else:
+        mean = fill(encoder, encoder.empty((), x.dtype), 0)
+    squares = encoder.empty(x.shape, x.dtype)
+    map_into(encoder, squares, CHOICES["SquaredDifference", "f"], {"a": x, "b": mean})
+    inputs = {"x": x, "mean": mean, "variance": reduce(encoder, "Mean", squares, last)}
+    inputs |= {name: given.get(name, mean) for name in ("scale", "offset")}
+    choice = Choice(_OF_A_ROW, ("scale" in given) + 2 * ("offset" in given))
+    epsilon = {"epsilon": scalar(task.attrs["epsilon"], x.dtype)}
+    return map_into(encoder, encoder.empty(x.shape, x.dtype), choice, inputs, epsilon)
 
 
 @kernel("Softmax", dtypes=FLOATS)

@@ -29,11 +29,11 @@ class Task(NamedTuple):
 
     @staticmethod
     def of_call(call: kr.Call) -> "Task":
-        return Task(call.name, call.inputs, call.attrs, call.outputs[0])
+        return Task(str(call.name), call.inputs, call.attrs, call.outputs[0])
 
     @staticmethod
     def of_node(node: Any) -> "Task":
-        return Task(node.op, node.inputs, node.attrs, node.output)
+        return Task(str(node.op), node.inputs, node.attrs, node.output)
 
     def arrays(self) -> Iterator[Operand]:
         for given in (*self.inputs.values(), self.output):
@@ -54,6 +54,8 @@ class BuiltinKernel:
     weights: str | None = None
     # An input whose data the host reads, so that a plan takes it only as a constant.
     reads: str | None = None
+    # For a name that a user may have had a kernel for before this one came.
+    replaceable: bool = False
 
     def supports(self, task: Task, backend: Any) -> bool:
         lacking = set() if backend.runtime.limits.has_int64 else {"int64", "uint64"}

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kernelry_gpu.encoder import Encoder
+from kernelry_gpu.kernels.epilogue import EPILOGUE_MACROS
 from kernelry_gpu.layout import DType, ceil_div, round_up
 from kernelry_gpu.limits import Tuning
 from kernelry_gpu.sources import Source, source
@@ -39,6 +40,7 @@ def choose_tile(encoder: Encoder, dtype: DType, count: int, rows: int, columns: 
             if span == 8 and (starved or dtype.itemsize > 4):
                 continue
             macros = {"SIDE": side, "ROWS": span, "VECTORS": span // 4, "STEP": depth}
+            macros |= EPILOGUE_MACROS
             program = source("epilogue", "tiling", "product_local", dtype=dtype, lanes=4, **macros)
             if encoder.runtime.programs.get(program).work_group >= side * side:
                 return Tile(program, edge, edge, 4, side * side)
@@ -55,5 +57,7 @@ def _register_tile(tuning: Tuning, dtype: DType, columns: int) -> Tile:
 
     rows, vectors = min(_REGISTER_TILES[tuning.lanes], key=cost)
     templates = ("epilogue", "tiling", "product_registers")
-    program = source(*templates, dtype=dtype, lanes=lanes, ROWS=rows, VECTORS=vectors)
+    program = source(
+        *templates, dtype=dtype, lanes=lanes, ROWS=rows, VECTORS=vectors, **EPILOGUE_MACROS
+    )
     return Tile(program, rows, vectors * lanes, lanes, 1)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kernelry_gpu.encoder import Encoder
-from kernelry_gpu.kernels.epilogue import epilogue_arguments
+from kernelry_gpu.kernels.epilogue import EPILOGUE_MACROS, epilogue_arguments
 from kernelry_gpu.kernels.mapping import copy_into, fill, scalar
 from kernelry_gpu.kernels.reduction import extreme
 from kernelry_gpu.kernels.table import FLOATS, NUMBERS, Task, kernel
@@ -41,7 +41,7 @@ def _slide(
     vectors = ceil_div(channels, lanes)
     run = vectors if tuning.coarse else 1
     count = batch * height * ceil_div(width, _PIXELS) * ceil_div(vectors, run)
-    macros = {"ROWS": _PIXELS, "VECTORS": 1, mode: 1}
+    macros = {"ROWS": _PIXELS, "VECTORS": 1, mode: 1, **EPILOGUE_MACROS}
     encoder.launch(
         source("epilogue", "slide", dtype=y.dtype, lanes=lanes, **macros),
         count,
