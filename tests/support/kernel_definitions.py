@@ -105,6 +105,35 @@ def _top_k(x, k, largest):
     return np.take_along_axis(x, indices, -1), indices
 
 
+def _overlap(a, b):
+    ends = [(sorted(a[axis::2]), sorted(b[axis::2])) for axis in (0, 1)]
+    shared = math.prod(max(min(p[1], q[1]) - max(p[0], q[0]), 0) for p, q in ends)
+    union = sum(abs((x[2] - x[0]) * (x[3] - x[1])) for x in (a, b)) - shared
+    return shared / union if union > 0 else 0
+
+
+def _suppress(boxes, scores, iou_threshold, limit, inclusive, sigma, score_threshold=None):
+    def counts(score):
+        return not math.isnan(score) if score_threshold is None else score > score_threshold
+
+    rows = []
+    for image, label in np.ndindex(scores.shape[:2]):
+        left, corners = dict(enumerate(scores[image, label].tolist())), boxes[image].tolist()
+        for _ in range(limit):
+            if left := {box: score for box, score in left.items() if counts(score)}:
+                best = max(left, key=left.get)
+                rows.append((image, label, best, left.pop(best)))
+                overlaps = {box: _overlap(corners[box], corners[best]) for box in left}
+                left = {
+                    box: left[box] * (math.exp(-(iou**2) / (2 * sigma)) if sigma else 1)
+                    for box, iou in overlaps.items()
+                    if iou < iou_threshold or (iou == iou_threshold and not inclusive)
+                }
+    table = np.zeros((math.prod(scores.shape[:2]) * limit, 4))
+    table[: len(rows)] = np.reshape(rows, (-1, 4))
+    return table[:, :3].astype(np.int64), table[:, 3], np.int64(len(rows))
+
+
 def _resample(x, indices, weights, axis):
     return np.moveaxis((np.moveaxis(x, axis, -1)[..., indices] * weights).sum(-2), -1, axis)
 
@@ -191,6 +220,7 @@ DEFINITIONS = {
     "ArgSort": lambda x, axis: np.argsort(x, axis, stable=True),
     "SearchSorted": lambda x, queries, side: np.searchsorted(x, queries, side),
     "TopK": _top_k,
+    "NonMaxSuppression": _suppress,
     "Reshape": lambda x, shape: x.reshape(shape),
     "Transpose": lambda x, perm: x.transpose(perm),
     "BroadcastTo": lambda x, shape: np.broadcast_to(x, shape),

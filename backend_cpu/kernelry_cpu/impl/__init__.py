@@ -16,6 +16,7 @@ from kernelry_cpu.impl import (
     random,
     reduction,
     sorting,
+    suppression,
     trees,
     windows,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "random",
     "reduction",
     "sorting",
+    "suppression",
     "trees",
     "windows",
 ]

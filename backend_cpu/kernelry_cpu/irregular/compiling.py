@@ -43,10 +43,10 @@ class _Loop:
 
     def __call__(self, *arguments: Any) -> Any:
         kinds = _kind_of(arguments)
-        if kinds not in self._loaded:
+        if (code := self._loaded.get(kinds)) is None:
             with llvm_lock:  # a fork waits for it
-                self._loaded[kinds] = self._loaded.get(kinds) or self._load(arguments)
-        return self._loaded[kinds].entry_point(*arguments)
+                code = self._loaded[kinds] = self._loaded.get(kinds) or self._load(arguments)
+        return code.entry_point(*arguments)
 
     @cached_property
     def _dispatcher(self) -> Any:
@@ -105,8 +105,9 @@ def compiled(function: Function) -> Function:
 
 def dense(x: Array, dtype: Any = None) -> Array:
     """`x` in the one layout for which a loop's inputs are compiled: in C order, and read-only."""
-    view: Array = np.require(x, dtype, ("C", "A")).view()
-    view.flags.writeable = False
+    x = np.asarray(x, dtype, order="C")
+    view = x.view() if x.flags.aligned else x.copy()
+    view.setflags(write=False)
     return view
 
 

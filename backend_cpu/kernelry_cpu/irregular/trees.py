@@ -11,6 +11,8 @@ walks of a tile do not depend on each other, so the processor overlaps them. Wit
 has few trees, whose nodes then stay in cache; with one row it has all of them.
 """
 
+from typing import Any
+
 import numpy as np
 
 from kernelry_cpu.impl.backend import Array
@@ -29,7 +31,7 @@ _index = np.uint64
 
 @compiled
 def _walk(
-    x: Array, features: int, nodes: Array, thresholds: Array, state: Array, count: int, depth: int
+    x: Array, features: int, nodes: Array, thresholds: Array, state: Array, count: Any, depth: int
 ) -> bool:
     """Flat arrays. `state` has four rows: for each walk its node, the start of its row in `x` and
     its number, and then by that number where it has got to."""
@@ -57,7 +59,7 @@ def _walk(
 
 
 @compiled
-def _combine(y: Array, votes: Array, at: int, vote: int, code: int) -> None:
+def _combine(y: Array, votes: Array, at: Any, vote: Any, code: int) -> None:
     old, new = y[at], votes[vote]
     if code == _SUM:
         y[at] = old + new
@@ -124,7 +126,8 @@ def tree_ensemble(
     combine: str,
 ) -> Array:
     y = np.empty((len(x), len(roots) * leaves.shape[1]), x.dtype)
-    if not _ensemble(*map(dense, (x, nodes, thresholds, leaves, roots)), y, depth, _CODES[combine]):
+    x, nodes, thresholds, leaves, roots = map(dense, (x, nodes, thresholds, leaves, roots))
+    if not _ensemble(x, nodes, thresholds, leaves, roots, y, depth, _CODES[combine]):
         raise astray(x, nodes, leaves, depth)
     if base is not None:
         y += base

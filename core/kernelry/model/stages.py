@@ -11,12 +11,13 @@ that it got, and traces on from the same step.
 
 The count has no name in the file, so it is known by its `Place` among that step's kernel calls.
 When the step makes that call again it is handed the number, its "answer", and so gets past the
-read. PyTorch calls such a pause a graph break.
+read. The call's other results, such as the boxes that it counted, are passed on by their places,
+so it does not run twice. PyTorch calls such a pause a graph break.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from typing_extensions import override
@@ -50,7 +51,7 @@ class Work:
 
     steps: Sequence[Step]
     outputs: Sequence[str]
-    variables: Mapping[str, Spec]
+    variables: Mapping[Any, Spec]  # by name or by Place
     constants: Mapping[str, Tensor]
     answers: Mapping[Place, Tensor] = field(default_factory=dict)
 
@@ -99,6 +100,25 @@ class StepTrace(Trace):
         number, results = len(self.nodes) - self.start, super().call(request, inputs)
         return [self.answers.get((number, i), y) for i, y in enumerate(results)]
 
+    def results_beside(self, places: Sequence[Place]) -> dict[Place, Value]:
+        """The other results of the current step's calls that give the values at `places`."""
+        last = places[-1][0]
+        return {
+            (number, i): value
+            for number in sorted({number for number, _ in places if number <= last})
+            for i, value in enumerate(self.nodes[self.start + number].outputs)
+            if (number, i) not in places
+        }
+
+    def reuse(self, given: Mapping[str | Place, Value], answered: Collection[Place]) -> list[Value]:
+        """Drop the first step's calls that an earlier stage has made. Gives the graph's inputs."""
+        made = {number: self.nodes[number] for number, _ in answered}
+        self.nodes[:] = [node for number, node in enumerate(self.nodes) if number not in made]
+        return [
+            made[key[0]].outputs[key[1]] if isinstance(key, tuple) and key[0] in made else value
+            for key, value in given.items()
+        ]
+
     def graph(self, inputs: Sequence[Value], results: Sequence[Value]) -> Graph:
         return Graph(inputs, live_nodes(self.nodes, results), results)
 
@@ -124,10 +144,9 @@ def traced(
     work: Work, improve: Callable[[Graph], Graph], trace: StepTrace
 ) -> tuple[Graph, Pause | None]:
     inputs = [Value(spec) for spec in work.variables.values()]
-    values = {
-        **work.constants,
-        **dict(zip(work.variables, map(trace.tensor_of, inputs), strict=True)),
-    }
+    given = dict(zip(work.variables, inputs, strict=True))
+    named = {name: trace.tensor_of(x) for name, x in given.items() if isinstance(name, str)}
+    values, answered = {**work.constants, **named}, work.answers
     awaited: dict[str | Place, Value] = {}
     with trace.recording():
         for position, step in enumerate(work.steps):
@@ -142,7 +161,8 @@ def traced(
                 break
     live = _live_names(work, values, awaited) if awaited else []
     # A step with answers must make the same calls again, so its constants stay just what they are.
-    pinned = work.steps[0].inputs if any(isinstance(key, tuple) for key in awaited) else ()
+    places = [key for key in awaited if isinstance(key, tuple)]
+    pinned = work.steps[0].inputs if places else ()
     known = {}
     for name in live:
         # Shape arithmetic must stay readable in the next stage, optimized or not.
@@ -156,16 +176,18 @@ def traced(
         *awaited.values(),
         *(trace.value_of(values[name]) for name in (passed if awaited else work.outputs)),
     ]
-    graph = improve(trace.graph(inputs, results))
+    beside = trace.results_beside([*work.answers, *places]) if places else {}
+    inputs = trace.reuse(given, answered)
+    graph = improve(trace.graph(inputs, [*results, *beside.values()]))
     pause = None
     if awaited:
         # Folding decides which larger values are worth keeping as constants.
         heads, variables = graph.outputs[: len(awaited)], {}
-        for name, value in zip(passed, graph.outputs[len(awaited) :], strict=True):
-            if value.is_constant and name not in pinned:
-                known[name] = trace.tensor_of(value)
+        for key, value in zip([*passed, *beside], graph.outputs[len(awaited) :], strict=True):
+            if value.is_constant and isinstance(key, str) and key not in pinned:
+                known[key] = trace.tensor_of(value)
             else:
-                variables[name] = value
+                variables[key] = value
         graph = Graph(graph.inputs, graph.nodes, [*heads, *variables.values()])
         specs = {name: value.spec for name, value in variables.items()}
         pause = Pause(

@@ -251,7 +251,7 @@ def _with_lengths(work: Work, counts: Sequence[str | Place], lengths: Iterator[A
     return _with_given(work, specs, given)
 
 
-def _with_given(work: Work, specs: Mapping[str, Spec], given: Mapping[str | Place, Tensor]) -> Work:
+def _with_given(work: Work, specs: Mapping[Any, Spec], given: Mapping[str | Place, Tensor]) -> Work:
     known, answers = ({key: given[key] for key in keys} for keys in (work.constants, work.answers))
     return replace(work, variables=specs, constants=known, answers=answers)  # type: ignore[arg-type]
 

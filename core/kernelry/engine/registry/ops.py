@@ -26,11 +26,12 @@ class Decomposition:
     """`fn(inputs, attrs)` computes an op from other ops.
 
     It is preferred to forwarding when the calls that it makes to the kernels named in `needs`
-    stay on the backend.
+    stay on the backend. A `last_resort` is so slow that any backend's kernel is preferred to it.
     """
 
     fn: Callable[[Inputs, Attrs], Any]
     needs: tuple[str, ...] = ()
+    last_resort: bool = False
 
 
 @dataclass(frozen=True, eq=False)

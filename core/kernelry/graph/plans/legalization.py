@@ -75,6 +75,8 @@ def _inlined(
         return _by(node, parts, placement, busy, depth)
     able = []
     for parts in request.op.decompositions:
+        if parts.last_resort and route is not None and not _is_chosen(parts, route):
+            continue
         if inlined := _by(node, parts, placement, busy, depth):
             is_whole = not inlined.leaving and (inlined.staying or _is_chosen(parts, route))
             if is_whole:

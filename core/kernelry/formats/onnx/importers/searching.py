@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
-from kernelry.engine.data.dtypes import Array, int64
+from kernelry.engine.data.dtypes import int64
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.limits import count_steps
@@ -16,9 +14,12 @@ from kernelry.ops import reduction, sorting
 from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.arrangement import flip, moveaxis, stack
 from kernelry.ops.creation import asarray, zeros
+from kernelry.ops.elementwise import maximum
 from kernelry.ops.indexing import take
+from kernelry.ops.layers.suppression import SUPPRESSION, suppress, unpadded
 from kernelry.ops.layers.top_k import ranked
-from kernelry.ops.manipulation import reshape
+from kernelry.ops.manipulation import concat, reshape
+from kernelry.ops.promotion import promote
 from kernelry.ops.sets import unique_all
 
 
@@ -98,36 +99,14 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
-    """On the host: each choice depends on all earlier ones."""
-    if boxes.shape != (len(scores), scores.shape[2], 4):
-        raise ModelError(f"boxes {boxes.shape} do not fit scores {scores.shape}.")
-    count, overlap, least = (
-        None if x is None or not x.size else x.numpy().item()
-        for x in (most, iou_threshold, score_threshold)
-    )
-    limits = count or 0, overlap or 0, least
-    first, second = np.split(boxes.numpy(), 2, axis=-1)
     if center_point_box:
-        first, second = first - second / 2, first + second / 2
-    low, high, table = np.minimum(first, second), np.maximum(first, second), scores.numpy()
-    chosen = [
-        (batch, label, box)
-        for batch, label in np.ndindex(table.shape[:2])
-        for box in _survivors(low[batch], high[batch], table[batch, label], *limits)
-    ]
-    return asarray(np.array(chosen, np.int64).reshape(-1, 3))
-
-
-def _survivors(
-    low: Array, high: Array, scores: Array, count: float, overlap: float, least: float | None
-) -> list[int]:
-    left = np.arange(len(scores)) if least is None else np.flatnonzero(scores > least)
-    left, kept = left[np.argsort(-scores[left], kind="stable")], list[int]()
-    while len(left) and len(kept) < count:
-        kept.append(left[0])
-        starts, ends = low[left], high[left]
-        areas = (ends - starts).prod(axis=-1)
-        shared = (np.minimum(ends, ends[0]) - np.maximum(starts, starts[0])).clip(0).prod(axis=-1)
-        with np.errstate(all="ignore"):
-            left = left[1:][~(shared / (areas + areas[0] - shared) > overlap)[1:]]
-    return kept
+        centres, halves = boxes[..., :2], maximum(boxes[..., 2:], 0) / 2
+        boxes = concat([centres - halves, centres + halves], axis=-1)
+    most, overlap, least = (
+        None if x is None or not x.size else x for x in (most, iou_threshold, score_threshold)
+    )
+    (limit,) = [0] if most is None else ints(most)
+    overlap = asarray(0.0) if overlap is None else overlap
+    boxes, scores = promote(SUPPRESSION, boxes, scores)
+    selected, _, count = suppress(boxes, scores, limit, overlap, least)
+    return unpadded(selected, count)

@@ -2,18 +2,18 @@
 
 import math
 
-import numpy as np
-
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.formats.tfjs.importers.operands import matched, number
+from kernelry.formats.tfjs.importers.operands import ints, matched, number
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops.arrangement import stack
 from kernelry.ops.creation import asarray, zeros
 from kernelry.ops.indexing import take
+from kernelry.ops.layers import suppression
 from kernelry.ops.layers.top_k import ranked
 from kernelry.ops.manipulation import reshape
+from kernelry.ops.promotion import cast
 from kernelry.ops.sets import isin, unique_all
 from kernelry.ops.sorting import argsort, nonzero, searchsorted
 
@@ -56,28 +56,28 @@ def difference(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _survivors(
-    boxes: Tensor, scores: Tensor, limit: Tensor, *bounds: Tensor
-) -> tuple[list[int], list[float]]:
-    """Each best box in turn removes those that overlap it too much. A sigma damps the rest."""
-    most_overlap, least_score, sigma = [*map(number, bounds), *(-math.inf, 0.0)[len(bounds) - 1 :]]
-    corners, left = boxes.numpy().astype(float), scores.numpy().astype(float)
-    if corners.shape != (left.size, 4):
+    boxes: Tensor,
+    scores: Tensor,
+    limit: Tensor,
+    most_overlap: Tensor,
+    least_score: Tensor | None = None,
+    sigma: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Their indices and their scores, both padded, and their count."""
+    if boxes.shape != (*scores.shape, 4) or scores.ndim != 1:
         raise ModelError(f"boxes {boxes.shape} and scores {scores.shape} must be [n, 4] and [n].")
-    low, high = np.sort(corners.reshape(-1, 2, 2), axis=1).transpose(1, 0, 2)
-    areas = np.prod(high - low, axis=1)
-    alive, kept = np.flatnonzero(left > least_score), list[int]()
-    while alive.size and len(kept) < number(limit):
-        best = int(alive[left[alive].argmax()])
-        kept.append(best)
-        alive = alive[alive != best]
-        sides = np.minimum(high[alive], high[best]) - np.maximum(low[alive], low[best])
-        common = np.prod(np.maximum(sides, 0), axis=1)
-        # A box with NaN for a corner, or with no finite area, overlaps nothing.
-        overlap = np.nan_to_num(common / (areas[alive] + areas[best] - common))
-        if sigma > 0:
-            left[alive] *= np.exp(-0.5 * overlap**2 / sigma)
-        alive = alive[(overlap < most_overlap) & (left[alive] > least_score)]
-    return kept, left[kept].tolist()
+    (most,) = ints(limit)
+    # In float64 like TF.js, where an overlap of 3 / 10 is under the float32 threshold 0.3.
+    selected, kept_scores, count = suppression.suppress(
+        cast(boxes, dtypes.float64)[None],
+        cast(scores, dtypes.float64)[None, None],
+        most,
+        most_overlap,
+        asarray(-math.inf) if least_score is None else least_score,
+        inclusive=True,
+        sigma=0.0 if sigma is None else max(0.0, float(number(sigma))),
+    )
+    return selected[:, 2], kept_scores, count
 
 
 @imports("NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4", max_outputs=2)
@@ -85,12 +85,13 @@ def suppress(
     boxes: Tensor,
     scores: Tensor,
     limit: Tensor,
-    *bounds: Tensor,
+    most_overlap: Tensor,
+    least_score: Tensor | None = None,
+    *,
     pad_to_max_output_size: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    kept, _ = _survivors(boxes, scores, limit, *bounds)
-    padding = min(int(number(limit)), len(boxes)) - len(kept) if pad_to_max_output_size else 0
-    return asarray(kept + [0] * padding, dtypes.int32), asarray(len(kept), dtypes.int32)
+    kept, _, count = _survivors(boxes, scores, limit, most_overlap, least_score)
+    return kept if pad_to_max_output_size else suppression.unpadded(kept, count), count
 
 
 @imports("NonMaxSuppressionV5", max_outputs=2, only={"pad_to_max_output_size": (False,)})
@@ -101,5 +102,5 @@ def suppress_softly(
     *bounds: Tensor,
     pad_to_max_output_size: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    kept, damped = _survivors(boxes, scores, limit, *bounds)
-    return asarray(kept, dtypes.int32), asarray(damped, dtypes.float32)
+    kept, damped, count = _survivors(boxes, scores, limit, *bounds)
+    return suppression.unpadded(kept, count), suppression.unpadded(damped, count)
