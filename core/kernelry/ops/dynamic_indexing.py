@@ -107,7 +107,7 @@ def _indices(op: str, name: str, given: Any) -> Tensor:
 def _count(op: str, name: str, given: Any) -> int:
     is_whole = isinstance(given, int) or getattr(given, "dtype", dtypes.float32).kind in "iu"
     with shape_from_data(op):
-        if not is_whole or getattr(given, "ndim", 0) or integer(given) < 0:
+        if not is_whole or getattr(given, "ndim", 0) != 0 or integer(given) < 0:
             raise ArgumentError(f"{op}: {name} is {given!r}. Use an int of 0 or more.")
     return integer(given)
 

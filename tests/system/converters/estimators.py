@@ -139,10 +139,12 @@ OF_INTEGERS = [
 
 def by_skl2onnx(estimator, x, y, dtype, options=None):
     x = x.astype(dtype)
-    np.random.seed(0)  # noqa: NPY002 - what the estimators draw from
+    np.random.seed(0)  # what the estimators draw from
     fitted = clone(estimator).fit(x[:300], y[:300])
     types = [("x", TYPES[dtype]([None, x.shape[1]]))]
-    return skl2onnx.convert_sklearn(fitted, initial_types=types, options=options), x[200:]
+    return skl2onnx.convert_sklearn(
+        fitted, initial_types=types, options=options, target_opset={"": 18, "ai.onnx.ml": 3}
+    ), x[200:]
 
 
 def by_onnxmltools(estimator, y, fitting=None, **options):
@@ -169,8 +171,9 @@ def _scikit_learn():
         yield estimator, X, targets[kind], kind, dtype
     for estimator, dtype in product(OTHERS, floats):
         yield estimator, X, THREE, "three", dtype
-    for estimator, kind, dtype in product(WITH_HOLES, ("two", "three"), floats):
-        yield estimator, HOLES, LABELS[kind], f"{kind}, holes", dtype
+    # In float64, skl2onnx never finishes converting a tree that splits on missing values.
+    for estimator, kind in product(WITH_HOLES, ("two", "three")):
+        yield estimator, HOLES, LABELS[kind], f"{kind}, holes", "float32"
     for estimator in OF_INTEGERS:
         yield estimator, X[:, 4:], LABELS["two"], "two", "int64"
 

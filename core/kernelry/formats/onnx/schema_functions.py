@@ -14,7 +14,6 @@ from kernelry.engine.errors import ModelError
 
 # (domain, operator) -> the first opset that has it
 EXPANDED = {
-    ("", "Attention"): 23,
     ("", "BlackmanWindow"): 17,
     ("", "CausalConvWithState"): 27,
     ("", "CenterCropPad"): 18,
@@ -34,27 +33,13 @@ EXPANDED = {
 }
 # The functions take any other value of these for one of those listed, without a word.
 _REDUCTIONS = {"reduction": (b"none", b"sum", b"mean")}
-_CHOICES: dict[str, Mapping[str, Container[bytes | int]]] = {
-    "Attention": {"qk_matmul_output_mode": range(4), "is_causal": (0, 1)},
+_CHOICES: dict[str, Mapping[str, Container[bytes]]] = {
     "CausalConvWithState": {"activation": (b"none", b"silu", b"swish")},
     "GeGLU": {"approximate": (b"none", b"tanh")},
     "LinearAttention": {"update_rule": (b"linear", b"gated", b"delta", b"gated_delta")},
     "NegativeLogLikelihoodLoss": _REDUCTIONS,
     "SoftmaxCrossEntropyLoss": _REDUCTIONS,
 }
-# Attention's function zeroes the softmax of a query that sees no key, which is NaN. The gradient
-# would still pass through that NaN to every key, so the softmax gets such a row without its mask.
-_OPENED_ROWS = """
-    <opset_import: ["": 23]> opened () => () {
-        OpenedAxes = Constant<value_ints=[-1]>()
-        OpenedMax = ReduceMax(AttnBiasT, OpenedAxes)
-        OpenedNegInf = CastLike(FloatNegInf, AttnBiasT)
-        OpenedRows = Equal(OpenedMax, OpenedNegInf)
-        OpenedZero = CastLike(ScalarZero, AttnBiasT)
-        OpenedBias = Where(OpenedRows, OpenedZero, AttnBiasT)
-        OpenedScores = Add(Scores, OpenedBias)
-    }
-"""
 
 
 def find(domain: str, op: str, opset: int) -> Any:
@@ -76,10 +61,8 @@ def objections(
     declared = schema.attributes
     yield from (f"with the attribute {name}" for name in attrs if name not in declared)
     for name, allowed in _CHOICES.get(schema.name, {}).items():
-        if (given := attrs.get(name)) is not None:
-            is_text = given.type == given.STRING
-            if (given.s if is_text else given.i) not in allowed:
-                yield f"with {name}={given.s.decode(errors='replace') if is_text else given.i!r}"
+        if (given := attrs.get(name)) is not None and given.s not in allowed:
+            yield f"with {name}={given.s.decode(errors='replace')!r}"
     for name, attr in declared.items():
         if attr.required and name not in attrs:
             yield f"without the attribute {name}"
@@ -130,23 +113,7 @@ class FunctionCall:
         function = onnx.FunctionProto.FromString(data)
         if not function.node:
             raise ModelError("the standard does not define it for these attributes and types.")
-        if schema.name == "Attention":
-            _open_masked_rows(onnx, function)
         return function
-
-
-def _open_masked_rows(onnx: Any, function: Any) -> None:
-    """A function that spells its values' names otherwise is left as it is."""
-    places = {name: i for i, node in enumerate(function.node) for name in node.output}
-    if not places.keys() >= {"RowAllMasked", "SoftmaxCast", "FloatNegInf", "ScalarZero"}:
-        return
-    reader = function.node[places["SoftmaxCast"]]
-    masking = function.node[places[reader.input[0]]]
-    if masking.op_type == "Add" and masking.input[1] == "AttnBiasT":
-        added = onnx.parser.parse_function(_OPENED_ROWS).node
-        added[-1].input[0], reader.input[0] = masking.input[0], added[-1].output[0]
-        for node in reversed(added):
-            function.node.insert(places["SoftmaxCast"], node)
 
 
 def _type_of(helper: Any, x: Tensor) -> Any:

@@ -1,7 +1,7 @@
 """Attention: the function and the kernel's declaration. `attention_scores` has its arithmetic."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -61,35 +61,52 @@ def attend(
     mask: Any = None,
     lengths: Tensor | None = None,
     sinks: Tensor | None = None,
-    *,
-    scale: float | None = None,
     **attrs: Any,
 ) -> Tensor:
     """`attention`, with the kernel's other inputs and attributes."""
+    query, key, value = operands = promote(ATTENTION, query, key, value, inexact=True)
+    y = dispatch(ATTENTION, *canonical_call(query, key, value, mask, lengths, sinks, **attrs))
+    rank = max(x.ndim for x in operands)
+    return result_as(y, (*_batch_axes(operands), *y.shape[1:])[-rank:])
+
+
+def canonical_call(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any = None,
+    lengths: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    **attrs: Any,
+) -> tuple[Inputs, Attrs]:
+    """The kernel's inputs and attributes for a call of `attend`."""
     op = ATTENTION
-    given = dict(zip(_OPERANDS, promote(op, query, key, value, inexact=True), strict=True))
+    given = dict(zip(_OPERANDS, promote(op, query, key, value), strict=True))
     for name, x in given.items():
         if x.ndim < 2:
             raise ShapeError(f"{op}: {name} is {x.shape}. Pass [..., heads, length, depth].")
-    query, rank = given["query"], max(x.ndim for x in given.values())
-    batch = arguments.broadcast_shapes(
-        op, {f"the batch axes of {name}": x.shape[:-3] for name, x in given.items()}
-    )
+    rank, batch = max(x.ndim for x in given.values()), _batch_axes(given.values())
     inputs = {name: _at_rank_4(x, batch, True) for name, x in given.items()}
     heads, queries, depth = inputs["query"].shape[1:]
     if mask is not None:
         mask = as_tensor(op, mask)
         _require_mask_dtype(mask.dtype)
-        scores = (*batch, heads, queries, given["key"].shape[-2])
+        scores = (*batch, heads, queries, key.shape[-2])
         arguments.require_broadcasts_to(op, "mask", mask.shape, "the scores", scores[-rank:])
-        mask = mask if mask.dtype == bool_ else cast(mask, query.dtype)
+        mask = mask if mask.dtype == bool_ else cast(mask, inputs["query"].dtype)
         inputs["mask"] = _at_rank_4(mask, batch, math.prod(mask.shape[:-3]) != 1)
     inputs |= {name: x for name, x in (("lengths", lengths), ("sinks", sinks)) if x is not None}
     scale = 1 / math.sqrt(depth or 1) if scale is None else scale
     attrs = {**_DEFAULTS, **attrs, "scale": arguments.real_number(op, "scale", scale)}
-    attrs["causal"] = arguments.require_bool(op, "causal", attrs["causal"])
-    y = dispatch(op, inputs, attrs)
-    return result_as(y, (*batch, *y.shape[1:])[-rank:])
+    return inputs, attrs | {"causal": arguments.require_bool(op, "causal", attrs["causal"])}
+
+
+def _batch_axes(operands: Iterable[Tensor]) -> Shape:
+    named = zip(_OPERANDS, operands, strict=True)
+    shapes = {f"the batch axes of {name}": x.shape[:-3] for name, x in named}
+    return arguments.broadcast_shapes(ATTENTION, shapes)
 
 
 def _at_rank_4(x: Tensor, batch: Shape, fills_batch: bool) -> Tensor:

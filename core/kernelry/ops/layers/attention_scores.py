@@ -61,6 +61,15 @@ def gradients(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
     return {name: cast(share, dy.dtype) for name, share in shares.items()}
 
 
+def all_scores(inputs: Inputs, attrs: Attrs) -> Tensor:
+    """What the softmax is taken of, for a caller that wants to see it."""
+    return _joined([block.scores for block in _blocks(inputs, {**attrs, "zero_rows": "never"})])
+
+
+def all_weights(inputs: Inputs, attrs: Attrs) -> Tensor:
+    return _joined([block.blanked(block.weights) for block in _blocks(inputs, attrs)])
+
+
 def _joined(strips: list[Tensor]) -> Tensor:
     return strips[0] if len(strips) == 1 else concat(strips, axis=2)
 
@@ -101,7 +110,7 @@ class _Block:
         elif attrs["scale"] != 1:
             scores = scores * attrs["scale"]
         self._is_empty: Tensor | None = None
-        scores = self._masked(scores)
+        self.scores = scores = self._masked(scores)
         if "sinks" in inputs:
             sinks = operand_as(inputs["sinks"], (scores.shape[1], 1, 1))
             both = softmax(concat([scores, broadcast_to(sinks, (*scores.shape[:3], 1))], axis=3))

@@ -43,8 +43,8 @@ def _gate(x: Tensor, approximate: bool, by_tanh: bool = False) -> Tensor:
 
 
 def _by_parts(by_tanh: bool, inputs: Inputs, attrs: Attrs) -> Tensor:
-    x: Tensor = inputs["x"]
-    return x * _gate(x, attrs["approximate"], by_tanh)
+    x = widened(inputs["x"])  # in float16, 1 + erf has no digits left from -3.5 down
+    return cast(x * _gate(x, attrs["approximate"], by_tanh), inputs["x"].dtype)
 
 
 def _grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:

@@ -78,12 +78,12 @@ def _level_by_level(inputs: Inputs, attrs: Attrs) -> Tensor:
 
 
 def _sample(rng: Rng, rows: int, roots: tuple[int, int], width: int, depth: int) -> dict[str, Any]:
-    """Levels of seven nodes. Each leads to any later one or to a leaf, so paths differ in length."""
+    """Levels of seven nodes. Each leads to later ones or to leaves, so paths differ in length."""
     count, features, leaves = 7 * depth, 5, 11
     following = (np.arange(count)[:, None] // 7 + 1) * 7
     nodes = rng.integers(following, np.minimum(following + 12, count + leaves), (count, 5))
     nodes[:, FEATURE] = rng.integers(0, features, count)
-    special = np.float32([-1, -0.0, 0, 0.5, 2, -np.inf, np.inf, np.nan])
+    special = np.array([-1, -0.0, 0, 0.5, 2, -np.inf, np.inf, np.nan], np.float32)
     return {
         "x": rng.choice(special, (rows, features)),
         "nodes": nodes.astype(np.int32),

@@ -262,3 +262,23 @@ def test_names_like_integers_keep_their_order_in_tfjs(tmp_path):
     assert [y.tolist() for y in by_position.values()] == [[3], [-5]]
     for results in (by_name, kr.load(tmp_path).run(feeds)):
         assert {name: y.tolist() for name, y in results.items()} == {"20": [3], "3": [-5]}
+
+
+@pytest.mark.parametrize("engine", ["cpu", "wasm"])
+def test_layers_are_written_as_their_pieces(tmp_path, engine):
+    w = np.random.default_rng(1).standard_normal((6, 6), np.float32)
+    data = parsed(
+        """(float[1, 4, 6, 6] x) => (float[1, 4, 6, 6] y) {
+        a = LayerNormalization(x, scale, scale)  b = MatMul(a, w)  c = Gelu(b)
+        d = Attention<is_causal = 1>(c, a, a)  e = Attention<is_causal = 1>(d, c, a)
+        f = Gelu<approximate = "tanh">(e)  y = RMSNormalization(f, scale) }""",
+        opset=23,
+        ir_version=10,
+        w=w,
+        scale=w[0],
+    )
+    model = kr.load(data)
+    assert {"LayerNorm", "Gelu", "Attention"} <= {n.op for n in model.trace({"x": X}).nodes}
+    model.save(tmp_path)
+    (result,) = run_in_tfjs([(tmp_path, {"x": X}, ["y"])], engine)
+    assert_close(result["y"], onnx_runtime(data, {"x": X})["y"], 1e-4)

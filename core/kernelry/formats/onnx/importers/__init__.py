@@ -4,7 +4,11 @@ from kernelry.formats.onnx import ml
 from kernelry.formats.onnx.importers import (
     activations,
     arithmetic,
+    attention,
     contributed,
+    contributed_attention,
+    contributed_norms,
+    contributed_products,
     control,
     convolution,
     creation,
@@ -27,7 +31,11 @@ from kernelry.formats.onnx.importers import (
 __all__ = [
     "activations",
     "arithmetic",
+    "attention",
     "contributed",
+    "contributed_attention",
+    "contributed_norms",
+    "contributed_products",
     "control",
     "convolution",
     "creation",

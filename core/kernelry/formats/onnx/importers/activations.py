@@ -1,5 +1,7 @@
 """Activations."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kernelry.engine.data.tensor import Tensor
@@ -78,7 +80,7 @@ def mish(x: Tensor) -> Tensor:
 
 @imports("Gelu", only={"approximate": ("none", "tanh")})
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return astype(layers.gelu(wide(x), approximate == "tanh"), x.dtype)
+    return layers.gelu(x, approximate == "tanh")
 
 
 @imports("Shrink")
@@ -102,3 +104,35 @@ def clip_by_inputs(x: Tensor, min: Tensor | None = None, max: Tensor | None = No
         return float(given)
 
     return clip(x, bound(min), bound(max))
+
+
+def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return tanh(x * beta) * alpha
+
+
+def _parametric_softplus(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return activations.softplus(x * beta) * alpha
+
+
+# Those that a recurrent layer or a fused product may name. Their keywords are their parameters.
+BY_NAME: dict[str, Callable[..., Tensor]] = {
+    "Affine": _affine,
+    "Celu": celu,
+    "Elu": elu,
+    "HardSigmoid": hard_sigmoid,
+    "HardSwish": hard_swish,
+    "LeakyRelu": leaky_relu,
+    "ParametricSoftplus": _parametric_softplus,
+    "Relu": activations.relu,
+    "ScaledTanh": _scaled_tanh,
+    "Selu": selu,
+    "Sigmoid": activations.sigmoid,
+    "Softplus": activations.softplus,
+    "Softsign": softsign,
+    "Tanh": tanh,
+    "ThresholdedRelu": thresholded_relu,
+}

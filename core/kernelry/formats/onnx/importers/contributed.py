@@ -1,19 +1,17 @@
-"""Fused operators that ONNX Runtime's optimizer and quantizer leave in published models."""
+"""The GELUs and the quantized operators that ONNX Runtime's tools leave in published models."""
 
 from functools import partial
-from typing import Any
 
 from kernelry.engine.data.tensor import Tensor
-from kernelry.formats.onnx.importers import activations, normalization, quantization
+from kernelry.formats.onnx.importers import activations, quantization
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops.creation import astype
-from kernelry.ops.layers.norms import layer_norm
+from kernelry.ops.matmul import matmul
 
 _microsoft = partial(imports, domain="com.microsoft")
 
 _microsoft("QuantizeLinear")(quantization.quantize)
 _microsoft("DequantizeLinear")(quantization.dequantize)
-imports("SimplifiedLayerNormalization", only={"stash_type": (1,)})(normalization.rms_normalization)
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -31,24 +29,14 @@ def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return activations.gelu(_biased(x, bias), approximate="tanh")
 
 
+@_microsoft("GemmFastGelu")
+def product_and_fast_gelu(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(matmul(x, weights), bias)
+
+
 @_microsoft("QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return activations.swish(x, alpha=alpha)
-
-
-@_microsoft("SkipLayerNormalization", max_outputs=4)
-def skip_layer_normalization(
-    x: Tensor,
-    skip: Tensor,
-    scale: Tensor,
-    offset: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    epsilon: float = 1e-12,
-) -> list[Any]:
-    """The two outputs in the middle serve training."""
-    total = _biased(x, bias) + skip
-    return [layer_norm(total, scale, offset, epsilon=epsilon), None, None, total]
 
 
 @_microsoft("MatMulIntegerToFloat")

@@ -1,6 +1,7 @@
 """Normalizations."""
 
 import math
+from functools import partial
 
 from kernelry.engine.data.dtypes import float32
 from kernelry.engine.data.tensor import Tensor
@@ -10,14 +11,14 @@ from kernelry.formats.onnx.importers.operands import Ints, per_channel, wide
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axes, normalize_axis
-from kernelry.ops.creation import astype
-from kernelry.ops.elementwise import sqrt
-from kernelry.ops.layers.norms import layer_norm
+from kernelry.ops.creation import astype, zeros_like
+from kernelry.ops.elementwise import sqrt, square
+from kernelry.ops.layers.norms import layer_norm, rms_norm
 from kernelry.ops.manipulation import pad_along, reshape
 from kernelry.ops.normalization import batch_norm
 
 # Statistics are taken in float32, or in float64 for such an input.
-_STASH = {"stash_type": (1,)}
+STASH = {"stash_type": (1,)}
 
 
 @imports("BatchNormalization", since=7, only={"spatial": (0, 1)})
@@ -67,7 +68,7 @@ def _trailing_axes(x: Tensor, axis: int) -> tuple[int, ...]:
 
 
 # ONNX Runtime's exporters wrote it before the standard had it, in opset 17.
-@imports("LayerNormalization", only=_STASH, max_outputs=3)
+@imports("LayerNormalization", only=STASH, max_outputs=3)
 def layer_normalization(
     x: Tensor,
     scale: Tensor,
@@ -78,22 +79,24 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Tensor]:
-    axes = _trailing_axes(x, axis)
-    y = layer_norm(x, scale, offset, epsilon=epsilon, axis=axes)
-    if output_count == 1:
-        return [y]
-    mean = reduction.mean(wide(x), axis=axes, keepdims=True)
-    variance = reduction.var(wide(x), axis=axes, keepdims=True)
-    return [y, astype(mean, float32), astype(1 / sqrt(variance + epsilon), float32)]
+    y = layer_norm(x, scale, offset, epsilon=epsilon, axis=_trailing_axes(x, axis))
+    y = astype(y, scale.dtype)
+    return [y] if output_count == 1 else [y, *statistics(x, axis, epsilon, centers=True)]
 
 
-@imports("RMSNormalization", only=_STASH)
+def statistics(x: Tensor, axis: int, epsilon: float, *, centers: bool) -> list[Tensor]:
+    """What a normalization subtracts from `x`, and what it then multiplies by."""
+    x, average = wide(x), partial(reduction.mean, axis=_trailing_axes(x, axis), keepdims=True)
+    center = average(x) if centers else zeros_like(average(x))
+    factor = 1 / sqrt(average(square(x - center)) + epsilon)
+    return [astype(center, float32), astype(factor, float32)]
+
+
+@imports("RMSNormalization", only=STASH)
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    y = wide(x)
-    power = reduction.mean(y * y, axis=_trailing_axes(x, axis), keepdims=True)
-    return astype(y / sqrt(power + epsilon) * scale, scale.dtype)
+    return astype(rms_norm(x, scale, epsilon=epsilon, axis=_trailing_axes(x, axis)), scale.dtype)
 
 
 @imports("InstanceNormalization")
@@ -116,7 +119,7 @@ def normalization_scaled_by_group(
     return reshape(y, x.shape)
 
 
-@imports("GroupNormalization", since=21, only=_STASH)
+@imports("GroupNormalization", since=21, only=STASH)
 def group_normalization(
     x: Tensor,
     scale: Tensor,

@@ -7,43 +7,20 @@ from typing import Any, TypeAlias
 
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.formats.activations import softsign
 from kernelry.formats.limits import count_steps
-from kernelry.formats.onnx.importers import activations as known
+from kernelry.formats.onnx.importers.activations import BY_NAME
 from kernelry.formats.onnx.registry import imports
 from kernelry.ops import elementwise
-from kernelry.ops.activations import relu, sigmoid, softplus
 from kernelry.ops.arrangement import moveaxis, stack
 from kernelry.ops.creation import arange, zeros
-from kernelry.ops.elementwise import tanh, where
+from kernelry.ops.elementwise import where
 from kernelry.ops.matmul import fused_matmul
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 # From one step's projected input and the states, to the next states. The output comes first.
 Cell: TypeAlias = Callable[..., list[Tensor]]
 
-
-def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    return x * alpha + beta
-
-
-def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
-    return tanh(x * beta) * alpha
-
-
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "relu": relu,
-    "tanh": tanh,
-    "sigmoid": sigmoid,
-    "affine": _affine,
-    "leakyrelu": known.leaky_relu,
-    "thresholdedrelu": known.thresholded_relu,
-    "scaledtanh": _scaled_tanh,
-    "hardsigmoid": known.hard_sigmoid,
-    "elu": known.elu,
-    "softsign": softsign,
-    "softplus": softplus,
-}
+_ACTIVATIONS = {name.lower(): function for name, function in BY_NAME.items()}
 _LAYOUTS = {"direction": ("forward", "reverse", "bidirectional"), "layout": (0, 1)}
 
 

@@ -127,6 +127,7 @@ class LabelEncoder:
         if isinstance(keys, list):
             raise ModelError("its keys have the unsupported type string. Encode them beforehand.")
         reals("keys", keys, len(values))
+        default: Any
         if isinstance(values, list):
             values, default = np.arange(len(values)), len(values)
         elif default_tensor is not None:

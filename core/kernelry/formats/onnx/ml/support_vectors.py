@@ -39,7 +39,7 @@ class _Similarities:
     """The kernel function of each row and each support vector."""
 
     def __init__(self, vectors: Array, kind: str, parameters: Any) -> None:
-        given = reals("kernel_params", parameters, 0, 3).tolist()
+        given: list[float] = reals("kernel_params", parameters, 0, 3).tolist()
         self._gamma, self._offset, self._degree = given or (0.0, 0.0, 0.0)
         self._kind, self._features, self._dtype = kind, vectors.shape[1], float32
         if kind == "RBF":

@@ -106,7 +106,8 @@ class _Directory:
         absent |= (np.minimum(trees, ids) < 0) | (np.maximum(trees, ids) >= _MAX_ID)
         for i in np.flatnonzero(absent)[:1]:
             raise ModelError(f"{name} names node {ids[i]} of tree {trees[i]}, which is not there.")
-        return self._order[places]
+        found: Array = self._order[places]
+        return found
 
 
 def by_positions(
@@ -140,7 +141,7 @@ def by_positions(
         positions = integers(name, given, count)
         require_below(name, positions[is_leaf], len(weights))
         require_below(name, positions[~is_leaf], count)
-        return positions + inner * is_leaf
+        return np.where(is_leaf, positions + inner, positions)
 
     missing = integers("nodes_missing_value_tracks_true", nodes_missing_value_tracks_true, 0, count)
     features = integers("nodes_featureids", nodes_featureids, count)
