@@ -134,6 +134,16 @@ def _suppress(boxes, scores, iou_threshold, limit, inclusive, sigma, score_thres
     return table[:, :3].astype(np.int64), table[:, 3], np.int64(len(rows))
 
 
+def _max_pool_grad(x, dy, window, strides, padding, dilations):
+    dx = np.zeros(x.shape)
+    for image, *pixel, channel in np.ndindex(dy.shape):
+        starts = np.multiply(pixel, strides) - [padding[0][0], padding[1][0]]
+        cells = (starts + np.multiply(cell, dilations) for cell in np.ndindex(window))
+        inside = [(image, *at, channel) for at in cells if all((at >= 0) & (at < x.shape[1:3]))]
+        dx[max(inside, key=x.__getitem__)] += dy[image, *pixel, channel]
+    return dx
+
+
 def _resample(x, indices, weights, axis):
     return np.moveaxis((np.moveaxis(x, axis, -1)[..., indices] * weights).sum(-2), -1, axis)
 
@@ -247,5 +257,6 @@ DEFINITIONS = {
     "FusedConv2D": _with_epilogue(oracles.conv2d),
     "FusedDepthwiseConv2D": _with_epilogue(oracles.depthwise_conv2d),
     "MaxPool": lambda **call: oracles.pool(np.max, **call),
+    "MaxPoolGrad": _max_pool_grad,
     "AvgPool": lambda **call: oracles.pool(np.mean, **call),
 }

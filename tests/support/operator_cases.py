@@ -492,9 +492,11 @@ HEADS = f(1, 1, 2, 2), f(1, 1, 3, 2), f(1, 1, 3, 2)
 PACKED = f(1, 2, 4), f(1, 2, 2), f(1, 2, 2)
 for opset in (23, 24, 25):
     attention("Attention", *HEADS, [[True, False, True], [False] * 3], opset=opset)
-attention("Attention", *HEADS, [[0.0, -np.inf, 1.0], [-np.inf] * 3], scale=0.25, softcap=0.5)
-attention("Attention", *HEADS, f(2, 3), qk_matmul_output_mode=2, outputs=4)
-attention("Attention", *PACKED, q_num_heads=2, kv_num_heads=1, is_causal=1)
+for opset in (23, 29):
+    standard = partial(attention, "Attention", opset=opset)
+    standard(*HEADS, [[0.0, -np.inf, 1.0], [-np.inf] * 3], scale=0.25, softcap=0.5)
+    standard(*HEADS, f(2, 3), qk_matmul_output_mode=2, outputs=4)
+    standard(*PACKED, q_num_heads=2, kv_num_heads=1, is_causal=1)
 attention("Attention", *HEADS, left_window_size=0, right_window_size=1)
 SAME_SCORES = parse_graph("g (float[] s) => (float[] t) { t = Add(s, s) }")
 attention(
@@ -702,6 +704,41 @@ normalization(
     by=lambda x, skip, scale, offset, bias: standardized(x + skip + bias, 2, 0.25) * scale + offset,
     batch=(0, 1),
     **MICROSOFT,
+)
+normalization(
+    *("SkipSimplifiedLayerNormalization", f(1, 1, 3), f(1, 1, 3), f(3), f(3)),
+    by=lambda x, skip, scale, bias: rms_norm(x + skip + bias, scale),
+    batch=(0, 1),
+    **MICROSOFT,
+)
+normalization(
+    *("EmbedLayerNormalization", np.int32([[2, 0]]), None, f(3, 3), f(2, 3), None, f(3), f(3)),
+    by=lambda ids, _, words, places, __, w, b: standardized(words[ids] + places, 2, 0.25) * w + b,
+    **MICROSOFT,
+)
+product = partial(case, large=100, nonfinite=0, **MICROSOFT)
+for op in ("FusedMatMul", "TransposeMatMul"):
+    product(op, f(2, 3), f(2, 3), alpha=0.5, transB=1, by=lambda a, b: a @ b.T / 2)
+product("GemmFastGelu", f(2, 3), f(3, 2), f(2), by=lambda a, b, c: tanh_gelu(a @ b + c))
+product("FusedGemm", f(2, 3), f(3, 2), activation="Tanh", by=lambda a, b: np.tanh(a @ b))
+product(
+    *("FusedConv", f(1, 1, 3), f(1, 1, 1), f(1), f(1, 1, 3)),
+    activation="Sigmoid",
+    by=lambda x, w, bias, residual: sigmoid(x * w + bias + residual),
+    batch=(0, 3),
+)
+
+
+def one_head(query, key, value):
+    return softmax(query @ key.mT / 4, -1) @ value
+
+
+heads = partial(product, num_heads=1, scale=0.25)
+heads("MultiHeadAttention", f(1, 2, 2), f(1, 3, 2), f(1, 3, 2), by=one_head, batch=(0, 1, 2))
+heads(
+    *("Attention", f(1, 2, 2), f(2, 6), f(6)),
+    by=lambda x, w, bias: one_head(*np.split(x @ w + bias, 3, axis=2)),
+    large=5,
 )
 case(
     "MatMulIntegerToFloat",

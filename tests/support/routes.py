@@ -34,8 +34,10 @@ ALSO_GENERATED = {
 NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}
 NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | ALSO_GENERATED
 NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | {"Prod"}
+NATIVE["wasm"] |= {"Gelu"}
+NATIVE["gpu"] |= {"Gelu", "LayerNorm", "RMSNorm"}
 # And those that it must take into a compiled plan.
-COMPILED = dict.fromkeys(["cpu", "wasm"], NATIVE["wasm"]) | {"gpu": NATIVE["gpu"]}
+COMPILED = dict.fromkeys(["cpu", "wasm"], NATIVE["wasm"] | {"TopK"}) | {"gpu": NATIVE["gpu"]}
 
 
 def run(kernel, function, *args, **kwargs):

@@ -30,6 +30,24 @@ def max_pool(x: Array, window: Pair, **geometry: Any) -> Array:
     return reduce(np.maximum, window_cells(x, window, lowest, **geometry))
 
 
+@implements("MaxPoolGrad", replaceable=True)
+def max_pool_grad(
+    x: Array, dy: Array, window: Pair, padding: tuple[Pair, Pair], **steps: Any
+) -> Array:
+    padded, left = pad(x, ((0, 0), *padding, (0, 0)), -np.inf), widened(dy)
+    y = max_pool(x, window, padding=padding, **steps)
+    dx = np.zeros(padded.shape, left.dtype)
+    cells, shares = (
+        window_cells(a, window, 0, padding=((0, 0),) * 2, **steps) for a in (padded, dx)
+    )
+    for cell, share in zip(cells, shares, strict=True):
+        is_below = cell < y
+        share += np.where(is_below, 0, left)
+        left = np.where(is_below, left, 0)
+    (top, _), (first, _) = padding
+    return dx[:, top : top + x.shape[1], first : first + x.shape[2]].astype(x.dtype)
+
+
 @implements("AvgPool")
 def avg_pool(x: Array, window: Pair, **geometry: Any) -> Any:
     wide = widened(x)

@@ -18,8 +18,9 @@ code on disk. So a kernel takes only the calls that are `worth` it, and `impl` k
 
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -80,8 +81,20 @@ class _Loop:
 
 
 def _numba() -> Any:
-    import numba.core.runtime
+    if (numba := _imported()) is None:
+        raise loader.NotExecutableError
+    return numba
 
+
+@cache
+def _imported() -> Any:
+    """numba refuses a NumPy that is newer than it knows."""
+    try:
+        import numba.core.runtime
+    except ImportError as error:
+        message = f"numba cannot be imported, so NumPy does its work, more slowly: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
     return numba
 
 

@@ -18,10 +18,6 @@ class Span:
     def records(self) -> list[Record]:
         return [self.call, *self.pieces]
 
-    @property
-    def end(self) -> float:
-        return max(record.start + record.seconds for record in self.records)
-
 
 def spans(records: Sequence[Record]) -> Iterator[Span]:
     """One for each record."""

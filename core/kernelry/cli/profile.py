@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import kernelry as kr
-from kernelry.cli.costs import KernelCost, MissingKernel, kernel_costs, missing_kernels, spans
+from kernelry.cli.costs import KernelCost, MissingKernel, kernel_costs, missing_kernels
 from kernelry.cli.files import check_destination, written_whole
 from kernelry.cli.model_inputs import add_model_arguments, read_or_make_inputs
 from kernelry.cli.options import (
@@ -22,6 +22,7 @@ from kernelry.cli.options import (
 from kernelry.cli.progress import progress
 from kernelry.cli.sources import sources_of_run
 from kernelry.cli.tables import print_table
+from kernelry.cli.timeline import stretches
 from kernelry.engine.execution.profile import Record
 
 
@@ -108,10 +109,9 @@ def _chrome_trace(records: Sequence[Record], backend: str) -> dict[str, Any]:
     """Complete events of the Trace Event Format, in microseconds. Pieces nest in their call."""
     zero = min((record.start for record in records), default=0)
     events = []
-    for span in spans(records):
-        r = span.call
+    for r, *ends in stretches(records):
         # Rounded at both ends, since a piece that outlasts its call by any amount is misdrawn.
-        start, end = (round((moment - zero) * 1e6) for moment in (r.start, span.end))
+        start, end = (round((moment - zero) * 1e6) for moment in ends)
         details = {"backend": r.backend, "reason": r.reason, "bytes_moved": r.bytes_moved}
         event = {"name": r.name, "cat": r.route, "ph": "X", "ts": start, "dur": end - start}
         events.append(event | {"pid": 1, "tid": 1, "args": {"route": r.route, **details}})

@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Mapping
 from pathlib import Path
+from textwrap import shorten
+from typing import Any
 
 import numpy as np
 
@@ -34,18 +36,33 @@ def run(options: argparse.Namespace) -> int:
     model = kr.load(options.model, backend=chosen_backend(options))
     if options.output is not None:
         check_destination("--output", options.output, sources_of_run(model, options))
-    results = model.run(read_inputs(model, options))
+    given = model.run(read_inputs(model, options))
+    results = {name: _as_array(result) for name, result in given.items()}
     if options.output is not None:
         write_arrays(results, options.output)
     if options.top is None:
         print_table([_summary(name, array) for name, array in results.items()])
     else:
-        _print_top(results, options.top)
+        labels = {name: [*y[0]] for name, y in given.items() if isinstance(y, list) and y}
+        _print_top(results, labels, options.top)
     return 0
+
+
+def _as_array(result: Any) -> Array:
+    """ZipMap's dicts as a matrix, and strings in a form that `numpy.load` reads without pickle."""
+    if isinstance(result, list):
+        return np.array([[*row.values()] for row in result], np.float32)
+    return np.asarray(result, str if result.dtype == object else None)
 
 
 def _summary(name: str, array: Array) -> tuple[str, str, str]:
     spread = ""
+    if array.dtype.kind == "U":
+        return (
+            name,
+            f"str{list(array.shape)}",
+            shorten(", ".join(map(repr, array.ravel().tolist())), 60),
+        )
     if array.size and array.dtype.kind != "c":
         with np.errstate(all="ignore"):
             low, mean, high = array.min(), array.mean(dtype=np.float64), array.max()
@@ -53,7 +70,7 @@ def _summary(name: str, array: Array) -> tuple[str, str, str]:
     return name, str(Spec(array.shape, array.dtype)), spread
 
 
-def _print_top(results: Mapping[str, Array], count: int) -> None:
+def _print_top(results: Mapping[str, Array], labels: Mapping[str, list[Any]], count: int) -> None:
     scores = {name: rows for name, array in results.items() if (rows := _scores(array)) is not None}
     if not scores:
         listed = ", ".join(f"{name!r} {Spec(y.shape, y.dtype)}" for name, y in results.items())
@@ -65,7 +82,8 @@ def _print_top(results: Mapping[str, Array], count: int) -> None:
             if len(scores) > 1 or len(rows) > 1:
                 print(f"{name}[{i}]")
             best = np.argsort(-row, kind="stable")[:count]
-            print_table([(f"class {k}", f"probability {row[k]:.3f}") for k in best])
+            classes = labels.get(name, range(len(row)))
+            print_table([(f"class {classes[k]}", f"probability {row[k]:.3f}") for k in best])
 
 
 def _scores(array: Array) -> Array | None:

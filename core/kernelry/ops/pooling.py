@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,21 @@ from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dtypes import DType
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import ArgumentError
+from kernelry.engine.errors import ArgumentError, ShapeError
 from kernelry.engine.execution.dispatch import dispatch
-from kernelry.engine.registry.ops import register_op
+from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.registry.names import NewName
+from kernelry.engine.registry.ops import Decomposition, op_named, register_op
 from kernelry.ops import windows
 from kernelry.ops.arguments import require_canonical
+from kernelry.ops.creation import zeros
 from kernelry.ops.gating import where_greater
 from kernelry.ops.promotion import cast, shared_dtype
 from kernelry.ops.reduction import widened
 from kernelry.ops.sample_data import Rng, values, with_one
 from kernelry.ops.window_gradients import pool_cells, spread
+
+MAX_POOL_GRAD = NewName("MaxPoolGrad")
 
 
 def max_pool(
@@ -46,13 +52,24 @@ def _pool(op: str, x: Any, window: Any, strides: Any, padding: Any, dilations: A
 
 
 def _max_pool_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Inputs:
-    """A window's largest is the largest of its rows' largest, so each axis is undone alone."""
     if dy.size == 0:
         return {}
+    given = {"x": inputs["x"], "dy": dy}
+    # Plans compile the pieces, which then fuse with their neighbours and use every thread.
+    if current_scope().interceptors:
+        return {"x": _by_axes(given, attrs, outputs[0])}
+    return {"x": dispatch(MAX_POOL_GRAD, given, attrs)}
+
+
+def _by_axes(inputs: Inputs, attrs: Attrs, y: Tensor | None = None) -> Tensor:
+    """A window's largest is the largest of its rows' largest, so each axis is undone alone."""
+    x, dy = inputs["x"], inputs["dy"]
+    if dy.size == 0:
+        return zeros(x.shape, dtype=x.dtype)
+    y = dispatch("MaxPool", {"x": x}, attrs) if y is None else y
     rows_only = {name: ((0, 0) if name == "padding" else 1, attrs[name][1]) for name in attrs}
-    row_peaks = dispatch("MaxPool", inputs, rows_only)
-    d_row_peaks = _to_first_peak(dy, row_peaks, outputs[0], 1, attrs)
-    return {"x": _to_first_peak(d_row_peaks, inputs["x"], row_peaks, 2, attrs)}
+    row_peaks = dispatch("MaxPool", {"x": x}, rows_only)
+    return _to_first_peak(_to_first_peak(dy, row_peaks, y, 1, attrs), x, row_peaks, 2, attrs)
 
 
 def _to_first_peak(dy: Tensor, x: Tensor, peaks: Tensor, axis: int, attrs: Attrs) -> Tensor:
@@ -151,4 +168,32 @@ _declare(
     scaling="linear",
     grad=_avg_pool_grad,
     properties=["shifts"],
+)
+
+
+def _infer_grad(inputs: Inputs, attrs: Attrs) -> Spec:
+    x, dtype = inputs["x"], shared_dtype(MAX_POOL_GRAD, inputs, dtypes.FLOATING)
+    (pooled,) = op_named("MaxPool").output_specs({"x": x}, attrs)
+    if (shape := inputs["dy"].shape) != pooled.shape:
+        raise ShapeError(f"{MAX_POOL_GRAD}: dy is {shape}. Pass the pool's shape, {pooled.shape}.")
+    return Spec(x.shape, dtype)
+
+
+def _grad_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
+    for inputs, attrs in islice(_samples(rng), 7):
+        x, attrs = np.round(inputs["x"]), windows.DEFAULT_ATTRS | attrs  # whole, so that cells tie
+        size = windows.output_size(MAX_POOL_GRAD, x.shape, attrs["window"], attrs)
+        yield {"x": x, "dy": values(rng, (len(x), *size, x.shape[3]))}, attrs
+
+
+register_op(
+    MAX_POOL_GRAD,
+    ("x", "dy"),
+    {"window": (1, 1), **windows.DEFAULT_ATTRS},
+    infer=_infer_grad,
+    decompositions=[Decomposition(_by_axes, needs=("MaxPool", "SelectGreater", "Add"))],
+    samples=_grad_samples,
+    doc="MaxPool's gradient by x. Each dy goes to the first cell of its window, row by row, that "
+    "holds the largest. If that is NaN or minus infinity, it goes to any one cell or to none.",
+    layer=True,
 )

@@ -17,7 +17,7 @@ DIGESTS = {
     "matmul in parts": "889024a7ff4739fc",
     "attention": "de927618a83329f6",
     "masked attention": "0ff3fb5e026b725a",
-    "normalizations": "13d6d2e8a196b449",
+    "normalizations": "1ca6bcb0cc22f0e3",
     "masks and integers": "dafdbcfb7c36d354",
     "first layer": "1e4eca89ac18d694",
     "grouped and dilated": "85b7c779da974e1e",

@@ -14,6 +14,8 @@ STEP = 1e-6
 TOLERANCE = 1e-6
 # Ops from floats to floats that have no rule on purpose.
 WITHOUT_RULE = {"StopGradient"}
+# Those that are differentiated through their decompositions.
+BY_PIECES = {"MaxPoolGrad", "NonMaxSuppression", "TreeEnsemble"}
 # Ops whose results, or whose inputs, are never floats.
 DISCRETE = {
     *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
@@ -105,7 +107,8 @@ def check(f, point, rng, label):
 
 
 def test_only_the_listed_ops_have_no_rule():
-    assert {name for name in BUILT_IN if op_named(name).grad is None} == WITHOUT_RULE | DISCRETE
+    lacking = {name for name in BUILT_IN if op_named(name).grad is None}
+    assert lacking == WITHOUT_RULE | BY_PIECES | DISCRETE
 
 
 @pytest.mark.parametrize("name", sorted(DISCRETE))

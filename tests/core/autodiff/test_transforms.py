@@ -211,7 +211,8 @@ def test_a_users_op_with_optional_and_variadic_inputs_and_two_results(declare_op
 
 
 def test_an_op_with_no_rule_is_named_only_if_the_gradient_needs_it(declare_op):
-    declare_op("Opaque", decompositions=[kr.Decomposition(lambda inputs, attrs: inputs["x"] * 2)])
+    declare_op("Opaque")
+    kr.register_kernel("Opaque", "reference")(kr.ArrayKernel(lambda x: x * 2))
 
     def opaque(x):
         return kr.run_kernel("Opaque", {"x": x})

@@ -1,11 +1,14 @@
 """What a plan does so that a device gets few and large graphs, and the host a compiled one."""
 
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import kernelry as kr
+from kernelry.cli.costs import spans
+from kernelry.cli.timeline import stretches
 from kernelry.graph.plans import partition
 from support import oracles
 from support.graph_compiler import give_compiler, kernels_in
@@ -250,3 +253,24 @@ def test_an_older_backend_may_have_other_passes(npu):
     npu.passes = ["tile"]
     with pytest.warns(RuntimeWarning, match="'tile' is neither"):
         np.testing.assert_allclose(kr.jit(kr.exp)(X), np.exp(X))
+
+
+def test_a_profile_puts_each_piece_after_its_own_call(make_backend, rng):
+    """Both convolutions make their patches in one run on the host, before either product."""
+    make_backend(forward_to="cpu").implement("BatchMatMul", batch_matmul)
+    x, w = rng.random((1, 6, 6, 2), np.float32), rng.random((2, 3, 3, 2, 4), np.float32)
+
+    def branches(x):
+        relu, elu = (kr.fused.conv2d(x, w[i], activation=a) for i, a in enumerate(("relu", "elu")))
+        return relu * elu
+
+    with kr.use_backend("npu"), kr.profile() as profile:
+        kr.jit(branches)(x)
+    calls = [span for span in spans(profile.records) if span.call.depth == 0]
+    pieces = [
+        [r.name for r in span.pieces if r.name in ("BatchMatMul", "Relu", "Elu")] for span in calls
+    ]
+    assert [span.call.name for span in calls] == ["FusedConv2D", "FusedConv2D", "Multiply"]
+    assert pieces == [["BatchMatMul", "Relu"], ["BatchMatMul", "Elu"], []]
+    turns = [(start, end) for record, start, end in stretches(profile.records) if not record.depth]
+    assert len(turns) > 3 and all(a[1] <= b[0] + 1e-9 for a, b in pairwise(turns))

@@ -9,6 +9,8 @@ import pytest
 
 import kernelry as kr
 from kernelry.engine.data.spec import each_input, map_inputs
+from kernelry.engine.errors import ArgumentError
+from kernelry.engine.execution.dispatch import as_tuple
 from kernelry.testing import samples
 from support import served
 from support.oracles import assert_close
@@ -108,17 +110,20 @@ def test_any_axis_of_any_native_kernel_may_be_empty(backend):
     def emptied(length, x):
         return x[tuple(slice(0 if n == length else None) for n in x.shape)]
 
+    def first_result(kernel, attrs, inputs):
+        return as_tuple(kr.run_kernel(kernel, inputs, attrs))[0]
+
     compared = set()
     for kernel in kr.list_kernels(backend):
         # A scalar has no axis to empty.
         full, attrs = next(s for s in samples(kernel) if any(x.ndim for x in each_input(s[0])))
-        call = partial(kr.run_kernel, kernel, attrs=attrs)
+        call = partial(first_result, kernel, attrs)
         for length in {n for x in each_input(full) for n in x.shape}:
             inputs = map_inputs(partial(emptied, length), full)
             try:
                 with kr.use_backend("reference"):
                     expected = call(inputs).numpy()
-            except kr.ShapeError:
+            except (kr.ShapeError, ArgumentError):
                 continue  # such as the maximum of nothing
             for function in (call, kr.jit(call)):
                 np.testing.assert_allclose(function(inputs), expected, 1e-5, strict=True)

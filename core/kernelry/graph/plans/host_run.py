@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from kernelry.engine.data.tensor import Tensor
@@ -31,10 +32,10 @@ class HostRun:
         return results
 
     def _by_node(self, steps: list[Record], start: float) -> list[Record]:
-        """A record for each node. Of nodes that were fused, one gets the time of all."""
+        """A record for each node, in order. Of nodes that were fused, one gets the time of all."""
         depth = len(current_scope().decomposing)
         records = [
-            Record(name, self._host, "forwarded", reason, start=start, depth=depth + extra)
+            Record(name, self._host, "forwarded", reason, depth=depth + extra)
             for name, reason, extra in self._calls
         ]
         unmatched: dict[str, list[int]] = {}
@@ -44,9 +45,10 @@ class HostRun:
         for step in steps:
             if unmatched.get(step.name):
                 at = unmatched[step.name].pop()
-                records[at] = replace(records[at], backend=step.backend, start=step.start)
+                records[at] = replace(records[at], backend=step.backend)
             seconds, moved = records[at].seconds, records[at].bytes_moved
             records[at] = replace(
                 records[at], seconds=seconds + step.seconds, bytes_moved=moved + step.bytes_moved
             )
-        return sorted(records, key=lambda record: record.start)
+        starts = accumulate((record.seconds for record in records), initial=start)
+        return [replace(record, start=at) for record, at in zip(records, starts, strict=False)]

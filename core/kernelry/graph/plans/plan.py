@@ -10,14 +10,13 @@ plan of the backend that this one forwards to. Any other node is dispatched like
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.dispatch import mention_float64
-from kernelry.engine.execution.profile import Record, report
-from kernelry.engine.execution.scope import changed, current_scope
+from kernelry.engine.execution.scope import changed
 from kernelry.engine.registry.backends import current_device
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
 from kernelry.graph.optimizer import PASSES, optimize
@@ -25,10 +24,9 @@ from kernelry.graph.plans.compiled_run import CompiledRun, compile_run
 from kernelry.graph.plans.host_run import HostRun
 from kernelry.graph.plans.legalization import Origin, legalize
 from kernelry.graph.plans.partition import partition
+from kernelry.graph.plans.piece_records import Runner, as_compiled, as_piece, by_node, grouping
 from kernelry.graph.plans.placement import Place, Placement
 from kernelry.graph.support import request_of
-
-Runner = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 class Plan:
@@ -47,6 +45,8 @@ class Plan:
             ends = (only.graph.inputs, only.outputs)
             if isinstance(only.function, CompiledRun) and ends == (graph.inputs, graph.outputs):
                 self.run = only.function
+        if origins:
+            self.run = partial(grouping, device.name, self.run)
         # For each output, whether nothing else can refer to its memory.
         self.unshared = _unshared(graph, steps)
 
@@ -90,19 +90,16 @@ def _steps(
     last_reader: dict[Value, Node | None]
     last_reader = {x: node for _, nodes in runs for node in nodes for x in node.operands()}
     last_reader.update(dict.fromkeys(graph.outputs))
-    announced: set[int] = set()
     for place, run in runs:
         for nodes in ([node] for node in run) if place is Place.DISPATCHED else [run]:
-            own = {id(o): o for node in nodes if (o := origins.get(node.output))} if origins else {}
-            if place is Place.DISPATCHED and not own:
+            own = [origins.get(node.output) for node in nodes] if origins else []
+            if place is Place.DISPATCHED and not any(own):
                 yield nodes[0]
                 continue
             part = _subgraph(graph, nodes, last_reader)
             function = _runner(place, part, placement, origins)
             unshared = getattr(function, "unshared", ())
-            if first_seen := [origin for key, origin in own.items() if key not in announced]:
-                announced.update(own)
-                function = partial(_announcing, first_seen, placement.device.name, function)
+            function = _with_records(place, own, function)
             # Kept without the indexes that compiling builds, which the collector would scan.
             yield Compiled(part.replace(part.nodes), function, unshared)
 
@@ -116,7 +113,7 @@ def _runner(
         linked._whole = part._whole
         return compile_run(linked, device) or Plan(part, declined=True)
     if place is Place.DISPATCHED:
-        return partial(_as_piece, origins[part.nodes[0].output], Schedule(part, part.nodes).run)
+        return Schedule(part, part.nodes).run
     calls, host = [], str(device.backend.forward_to)
     for node in part.nodes:
         if route := placement.route(node):
@@ -126,21 +123,18 @@ def _runner(
         return HostRun(Plan(part), host, calls)
 
 
-def _announcing(
-    origins: list[Origin], backend: str, run: Runner, inputs: Sequence[Tensor]
-) -> list[Tensor]:
-    """Before the first of its pieces, a profile gets a record of the node that was inlined."""
-    scope = current_scope()
-    for origin in origins if scope.recorders else ():
-        for name, reason, depth in origin.calls:
-            depth += len(scope.decomposing)
-            report(Record(name, backend, "decomposed", reason, depth=depth))
-    return run(inputs)
-
-
-def _as_piece(origin: Origin, run: Runner, inputs: Sequence[Tensor]) -> list[Tensor]:
-    with changed(decomposing=current_scope().decomposing | {origin.key}):
-        return run(inputs)
+def _with_records(place: Place, origins: list[Origin | None], run: Runner) -> Runner:
+    """`origins` has an entry for each node."""
+    inlined = [origin for origin in origins if origin]
+    if not inlined:
+        return run
+    if place is Place.DISPATCHED:
+        return partial(as_piece, inlined[0], run)
+    return (
+        partial(by_node, origins, run)
+        if place is Place.HOST
+        else partial(as_compiled, inlined, run)
+    )
 
 
 def _subgraph(graph: Graph, nodes: list[Node], last_reader: Mapping[Value, Node | None]) -> Graph:

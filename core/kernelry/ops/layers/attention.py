@@ -23,6 +23,7 @@ from kernelry.ops.promotion import cast, promote, shared_dtype
 from kernelry.ops.sample_data import Rng, values, with_one
 
 ATTENTION = NewName("Attention")
+WIDEST_WINDOW = 2**31 - 1
 # The rows whose weights are 0: those left with no key, those that would be NaN, or none.
 ZERO_ROWS = ("masked", "nan", "never")
 _DEFAULTS: Attrs = {
@@ -157,7 +158,8 @@ def _check_attrs(attrs: Attrs) -> None:
     arguments.require_float(op, "softcap", attrs["softcap"])
     arguments.require_bool(op, "causal", attrs["causal"])
     arguments.one_of(op, "zero_rows", attrs["zero_rows"], ZERO_ROWS)
-    if type(window) not in (int, Length) or window < 0 or not 0 <= attrs["softcap"] < math.inf:
+    is_count = type(window) in (int, Length) and 0 <= window <= WIDEST_WINDOW
+    if not is_count or not 0 <= attrs["softcap"] < math.inf:
         raise ArgumentError(
             f"{op}: window is {window!r} and softcap {attrs['softcap']}. Pass a count of keys and "
             "a positive number, or 0 for none."

@@ -42,6 +42,8 @@ UNSEEN = {
 def schemas():
     """(what runs it, opset, schema) for each opset in which an operator loads."""
     for domain, op in operators():
+        if domain == "ai.onnx.ml":  # test_classical_models.py has those
+            continue
         for opset in range(1, 2 if domain else defs.onnx_opset_version() + 1):
             if defs.has(op, opset, domain) and (runner := runner_of(domain, op, opset)):
                 yield runner, opset, defs.get_schema(op, opset, domain)

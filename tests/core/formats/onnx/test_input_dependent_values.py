@@ -160,14 +160,19 @@ KEPT_SCORES = """(float[1,1,2] s) => (float[] y) {
 
 def test_a_gradient_through_a_value_that_is_read_is_refused(load):
     pad = load(PAD, pads=[1, 1])
-    scores = load(KEPT_SCORES, boxes=[[[0.0, 0, 1, 1], [2, 2, 3, 3]]], most=[2], two=2)
     for op, function, x in (
         ("Pad", lambda v: pad([1, 2], v), 3.0),
         ("Loop", load(LOOP, limit=1e6), [1.0, 1.0]),
-        ("NonMaxSuppression", scores, [[[0.9, 0.8]]]),
     ):
         with pytest.raises(kr.KernelryError, match=f"{op} node .* being differentiated"):
             kr.grad(lambda x, f=function: kr.sum(f(x)))(kr.asarray(np.float32(x)))
+
+
+def test_a_gradient_reaches_the_scores_that_suppression_keeps(load):
+    scores = load(KEPT_SCORES, boxes=[[[0.0, 0, 1, 1], [0, 0, 1, 1.1]]], most=[2], two=2)
+    gradient = kr.grad(lambda x: kr.sum(scores(x)))
+    assert gradient(np.float32([[[0.9, 0.8]]])).tolist() == [[[1, 0]]]
+    assert gradient(np.float32([[[0.7, 0.8]]])).tolist() == [[[0, 1]]]
 
 
 def test_a_gradient_passes_by_a_value_that_is_read(load):

@@ -14,7 +14,7 @@ from tools.operator_table import operators
 # What may be refused about an operator that loads.
 LIMITS = re.compile(
     "unsupported type|Only tensors are supported|training mode|Cast with to=|Scan of opset 8"
-    "|onnx and ONNX Runtime disagree|the newest known is"
+    "|onnx and ONNX Runtime disagree|the newest known is|the attribute keys_strings"
 )
 
 

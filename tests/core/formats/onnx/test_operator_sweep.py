@@ -35,6 +35,7 @@ def test_every_importer_has_a_case():
         for operator, versions in IMPORTERS.items()
         for since, importer in versions.items()
         if not importer.supplied and not any(importer is each for each in tried)
+        if operator[0] != "ai.onnx.ml"  # test_classical_models.py has those
     ]
     left_out += EXPANDED.keys() - {(case.domain, case.op) for case in CASES}
     assert not left_out, "add them to operator_cases.py"

@@ -281,4 +281,4 @@ def test_layers_are_written_as_their_pieces(tmp_path, engine):
     assert {"LayerNorm", "Gelu", "Attention"} <= {n.op for n in model.trace({"x": X}).nodes}
     model.save(tmp_path)
     (result,) = run_in_tfjs([(tmp_path, {"x": X}, ["y"])], engine)
-    assert_close(result["y"], onnx_runtime(data, {"x": X})["y"], 1e-4)
+    assert_close(result["y"], onnx_runtime(data, {"x": X})[0], 1e-4)

@@ -5,6 +5,7 @@ import pytest
 
 import kernelry as kr
 from kernelry.engine.data.spec import each_input, map_inputs
+from kernelry.engine.execution.dispatch import as_tuple
 from kernelry.engine.registry.ops import op_named
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import write_tfjs
@@ -21,7 +22,7 @@ WRITTEN = sorted(op for op in BUILT_IN - LACKING if not op.startswith("Random"))
 
 
 # What TF.js's own kernels make of NaN is in the manual. Guarding them would slow common models.
-LOSING_NAN = ("ArgMax", "ArgMin", "MaxPool")
+LOSING_NAN = ("ArgMax", "ArgMin", "MaxPool", "MaxPoolGrad")
 
 
 def ordinary(x):
@@ -35,9 +36,8 @@ def saved(folder, op, inputs, attrs):
     first = next(each_input(inputs))
 
     def function(x):
-        return kr.run_kernel(
-            op, map_inputs(lambda each: x if each is first else each, inputs), attrs
-        )
+        given = map_inputs(lambda each: x if each is first else each, inputs)
+        return as_tuple(kr.run_kernel(op, given, attrs))[0]
 
     with kr.use_backend("reference"):
         graph = kr.graph.trace(function, first)

@@ -19,7 +19,7 @@ from kernelry.formats.onnx.registry import imports
 from kernelry.ops.creation import astype, numbered
 from kernelry.ops.elementwise import where
 from kernelry.ops.layers import attention_scores
-from kernelry.ops.layers.attention import ATTENTION, canonical_call
+from kernelry.ops.layers.attention import ATTENTION, WIDEST_WINDOW, canonical_call
 from kernelry.ops.manipulation import pad_along, reshape
 
 _DOUBLE = 11
@@ -78,7 +78,7 @@ def attention(
         *(key, value, mask, lengths),
         scale=scale,
         causal=ahead == 0,
-        window=behind + 1,
+        window=min(behind + 1, WIDEST_WINDOW),
         softcap=abs(softcap),
     )
     y = astype(dispatch(ATTENTION, inputs, attrs), dtype)

@@ -73,12 +73,12 @@ def skip_rms_normalization(
 @_microsoft("EmbedLayerNormalization", only={"mask_index_type": (0, 1)}, max_outputs=3)
 def embed_layer_normalization(
     ids: Tensor,
-    segment_ids: Tensor | None,
-    words: Tensor,
-    positions: Tensor,
-    segments: Tensor | None,
-    scale: Tensor,
-    offset: Tensor,
+    segment_ids: Tensor | None = None,
+    words: Tensor | None = None,
+    positions: Tensor | None = None,
+    segments: Tensor | None = None,
+    scale: Tensor | None = None,
+    offset: Tensor | None = None,
     mask: Tensor | None = None,
     position_ids: Tensor | None = None,
     *,
@@ -87,6 +87,8 @@ def embed_layer_normalization(
 ) -> list[Tensor]:
     """The second output counts the tokens that are not padding, or is 0 without a mask."""
     batch, length = ids.shape
+    if words is None or positions is None:
+        raise ModelError("it lacks the embedding of words or that of positions. Give both.")
     if (segment_ids is None) != (segments is None):
         raise ModelError("it has only one of segment_ids and their embedding. Give both or none.")
     if position_ids is None and length > positions.shape[0]:

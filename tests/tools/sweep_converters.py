@@ -1,23 +1,20 @@
 """Models from skl2onnx and the XGBoost and LightGBM converters, beside ONNX Runtime.
 
-    pip install scikit-learn skl2onnx onnxmltools xgboost lightgbm
-    python tests/system/converters/sweep.py [--backend NAME] [PART_OF_A_NAME ...]
+    tox -e converters -- [--backend NAME] [PART_OF_A_NAME ...]
 
 It is no part of the test suite, which does without those packages.
 """
 
 import argparse
-import os
 import sys
 import warnings
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
 import numpy as np
-import onnxruntime
-from estimators import models
 
 import kernelry as kr
+from support import no_telemetry  # noqa: F401
+from support.estimators import models
+from support.onnx_models import runtime_session
 
 
 def compare(got, expected):
@@ -35,7 +32,7 @@ def outcome(convert, backend):
     try:
         proto, x = convert()
         data = proto.SerializeToString()
-        session = onnxruntime.InferenceSession(data)
+        session = runtime_session(data)
         batches = [{"x": x[:count]} for count in (len(x), 1, 7)]
         answers = [session.run(None, feeds) for feeds in batches]
     except Exception as error:
@@ -56,7 +53,6 @@ def main():
     parser.add_argument("--backend", default="cpu")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    onnxruntime.set_default_logger_severity(4)
     counts = dict.fromkeys(("passed", "failed", "skipped"), 0)
     for name, convert in models():
         if any(part in name for part in options.names):

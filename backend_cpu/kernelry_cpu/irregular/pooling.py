@@ -1,0 +1,50 @@
+"""The max pool's gradient in one pass: each window finds its first peak, and adds its dy there."""
+
+import numpy as np
+
+import kernelry as kr
+from kernelry_cpu.impl.backend import Array
+from kernelry_cpu.impl.windows import Pair
+from kernelry_cpu.irregular.compiling import compiled, dense, takes_over
+
+# NumPy takes about 5 ms for so many, and a training run makes thousands of calls.
+_MIN_CELLS = 1 << 20
+# Unsigned indices spare numba its test for negative ones, which keeps a loop from using vectors.
+_index = np.uint64
+
+
+def _is_worth_it(call: kr.Call) -> bool:
+    height, width = call.attrs["window"]
+    return bool(call.inputs["dy"].size * height * width >= _MIN_CELLS)
+
+
+@takes_over("MaxPoolGrad", _is_worth_it, dtypes=["float32", "float64"])
+def max_pool_grad(
+    x: Array, dy: Array, window: Pair, strides: Pair, padding: tuple[Pair, Pair], dilations: Pair
+) -> Array:
+    dx, before = np.zeros(x.shape, x.dtype), (padding[0][0], padding[1][0])
+    _to_first_peaks(dense(x), dense(dy), dx, window, strides, before, dilations)
+    return dx
+
+
+@compiled
+def _to_first_peaks(
+    x: Array, dy: Array, dx: Array, window: Pair, steps: Pair, before: Pair, gaps: Pair
+) -> None:
+    images, height, width, channels = x.shape
+    peaks, places = np.empty(channels, x.dtype), np.empty(channels, np.uint64)
+    flat = dx.reshape(-1)
+    for image, i, j in np.ndindex(images, dy.shape[1], dy.shape[2]):
+        is_first = True
+        for down, across in np.ndindex(window):
+            row = i * steps[0] + down * gaps[0] - before[0]
+            column = j * steps[1] + across * gaps[1] - before[1]
+            if 0 <= row < height and 0 <= column < width:
+                place = _index(((image * height + row) * width + column) * channels)
+                for c in range(_index(channels)):
+                    cell = x[image, row, column, c]
+                    wins = is_first | (cell > peaks[c])
+                    peaks[c], places[c] = cell if wins else peaks[c], place if wins else places[c]
+                is_first = False
+        for c in range(_index(channels)):
+            flat[places[c] + c] += dy[image, i, j, c]
