@@ -1,11 +1,12 @@
 """What a model pays for a stranger's kernels, on one thread: `devices.py MODEL.onnx ...`.
 
-The first table is for a device whose only kernel is `BatchMatMul`: the time outside the device,
-over that of one cpu plan of the same nodes. The second is for a model whose GELU is a
-`NumbaKernel`: its time over the usual one.
+The first table is for a device whose only kernel is `BatchMatMul`. Beside one cpu plan of the other
+nodes, it has the time of the host's kernels, and all time outside the device, Python's included.
+The second is for a model whose GELU is a `NumbaKernel`: its time over the usual one.
 """
 
 import argparse
+import ctypes
 import math
 import statistics
 import time
@@ -27,6 +28,7 @@ from peers import Feeds
 from timing import interleave, processor, require_agreement
 
 _ROUNDS = 41
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # erf(x) / x as a polynomial in x * x, within 2e-6 up to the bound, past which erf is 1 as nearly.
 _BOUND = 3.5
 _points = np.cos(np.linspace(0, math.pi / 2, 200, endpoint=False)) * _BOUND
@@ -88,16 +90,19 @@ def run_on(backend: str, model: kr.Model, feeds: Feeds) -> np.ndarray:
 def print_host_row(name: str, model: kr.Model, feeds: Feeds) -> None:
     require_agreement(name, run_on("multiplier", model, feeds), run_on("cpu", model, feeds))
     plan, inputs = without_products(model, feeds)
-    pairs = []
+    rounds = []
     for _ in range(_ROUNDS):
         Multiplier.seconds, start = 0.0, time.perf_counter()
         run_on("multiplier", model, feeds)
         between = time.perf_counter()
         plan(inputs)
-        pairs.append((between - start - Multiplier.seconds, time.perf_counter() - between))
-    rest, own = (statistics.median(each) * 1e3 for each in zip(*pairs, strict=True))
-    ratio = statistics.median(a / b for a, b in pairs)
-    print(f"| {name} | {rest:.1f} | {own:.1f} | {ratio:.2f} |", flush=True)
+        own, outside = time.perf_counter() - between, between - start - Multiplier.seconds
+        with kr.profile() as profile:
+            run_on("multiplier", model, feeds)
+        kernels = sum(record.seconds for record in profile.records if record.route == "forwarded")
+        rounds.append((own * 1e3, kernels / own, outside / own))
+    figures = (f"{statistics.median(each):.2f}" for each in zip(*rounds, strict=True))
+    print(f"| {name} | {' | '.join(figures)} |", flush=True)
 
 
 def print_gelu_row(name: str, model: kr.Model, feeds: Feeds) -> None:
@@ -118,16 +123,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
     models = {path.stem: kr.load(path) for path in parser.parse_args().models}
+    # The cpu plan gives all operands at once. Fresh pages for those would make it easy to beat.
+    for option, value in ((_M_TRIM_THRESHOLD, 1 << 30), (_M_MMAP_THRESHOLD, 32 << 20)):
+        ctypes.CDLL(None).mallopt(option, value)
     kr.flags.num_threads = 1
     threadpool_limits(1)
     kr.register_backend("multiplier", Multiplier)
     kr.register_kernel("BatchMatMul", "multiplier")(batch_matmul)
     print(processor())
     for print_row, columns in (
-        (print_host_row, "Outside the device, ms | One cpu plan, ms"),
-        (print_gelu_row, "With a NumbaKernel, ms | Usual, ms"),
+        (print_host_row, "One cpu plan, ms | The host's kernels | All outside the device"),
+        (print_gelu_row, "With a NumbaKernel, ms | Usual, ms | Ratio"),
     ):
-        print(f"\n| Model | {columns} | Ratio |\n|---|---|---|---|")
+        print(f"\n| Model | {columns} |\n|---|---|---|---|")
         for name, model in models.items():
             print_row(name, model, seeded_inputs(model))
 

@@ -1,9 +1,10 @@
 """cpu's numba kernels on one thread: non-max suppression beside ONNX Runtime, and scatter-add and
-the max pool's gradient beside what they take the place of."""
+the max pool's gradient beside NumPy."""
 
 import argparse
 import itertools
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx
@@ -68,6 +69,31 @@ def suppression(make: Callable[..., peers.Feeds], classes: int, limit: int, seco
     report(name, lambda: model.run(next(ours)), lambda: session.run(None, next(theirs)), seconds)
 
 
+def beside_numpy(name: str, function: Callable[[], kr.Tensor], seconds: float) -> None:
+    def in_numpy() -> kr.Tensor:
+        with kr.use_backend("reference"):
+            return function()
+
+    require_agreement(name, function().numpy(), in_numpy().numpy())
+    report(name, function, in_numpy, seconds)
+
+
+def loops(seconds: float) -> None:
+    rng = np.random.default_rng(0)
+
+    def floats(*shape: int) -> kr.Tensor:
+        return kr.asarray(rng.standard_normal(shape, np.float32))
+
+    for entries, width, count in ((30000, 384, 4096), (10000, 64, 100000)):
+        operands = floats(entries, width), rng.integers(0, entries, count), floats(count, width)
+        name = f"Scatter-add of {count} rows into {entries} x {width}"
+        beside_numpy(name, partial(kr.scatter_add, *operands), seconds)
+    inputs = {"x": floats(8, 112, 112, 64), "dy": floats(8, 56, 56, 64)}
+    attrs = {"window": (3, 3), "strides": (2, 2), "padding": ((0, 1), (0, 1))}
+    gradient = partial(kr.run_kernel, "MaxPoolGrad", inputs, attrs)
+    beside_numpy("The gradient of ResNet's max pool, batch 8", gradient, seconds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=2, help="for each row")
@@ -78,6 +104,8 @@ def main() -> None:
         suppression(make, classes, 100, seconds)
     suppression(scene, _CLASSES, 2**63 - 1, seconds)
     suppression(clutter, 1, 2**63 - 1, seconds)
+    print("\n| Kernel | ms | NumPy | Ratio |\n" + "|---" * 4 + "|")
+    loops(seconds)
 
 
 if __name__ == "__main__":

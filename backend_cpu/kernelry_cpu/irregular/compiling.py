@@ -43,7 +43,7 @@ class _Loop:
         self._loaded: dict[Hashable, Any] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        kinds = _kind_of(arguments)
+        kinds = _kinds_of(arguments)
         if (code := self._loaded.get(kinds)) is None:
             with llvm_lock:  # a fork waits for it
                 code = self._loaded[kinds] = self._loaded.get(kinds) or self._load(arguments)
@@ -98,13 +98,15 @@ def _imported() -> Any:
     return numba
 
 
-def _kind_of(argument: Any) -> Any:
-    """All that decides its type in numba, found much sooner."""
-    if isinstance(argument, np.ndarray):
-        return argument.dtype, argument.ndim, argument.flags.num
-    if isinstance(argument, tuple):
-        return type(argument), *map(_kind_of, argument)
-    return type(argument)
+def _kinds_of(arguments: tuple[Any, ...]) -> Hashable:
+    """All that decides their types in numba, found much sooner."""
+    kinds: list[Hashable] = []
+    for x in arguments:
+        if type(x) is np.ndarray:
+            kinds += x.dtype, x.ndim, x.flags.num
+        else:
+            kinds.append(_kinds_of(x) if type(x) is tuple else type(x))
+    return tuple(kinds)
 
 
 def compiled(function: Function) -> Function:
@@ -118,18 +120,22 @@ def compiled(function: Function) -> Function:
 
 def dense(x: Array, dtype: Any = None) -> Array:
     """`x` in the one layout for which a loop's inputs are compiled: in C order, and read-only."""
-    x = np.asarray(x, dtype, order="C")
+    x = np.asarray(x, dtype, "C")
     view = x.view() if x.flags.aligned else x.copy()
-    view.setflags(write=False)
+    view.setflags(False)
     return view
 
 
 def takes_over(
-    name: str, worth: Callable[[kr.Call], bool], dtypes: Iterable[Any] | None = None
+    name: str,
+    worth: Callable[[kr.Call], bool],
+    dtypes: Iterable[Any] | None = None,
+    samples: Callable[[np.random.Generator], Iterable[Any]] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function like those of `impl` as cpu's kernel for the calls that are `worth` it.
 
-    numba has no float16: leave it out of `dtypes`, or widen it.
+    numba has no float16: leave it out of `dtypes`, or widen it. Give `samples` if the op's own are
+    all too small.
     """
 
     def supports(call: kr.Call) -> bool:
@@ -143,7 +149,7 @@ def takes_over(
                 return NUMPY_KERNELS[name](**arguments)
 
         kernel = kr.ArrayKernel(run, by_name=True)
-        kr.register_kernel(name, "cpu", dtypes, supports, replaceable=True)(kernel)
+        kr.register_kernel(name, "cpu", dtypes, supports, samples=samples, replaceable=True)(kernel)
         return function
 
     return register

@@ -1,5 +1,8 @@
 """The max pool's gradient in one pass: each window finds its first peak, and adds its dy there."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 import kernelry as kr
@@ -18,7 +21,12 @@ def _is_worth_it(call: kr.Call) -> bool:
     return bool(call.inputs["dy"].size * height * width >= _MIN_CELLS)
 
 
-@takes_over("MaxPoolGrad", _is_worth_it, dtypes=["float32", "float64"])
+def _samples(rng: np.random.Generator) -> Iterator[Any]:
+    x, dy = (rng.standard_normal((2, n, n, 67), np.float32) for n in (61, 31))
+    yield {"x": x, "dy": dy}, {"window": (3, 3), "strides": (2, 2), "padding": ((1, 1), (1, 1))}
+
+
+@takes_over("MaxPoolGrad", _is_worth_it, ["float32", "float64"], _samples)
 def max_pool_grad(
     x: Array, dy: Array, window: Pair, strides: Pair, padding: tuple[Pair, Pair], dilations: Pair
 ) -> Array:

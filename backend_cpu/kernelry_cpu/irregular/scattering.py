@@ -5,6 +5,7 @@ entry are chained in their order, and summed in float64 before the one rounding.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,14 @@ def _is_worth_it(call: kr.Call) -> bool:
     return bool(call.attrs["add"] and x.ndim > 1 and is_large)
 
 
-@takes_over("Scatter", _is_worth_it, dtypes=["float32", "float64"])
+def _samples(rng: np.random.Generator) -> Iterator[Any]:
+    for width in (3, 67):
+        count = _MIN_UPDATES // width + 1
+        x, updates = (rng.standard_normal((n, width), np.float32) for n in (999, count))
+        yield {"x": x, "indices": rng.integers(-999, 999, count), "updates": updates}, {"add": True}
+
+
+@takes_over("Scatter", _is_worth_it, ["float32", "float64"], _samples)
 def scatter_add(x: Array, indices: Array, updates: Array, axis: int, add: bool) -> Array:
     check_indices(indices, x.shape, axis, "Scatter")
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])

@@ -68,7 +68,8 @@ def missing_kernels(records: Sequence[Record]) -> list[MissingKernel]:
     """
     groups: dict[str, list[Span]] = {}
     for span in spans(records):
-        if span.call.depth == 0 and span.call.route in ("decomposed", "forwarded"):
+        is_view = span.call.name == "Reshape" and not span.call.seconds  # in a plan of the host
+        if span.call.depth == 0 and span.call.route in ("decomposed", "forwarded") and not is_view:
             groups.setdefault(span.call.name, []).append(span)
     missing = []
     for name, group in groups.items():

@@ -181,7 +181,8 @@ def _infer_grad(inputs: Inputs, attrs: Attrs) -> Spec:
 
 def _grad_samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     for inputs, attrs in islice(_samples(rng), 7):
-        x, attrs = np.round(inputs["x"]), windows.DEFAULT_ATTRS | attrs  # whole, so that cells tie
+        x: Any = np.round(inputs["x"])  # so that cells tie
+        attrs = {**windows.DEFAULT_ATTRS, **attrs}
         size = windows.output_size(MAX_POOL_GRAD, x.shape, attrs["window"], attrs)
         yield {"x": x, "dy": values(rng, (len(x), *size, x.shape[3]))}, attrs
 

@@ -129,5 +129,5 @@ def test_any_axis_of_any_native_kernel_may_be_empty(backend):
                 np.testing.assert_allclose(function(inputs), expected, 1e-5, strict=True)
             compared.add(kernel)
     # The attributes of these name the lengths, so they fit no emptied input.
-    assert set(kr.list_kernels(backend)) - compared <= {"BroadcastTo", "Reshape", "Slice"}
+    assert set(kr.list_kernels(backend)) - compared <= {"BroadcastTo", "Reshape", "Slice", "TopK"}
     assert "Conv2D" in compared

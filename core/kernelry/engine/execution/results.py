@@ -17,12 +17,17 @@ from kernelry.engine.flags import flags
 def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...]) -> list[Storage]:
     """Storage for `result`: a sequence with one handle for each spec."""
     # The usual case first: the one-row products of benchmarks/matmul.py come this way.
-    if device.host_memory and type(result) is tuple and len(result) == len(specs) == 1:
-        (y,), (spec,) = result, specs
-        fits = type(y) is np.ndarray and y.shape == spec.shape and y.dtype is spec.dtype
-        if fits and y.flags.c_contiguous:
+    if device.host_memory and type(result) is tuple and len(result) == len(specs):
+        storages = []
+        for i, y in enumerate(result):
+            shape, dtype = spec = specs[i]
+            fits = type(y) is np.ndarray and y.shape == shape and y.dtype is dtype
+            if not (fits and y.flags.c_contiguous):
+                break
             y.setflags(False)  # by keyword it takes twice as long
-            return [Storage(spec, y.view())]
+            storages.append(Storage(spec, y.view()))
+        else:
+            return storages
     who = f"{name} on {device.name!r}"
     if not isinstance(result, tuple | list) or len(result) != len(specs):
         raise BackendError(f"{who} must return a tuple of {len(specs)} handles.")

@@ -3,15 +3,29 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.profile import Record, report
 from kernelry.engine.execution.scope import changed, current_scope
+from kernelry.graph.plans.compiled_run import CompiledRun
 
 if TYPE_CHECKING:
     from kernelry.graph.plans.plan import Plan
+
+# Just under the most to which glibc raises its threshold for mapping a block on its own.
+_LARGEST_RECYCLED = 31 << 20
+
+
+@cache
+def _have_freed_memory_recycled() -> None:
+    """Arrays cross between device and host at every layer, and fresh pages for them cost more than
+    the host's arithmetic. Once glibc has seen a block freed, it keeps the pages of smaller ones."""
+    np.empty(_LARGEST_RECYCLED, np.uint8)
 
 
 class HostRun:
@@ -19,9 +33,12 @@ class HostRun:
         """`calls` are the nodes for profiles: a name, why it is forwarded, and a depth."""
         self._plan, self._host, self._calls = plan, host, calls
         self.unshared = plan.unshared
+        _have_freed_memory_recycled()
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if not current_scope().recorders:
+            if isinstance(self._plan.run, CompiledRun):  # which knows its device
+                return self._plan.run(inputs)
             with changed(backend=self._host):
                 return self._plan(inputs)
         steps, start = list[Record](), time.perf_counter()

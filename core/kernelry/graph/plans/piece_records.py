@@ -79,4 +79,5 @@ def as_compiled(origins: Sequence[Origin], run: Runner, inputs: Sequence[Tensor]
 
 
 def _groups() -> _Groups | None:
-    return next((each for each in current_scope().recorders if isinstance(each, _Groups)), None)
+    recorders = current_scope().recorders
+    return recorders[0] if recorders and isinstance(recorders[0], _Groups) else None
