@@ -52,6 +52,7 @@ for aggregate in ("SUM", "AVERAGE", "MIN", "MAX"):
     settings = {"aggregate_function": aggregate, "n_targets": 2, "base_values": numbers(2)}
     for x in (HOLES, HOLES.astype(np.float64)):
         case("TreeEnsembleRegressor", x, **settings, **forest("target", range(2)))
+case("TreeEnsembleRegressor", HOLES, n_targets=1, **forest("target", [0, 0]))
 chances = forest("target", [0], weight=share)
 case("TreeEnsembleRegressor", HOLES, n_targets=1, post_transform="PROBIT", **chances)
 two = {"classlabels_int64s": [0, 1]}

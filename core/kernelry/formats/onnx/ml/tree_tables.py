@@ -74,6 +74,10 @@ def by_ids(
     require_below(names[2], target, targets)
     # Old converters gave weights to inner nodes too.
     kept = slice(None) if leaf.min(initial=0) >= 0 else leaf >= 0
+    if targets == 1 and np.bincount(leaf[kept]).max(initial=0) > 1:
+        # skl2onnx's decision_leaf repeats its votes, and ONNX Runtime counts a leaf's first alone.
+        leaves, firsts = np.unique(leaf, return_index=True)
+        kept = firsts[leaves >= 0]
     cast = Votes(leaf[kept], target[kept], weights[kept])
     return Trees(branches, numbers[directory.roots], len(outer), cast)
 
