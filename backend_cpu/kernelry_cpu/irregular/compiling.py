@@ -100,7 +100,7 @@ def _imported() -> Any:
 
 def _kinds_of(arguments: tuple[Any, ...]) -> Hashable:
     """All that decides their types in numba, found much sooner."""
-    kinds: list[Hashable] = []
+    kinds: list[Any] = []
     for x in arguments:
         if type(x) is np.ndarray:
             kinds += x.dtype, x.ndim, x.flags.num
@@ -122,7 +122,7 @@ def dense(x: Array, dtype: Any = None) -> Array:
     """`x` in the one layout for which a loop's inputs are compiled: in C order, and read-only."""
     x = np.asarray(x, dtype, "C")
     view = x.view() if x.flags.aligned else x.copy()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

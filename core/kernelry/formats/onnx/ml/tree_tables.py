@@ -73,7 +73,7 @@ def by_ids(
     leaf = numbers[directory.find(names[1], tree, node)].astype(np.int64) - len(inner)
     require_below(names[2], target, targets)
     # Old converters gave weights to inner nodes too.
-    kept = slice(None) if leaf.min(initial=0) >= 0 else leaf >= 0
+    kept: Any = slice(None) if leaf.min(initial=0) >= 0 else leaf >= 0
     if targets == 1 and np.bincount(leaf[kept]).max(initial=0) > 1:
         # skl2onnx's decision_leaf repeats its votes, and ONNX Runtime counts a leaf's first alone.
         leaves, firsts = np.unique(leaf, return_index=True)
