@@ -179,7 +179,8 @@ def _assign_slots(launches: list[Launch], external: set[Block], scratch: Scratch
         for block in (block for block in blocks if block not in held):
             size = scratch.size_for(block.stored_bytes)
             # Of the smallest that fit, the one freed last, which may still be in a cache.
-            fitting = [slot for slot in reversed(free) if slot.size >= size]
+            # A small block that lives long would keep a far larger slot from the next large one.
+            fitting = [slot for slot in reversed(free) if size <= slot.size <= 4 * size]
             if fitting:
                 held[block] = min(fitting, key=lambda slot: slot.size)
                 free.remove(held[block])

@@ -130,7 +130,7 @@ def takes_over(
     name: str,
     worth: Callable[[kr.Call], bool],
     dtypes: Iterable[Any] | None = None,
-    samples: Callable[[np.random.Generator], Iterable[Any]] | None = None,
+    samples: Callable[[Any], Iterable[Any]] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function like those of `impl` as cpu's kernel for the calls that are `worth` it.
 

@@ -21,7 +21,7 @@ def _is_worth_it(call: kr.Call) -> bool:
     return bool(call.inputs["dy"].size * height * width >= _MIN_CELLS)
 
 
-def _samples(rng: np.random.Generator) -> Iterator[Any]:
+def _samples(rng: Any) -> Iterator[Any]:
     x, dy = (rng.standard_normal((2, n, n, 67), np.float32) for n in (61, 31))
     yield {"x": x, "dy": dy}, {"window": (3, 3), "strides": (2, 2), "padding": ((1, 1), (1, 1))}
 

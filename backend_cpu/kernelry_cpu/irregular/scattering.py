@@ -30,7 +30,7 @@ def _is_worth_it(call: kr.Call) -> bool:
     return bool(call.attrs["add"] and x.ndim > 1 and is_large)
 
 
-def _samples(rng: np.random.Generator) -> Iterator[Any]:
+def _samples(rng: Any) -> Iterator[Any]:
     for width in (3, 67):
         count = _MIN_UPDATES // width + 1
         x, updates = (rng.standard_normal((n, width), np.float32) for n in (999, count))

@@ -10,7 +10,6 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axes
 from kernelry.ops.elementwise import clip, exp, floor, log1p, minimum
-from kernelry.ops.gating import where_greater
 from kernelry.ops.manipulation import result_as
 from kernelry.ops.promotion import cast, promote
 from kernelry.ops.stop_gradient import held_constant
@@ -44,5 +43,5 @@ def shifted_log_sum_exp(shifted: Tensor, axis: Any) -> Tensor:
     largest = minimum(floor(held_constant(powers)), 1)
     small = reduction.sum(powers - largest, axis=axis, keepdims=True)
     beyond_one = small + (reduction.sum(largest, axis=axis, keepdims=True) - 1)
-    # Where all is -inf, the choice stops the logarithm's infinite slope from making NaN.
-    return log1p(where_greater(-0.5, beyond_one, -1, beyond_one))
+    # Where all is -inf, the bound stops the logarithm's infinite slope from making NaN.
+    return log1p(clip(beyond_one, -1, None))

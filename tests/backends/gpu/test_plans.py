@@ -119,3 +119,12 @@ def test_indices_are_checked_on_every_call(rng):
     np.testing.assert_array_equal(jitted(np.array([3, -4])).numpy(), -table[[3, 0]])
     with pytest.raises(kr.IndexingError, match="index 4"):
         jitted(np.array([0, 4]))
+
+
+def test_a_long_attentions_blocks_share_their_scratch(rng):
+    slots, x = device_of("gpu").backend._scratch._slots, rng.random((1, 1, 8192, 2), np.float32)
+    attend, earlier = kr.jit(lambda x: kr.nn.attention(x, x, x)), set(slots)
+    y = attend(x).numpy()
+    weights = np.exp(x[0, 0, -1] @ np.float64(x[0, 0].T) / np.sqrt(2))
+    np.testing.assert_allclose(y[0, 0, -1], weights @ x[0, 0] / weights.sum(), 1e-4)
+    assert sum(slot.size for key, slot in slots.items() if key not in earlier) < 8192**2

@@ -274,3 +274,18 @@ def test_a_profile_puts_each_piece_after_its_own_call(make_backend, rng):
     assert pieces == [["BatchMatMul", "Relu"], ["BatchMatMul", "Elu"], []]
     turns = [(start, end) for record, start, end in stretches(profile.records) if not record.depth]
     assert len(turns) > 3 and all(a[1] <= b[0] + 1e-9 for a, b in pairwise(turns))
+
+
+@pytest.mark.parametrize(
+    ("takes", "function"),
+    [
+        ({"BatchMatMul", "Multiply", "Softmax"}, lambda x: kr.nn.softmax(x @ x.mT * 0.3) @ x),
+        ({"Erf", "Multiply", "FusedBatchNorm"}, kr.nn.gelu),
+    ],
+)
+def test_a_compiler_of_just_one_spellings_kernels_still_gets_it_whole(npu, rng, takes, function):
+    graphs, x = give_compiler(npu, takes={*takes, "Transpose"}), rng.random((2, 6, 16), np.float32)
+    with kr.use_backend("npu"), kr.flags.override(fallback="error"):
+        y = kr.jit(function)(x)
+    assert len(graphs) == 1
+    np.testing.assert_allclose(y, function(x.astype(float)), 1e-5)

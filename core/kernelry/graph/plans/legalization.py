@@ -17,6 +17,7 @@ from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.ops import Decomposition, op_named
 from kernelry.graph.ir import Graph, Node, Value
+from kernelry.graph.passes.collapse_batch_norm import collapse_batch_norm
 from kernelry.graph.passes.fuse import fuse
 from kernelry.graph.passes.inline import pieces_of, spliced
 from kernelry.graph.passes.simplify import simplify
@@ -115,9 +116,11 @@ def _by(
 
 
 def _fused(pieces: Graph, placement: Placement) -> Graph:
-    if not any(node.traits.kind == "product" for node in pieces.nodes):
+    if any(node.traits.kind == "product" for node in pieces.nodes):
+        pieces = _better(pieces, fuse(pieces), placement)
+    if all(map(placement.takes, pieces.nodes)):
         return pieces
-    return _better(pieces, fuse(pieces), placement)
+    return _better(pieces, collapse_batch_norm(pieces), placement)
 
 
 def _better(graph: Graph, optimized: Graph, placement: Placement) -> Graph:

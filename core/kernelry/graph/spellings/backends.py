@@ -84,8 +84,10 @@ def _by_place(nodes: Iterable[Node], device: Device) -> tuple[set[str], set[str]
     """The ops that the device takes, and those that it leaves."""
     taken, left = set[str](), set[str]()
     for node in nodes:
-        if node.op not in MOVES:
-            (taken if _takes(node, device) else left).add(node.op)
+        if not _takes(node, device):
+            left.add(node.op)
+        elif node.op not in MOVES:
+            taken.add(node.op)
     return taken, left
 
 
