@@ -21,7 +21,7 @@ import onnx
 
 import kernelry as kr
 import peers  # noqa: F401 - the processes below inherit its settings
-from models import seeded_inputs
+from models import seeded_inputs, tolerance_of
 from timing import processor, require_agreement
 
 _START = """
@@ -61,7 +61,9 @@ class Cost(NamedTuple):
 
 def measure(model: Path, scratch: Path, options: argparse.Namespace) -> dict[str, Cost]:
     """Medians. `cold` starts with no compiled kernels, and `warm` with those that it left."""
-    np.savez(feeds := scratch / "feeds.npz", **seeded_inputs(kr.load(model)))
+    inputs = seeded_inputs(kr.load(model))
+    np.savez(feeds := scratch / "feeds.npz", **inputs)
+    tolerance = tolerance_of(model, inputs)
     # An installed package has its bytecode, so the first round, which writes it, is not counted.
     environment = os.environ | {"PYTHONPYCACHEPREFIX": str(scratch), "PYTHONDONTWRITEBYTECODE": ""}
     turns = {"onnxruntime": "onnxruntime", "cold": "kernelry", "warm": "kernelry"}
@@ -75,7 +77,7 @@ def measure(model: Path, scratch: Path, options: argparse.Namespace) -> dict[str
             end, peak, results[turn] = json.loads(subprocess.check_output(command, env=environment))
             costs[turn].append(Cost(end - start, peak))
         for turn in ("cold", "warm"):
-            require_agreement(model.stem, results[turn], results["onnxruntime"])
+            require_agreement(model.stem, results[turn], results["onnxruntime"], tolerance)
     return {k: Cost(*map(statistics.median, zip(*v[1:], strict=True))) for k, v in costs.items()}
 
 

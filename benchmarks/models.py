@@ -2,14 +2,15 @@
 
 import argparse
 import statistics
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
 import kernelry as kr
-from peers import PEERS, Feeds
-from timing import instruction_set, interleave, processor, require_agreement
+from peers import PEERS, Feeds, onnx_runtime
+from timing import disagreement, instruction_set, interleave, processor, require_agreement
 
 _TOKENS = 128
 
@@ -25,15 +26,24 @@ def seeded_inputs(model: kr.Model, batch: int = 1) -> Feeds:
     return feeds
 
 
+def tolerance_of(path: Path, feeds: Feeds, peers: Iterable[str] = PEERS) -> float:
+    """For float32, 1e-4. A narrower model gets twice what the peers' own runs differ by."""
+    plain = onnx_runtime(path, 1, optimized=False).run(None, feeds)
+    others = (PEERS[name](path, 1, feeds)() for name in peers)
+    spread = max(disagreement(*pair) for run in others for pair in zip(run, plain, strict=True))
+    return max(1e-4, 2 * spread)
+
+
 def compare(path: Path, threads: int, options: argparse.Namespace) -> dict[str, float]:
     """Print a row, and return each contender's speed, where the faster peer's is 1."""
     model = kr.load(path)
     feeds = seeded_inputs(model, options.batch)
     peers = {name: PEERS[name](path, threads, feeds) for name in options.peers}
+    tolerance = tolerance_of(path, feeds, peers)
     with kr.flags.override(num_threads=threads):
         for name, run in peers.items():
             for ours, theirs in zip(model.run(feeds).values(), run(), strict=True):
-                require_agreement(f"{path.stem} and {name}", ours, theirs)
+                require_agreement(f"{path.stem} and {name}", ours, theirs, tolerance)
         timings = interleave({"kernelry": lambda: model.run(feeds), **peers}, options.seconds)
     ratios = [timings.ratio("kernelry", name) for name in peers]
     cells = [f"{timings.median(name) * 1e3:.1f}" for name in timings.rounds]

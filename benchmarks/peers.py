@@ -20,8 +20,10 @@ Feeds = dict[str, np.ndarray]
 Run = Callable[[], Sequence[np.ndarray]]
 
 
-def onnx_runtime(path: Path, threads: int) -> onnxruntime.InferenceSession:
+def onnx_runtime(path: Path, threads: int, optimized: bool = True) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     # Its threads spin during a run, as by default, but not through our turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -1,7 +1,8 @@
 """Each step of a model's plan against the core's peaks, largest shortfall first: `steps.py MODEL`.
 
 A step's bound is its multiply-adds at the peak, or its weights at the speed of memory, whichever
-is longer. A step can beat it where the last-level cache holds the weights.
+is longer. A step can beat it where the last-level cache holds the weights, or if it multiplies
+bytes: the peak is that of float32.
 """
 
 import argparse

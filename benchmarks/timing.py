@@ -11,7 +11,7 @@ import numpy as np
 
 import kernelry as kr
 from kernelry_cpu.native import loader
-from kernelry_cpu.simd.targets import NATIVE_TARGETS, Target
+from kernelry_cpu.simd.targets import ALL_TARGETS, Target
 
 # Long enough for threads that spin after a call to go to sleep before the next contender's turn.
 _PAUSE_SECONDS = 0.002
@@ -70,19 +70,23 @@ def _calls_per_turn(run: Callable[[], object], turn: float) -> int:
     return max(1, round(turn / taken))
 
 
+def disagreement(ours: object, theirs: object) -> float:
+    """The largest difference, as a part of the largest number."""
+    return float(np.abs(np.subtract(ours, theirs, dtype=float)).max() / np.abs(theirs).max())
+
+
 def require_agreement(name: str, ours: object, theirs: object, tolerance: float = 1e-4) -> None:
     """Stop unless the answers agree within `tolerance` of the largest."""
     ours, theirs = np.asarray(ours), np.asarray(theirs)
     if ours.shape != theirs.shape:
         raise SystemExit(f"{name}: shapes {ours.shape} and {theirs.shape} differ.")
-    error = np.abs(ours - theirs).max() / np.abs(theirs).max()
-    if not error <= tolerance:
+    if not (error := disagreement(ours, theirs)) <= tolerance:
         raise SystemExit(f"{name}: the answers differ by {error:.2g} of the largest.")
 
 
 def instruction_set() -> Target:
     """The one that cpu's kernels use."""
-    return NATIVE_TARGETS.get(kr.flags.cpu_target) or loader.host_target()
+    return ALL_TARGETS.get(kr.flags.cpu_target) or loader.host_target()
 
 
 def processor() -> str:

@@ -13,17 +13,24 @@ import kernelry_cpu.runtime.cache_folder  # noqa: F401 - defines the flag
 from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.impl import HostBackend
 from kernelry_cpu.lowering.lower import lower
-from kernelry_cpu.lowering.support import ANCHORS, LAYERS, can_lower, suits, takes
+from kernelry_cpu.lowering.support import (
+    FLOAT_ANCHORS,
+    LAYERS,
+    QUANTIZED_PRODUCTS,
+    can_lower,
+    suits,
+    takes,
+)
 from kernelry_cpu.native import loader
 from kernelry_cpu.native.executable import Executable
 from kernelry_cpu.native.packing_thread import packing_meanwhile
 from kernelry_cpu.numba_kernel import NumbaKernel
 from kernelry_cpu.runtime.binding import BoundProgram
 from kernelry_cpu.runtime.eager import EagerPrograms
-from kernelry_cpu.simd.targets import NATIVE_TARGETS
+from kernelry_cpu.simd.targets import ALL_TARGETS
 
 kr.flags.define(
-    "cpu_target", "host", "The instruction set of cpu's kernels.", choices=("host", *NATIVE_TARGETS)
+    "cpu_target", "host", "The instruction set of cpu's kernels.", choices=("host", *ALL_TARGETS)
 )
 kr.flags.define(
     "cpu_small_call_limit",
@@ -102,15 +109,18 @@ def _has_many_lines(call: kr.Call) -> bool:
     return (length <= 64 or side_by_side >= 32) and loader.is_available()
 
 
-def _suits_layer(call: kr.Call) -> bool:
+def _suits(call: kr.Call) -> bool:
     return suits(str(call.name), call.inputs, call.attrs) and loader.is_available()
 
 
 for _name in LAYERS:
     _dtypes = [x for x in (kr.float16, kr.float32, kr.float64) if takes(_name, [x])]
-    kr.register_kernel(_name, "cpu", _dtypes, supports=_suits_layer, replaceable=True)(_run)
+    kr.register_kernel(_name, "cpu", _dtypes, supports=_suits, replaceable=True)(_run)
 for _name in ("ArgMax", "ArgMin"):
     kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_has_many_lines)(_run)
 kr.register_kernel("TopK", "cpu", supports=lambda _: loader.is_available(), replaceable=True)(_run)
-for _name in ANCHORS:
+for _name in QUANTIZED_PRODUCTS:
+    _dtypes = [kr.float32] if _name == "MatMulNBits" else [kr.int8, kr.uint8]
+    kr.register_kernel(_name, "cpu", _dtypes, supports=_suits, replaceable=True)(_run)
+for _name in FLOAT_ANCHORS:
     kr.register_kernel(_name, "cpu", dtypes=["float32"], supports=_is_worth_generated_code)(_run)

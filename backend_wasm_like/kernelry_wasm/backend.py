@@ -90,7 +90,7 @@ def _takes(call: kr.Call) -> bool:
 # To go before one of these on float32, a user's kernel needs `override=True`. Users may already
 # have their own for any other name or dtype, so those stay replaceable.
 _RESERVED = {
-    *support.ANCHORS,
+    *support.FLOAT_ANCHORS,
     *support.MOVEMENTS,
     *support.GATHERS,
     *("Add", "Sub", "Multiply", "RealDiv", "Maximum", "Minimum", "Neg", "Abs", "Square", "Sqrt"),
@@ -107,7 +107,9 @@ for _name in support.KERNELS:
         for x in _DTYPES
         if support.takes(_name, [x])
         and not (x == kr.float32 and _name in _RESERVED)
-        and (x.kind == "f" or _name not in support.LAYERS)
+        and (x.kind == "f" or _name not in (*support.LAYERS, "MatMulNBits"))
+        and (x in (kr.int8, kr.uint8) or _name not in support.INTEGER_PRODUCTS)
+        and (x.kind == "f" or _name not in ("Quantize", "Dequantize"))
     ]
     kr.register_kernel(_name, "wasm", _dtypes, supports=_takes, replaceable=True)(_run)
     if _name in _RESERVED:

@@ -52,6 +52,7 @@ from kernelry.graph.plans.jit import jit
 from kernelry.graph.trees import tree_map
 from kernelry.model.loading import load
 from kernelry.model.model import Model
+from kernelry.ops import quantized as _quantized  # noqa: F401 - declares its kernels
 from kernelry.ops import resampling as _resampling  # noqa: F401 - declares its kernel
 from kernelry.ops import subscripts as _subscripts  # noqa: F401 - for Tensor's brackets
 from kernelry.ops.activations import erf

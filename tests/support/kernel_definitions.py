@@ -9,7 +9,7 @@ import operator
 
 import numpy as np
 
-from support import oracles, tree_definitions
+from support import oracles, quantized_definitions, tree_definitions
 
 
 def _each(function):
@@ -246,6 +246,7 @@ DEFINITIONS = {
     "FusedBatchNorm": _batch_norm,
     "Softmax": _softmax,
     **tree_definitions.DEFINITIONS,
+    **quantized_definitions.DEFINITIONS,
     "Gelu": _gelu,
     "LayerNorm": _layer_norm,
     "RMSNorm": _rms_norm,

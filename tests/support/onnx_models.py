@@ -22,7 +22,11 @@ def parsed(text, opset=17, ir_version=8, **weights):
 
 
 def one_node(op, *operands, opset=17, fed=1, outputs=1, domain="", **attrs):
-    """The bytes of a model, and its feeds: the first `fed` operands. The rest are initializers."""
+    """The bytes of a model, and its feeds: the first `fed` operands. The rest are initializers.
+
+    An attribute that has the name of a parameter here takes an underscore: `opset_`.
+    """
+    attrs = {name.removesuffix("_"): value for name, value in attrs.items()}
     names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
     arrays = {name: as_operand(x) for name, x in zip(names, operands, strict=True) if name}
     feeds = {name: arrays.pop(name) for name in names[:fed] if name}

@@ -753,6 +753,88 @@ case(
 )
 case("DynamicQuantizeMatMul", f(2, 3).tolist(), octets(3, 2), f(2), by=RUNTIME, **MICROSOFT)
 
+
+def levels(*shape):
+    """With a scale and a zero point that leave no tie."""
+    return octets(*shape), 0.0371, np.uint8(120)
+
+
+on_levels = partial(case, by=RUNTIME, **MICROSOFT)
+RESULT, IMAGE = (0.0613, np.uint8(99)), levels(1, 3, 4, 5)
+for op in ("QLinearAdd", "QLinearMul"):
+    on_levels(op, *levels(2, 3), *levels(3), *RESULT, batch=())
+on_levels("QLinearWhere", np.array([True, False]), *levels(2, 2), *levels(2), *RESULT, batch=())
+on_levels("QLinearConcat", *RESULT, *levels(2, 3), *levels(2, 1), axis=1, batch=())
+on_levels("QLinearSigmoid", *levels(2, 4), 1 / 256, np.uint8(0))
+on_levels("QLinearLeakyRelu", *levels(2, 4), *RESULT, alpha=0.25)
+on_levels("QLinearSoftmax", *levels(2, 4), 1 / 256, np.uint8(0), axis=0, opset_=13, batch=())
+case(
+    *("QLinearReduceMean", *levels(2, 4), *RESULT),
+    axes=[1],
+    keepdims=0,
+    by=lambda x, scale, zero, *result: quantized((x.mean(1) - zero) * scale, *result),
+    batch=(),
+    **MICROSOFT,
+)
+on_levels("QLinearGlobalAveragePool", *IMAGE, *RESULT, channels_last=1, batch=())
+WINDOW = {"kernel_shape": [2, 3], "strides": [1, 2], "batch": ()}
+on_levels(
+    *("QLinearAveragePool", *IMAGE, *RESULT),
+    pads=[1, 0, 0, 1],
+    count_include_pad=1,
+    channels_last=1,
+    **WINDOW,
+)
+on_levels("QLinearAveragePool", *IMAGE, *RESULT, ceil_mode=1, auto_pad="SAME_UPPER", **WINDOW)
+on_levels("NhwcMaxPool", IMAGE[0], pads=[1, 0, 0, 1], **WINDOW)
+on_levels("QLinearConv", *IMAGE, *levels(2, 5, 2, 2), 0.9, ZERO, channels_last=1, batch=())
+on_levels(
+    *("QGemm", *levels(3, 2), *levels(4, 3), np.int32([5, -900, 70, 0]), 0.31, ZERO),
+    alpha=0.5,
+    transA=1,
+    transB=1,
+    batch=(),
+)
+on_levels(
+    *("MatMulNBits", f(2, 20).tolist(), octets(3, 2, 8), (f(3, 2) / 9).tolist(), octets(3, 1)),
+    K=20,
+    N=3,
+    block_size=16,
+    bits=4,
+    accuracy_level=1,
+)
+on_levels(
+    *("GatherBlockQuantized", octets(3, 32), np.int64([2, 0]), f(3, 2).tolist()),
+    bits=8,
+    block_size=16,
+    gather_axis=0,
+    quantize_axis=1,
+    batch=(1,),
+)
+on_levels(
+    *("QAttention", octets(1, 3, 4), octets(4, 12), f(12).tolist(), 0.01, 0.005, None, ZERO, ZERO),
+    num_heads=2,
+    scale=0.25,
+    unidirectional=1,
+    batch=(),
+)
+on_levels(
+    *("QEmbedLayerNormalization", np.int32([[2, 0]]), np.int32([[0, 1]])),
+    *(octets(3, 4), octets(2, 4), octets(2, 4), octets(4), octets(4), None),
+    *(*[0.01] * 5, *[ZERO] * 5),
+    epsilon=0.25,
+    outputs=2,
+    batch=(),
+)
+# ONNX Runtime rounds x, which these levels survive, and the state, which starts as zeros.
+on_levels(
+    *("DynamicQuantizeLSTM", [[[0.0, 2.55, 1.0]]], octets(1, 3, 8), octets(1, 2, 8), *[None] * 5),
+    *([0.004], np.uint8([120]), [0.01], np.uint8([3])),
+    hidden_size=2,
+    outputs=3,
+    batch=(),
+)
+
 # Control flow
 for truth in (True, False):
     case(

@@ -35,6 +35,10 @@ NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}
 NATIVE["wasm"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | ALSO_GENERATED
 NATIVE["gpu"] = PRODUCTS | POOLS | FLOAT32_FAMILIES | SELECTING | TRIGONOMETRY | {"Prod"}
 NATIVE["wasm"] |= {"Gelu"}
+QUANTIZED = {"IntegerMatMul", "QuantizedMatMul", "QuantizedConv2D", "QuantizedDepthwiseConv2D"}
+QUANTIZED |= {"MatMulNBits"}
+NATIVE["cpu"] |= QUANTIZED
+NATIVE["wasm"] |= QUANTIZED | {"Quantize", "Dequantize"}
 NATIVE["gpu"] |= {"Gelu", "LayerNorm", "RMSNorm"}
 # And those that it must take into a compiled plan.
 COMPILED = dict.fromkeys(["cpu", "wasm"], NATIVE["wasm"] | {"TopK"}) | {"gpu": NATIVE["gpu"]}

@@ -36,17 +36,14 @@ class Epilogue(NamedTuple):
 
     formula: Formula = Formula()
     kinds: tuple[OperandKind, ...] = ()
-    # Whether a second pass is possible. It works in place, so the result must keep its dtype.
+    # Whether a second pass is possible. It works in place, so the result must keep its size.
     may_wait: bool = True
+    # The accumulators' dtype, if the result has another.
+    raw: DType | None = None
 
     @property
     def is_short(self) -> bool:
         return self.formula.length <= 8 or not self.may_wait
-
-    @property
-    def in_registers(self) -> "Epilogue":
-        """What to apply to the accumulators. `second_pass` does the rest."""
-        return self if self.is_short else Epilogue()
 
     def apply(
         self, y: Vec, operands: Sequence[Pointer], at: Int, channel: Int, mask: Condition | None
@@ -59,6 +56,21 @@ class Epilogue(NamedTuple):
             for kind, p in zip(self.kinds, operands, strict=False)
         ]
         return self.formula.apply(loaded, y)
+
+    def store(
+        self,
+        out: Pointer,
+        y: Vec,
+        operands: Sequence[Pointer],
+        at: Int,
+        channel: Int,
+        mask: Condition | None,
+    ) -> None:
+        """An accumulator, finished or else for `second_pass`."""
+        if self.is_short:
+            out.store(self.apply(y, operands, at, channel, mask), mask)
+        else:
+            out.cast(y.dtype).store(y, mask)
 
     def second_pass(
         self,
@@ -84,7 +96,7 @@ class Epilogue(NamedTuple):
             def vectors(column: Int, mask: Condition | None) -> None:
                 results = [
                     self.apply(
-                        (out + column).load(mask),
+                        (out + column).cast(self.raw or out.dtype).load(mask),
                         output.operands,
                         at + column,
                         channel + column,

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable
 
-from kernelry_cpu.simd import integers, storage, vector_math
+from kernelry_cpu.simd import integers, levels, storage, vector_math
 from kernelry_cpu.simd.elements import FLOAT16, FLOAT64, INT32, UINT16, DType, integer_like
 from kernelry_cpu.simd.values import Condition
 from kernelry_cpu.simd.vectors import Vec
@@ -122,10 +122,16 @@ _INTERNAL: dict[str, Operation] = {
     "HalfPower": lambda x: abs(x.equals(-math.inf).select(x, x.intrinsic("sqrt"))),
     "NextHalfAfter": _next_half_after,
 }
+# The parts of Quantize.
+_ROUNDING: dict[str, Operation] = {
+    "Bounded": levels.bounded,
+    "Whole": levels.whole,
+    "LowBits": levels.low_bits,
+}
 
 OPS = frozenset({*_SHORT, *_LONG})
 LONG = frozenset({*_LONG, *_INTERNAL})
-OPERATIONS = _SHORT | _LONG | _INTERNAL
+OPERATIONS = _SHORT | _LONG | _INTERNAL | _ROUNDING
 
 
 def branches(op: str, dtype: DType) -> bool:

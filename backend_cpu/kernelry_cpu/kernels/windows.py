@@ -15,13 +15,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple
 
+import numpy as np
 from typing_extensions import override
 
 from kernelry_cpu.kernels.epilogue import Destination, Epilogue, Output
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import Shape, View
+from kernelry_cpu.simd import dots
 from kernelry_cpu.simd.abi import Ptr, Template, Word
+from kernelry_cpu.simd.elements import INT32, DType
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.pointers import Pointer
 from kernelry_cpu.simd.values import Condition, Int
@@ -58,6 +61,9 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
     job_lines: Word
     # The filter and the bias, if it has them.
     weights: Sequence[Ptr]
+    # For a filter of levels: the zero points of the image, and of each channel's filter.
+    x_zero: Ptr | None
+    filter_zeros: Ptr | None
 
 
 _Code = Arguments[Pointer, Int]
@@ -118,12 +124,23 @@ class Window(Template[Arguments[View, int], _Code]):
         self.epilogue.second_pass(a.output, pixels, a.channels, zero, zero, a.channels, self.ragged)
 
 
+def _neutral(combine: Combine, dtype: DType) -> float:
+    if combine != "max":
+        return 0
+    return -math.inf if dtype.kind == "f" else int(np.iinfo(dtype).min)
+
+
+def _centred(levels: Vec, zero: Vec | None) -> Vec:
+    return levels.astype(INT32) if zero is None else levels.astype(INT32) - zero.astype(INT32)
+
+
 class _Line:
     """The code for the blocks of one line of the result."""
 
     def __init__(self, window: Window, f: Function, a: _Code, thread: Int) -> None:
         self.window, self.f, self.a = window, f, a
-        self.neutral = -math.inf if window.combine == "max" else 0.0
+        self.neutral = _neutral(window.combine, a.x.dtype)
+        self.has_levels = window.combine == "weighted" and a.x.dtype.kind != "f"
         self.table = a.tables + thread * a.table_size
         # For a mean: how many real cells each pixel has.
         self.counts = f.stack(window.pixels, f.target.word)
@@ -174,13 +191,13 @@ class _Line:
         with f.loop(0, a.window[0], carry=[*cursors, *[seed] * window.pixels]) as lines:
             if window.wide:
                 # Each line has a total of its own, which keeps a large window's sum accurate.
-                fresh = [*lines.values[:2], *[a.x.vec(self.neutral)] * window.pixels]
+                fresh = [*lines.values[:2], *[seed.like(self.neutral)] * window.pixels]
                 with f.loop(0, a.window[1], window.cells, fresh) as turns:
-                    turns.values = self._turn(at, mask, *turns.values)
+                    turns.values = self._turn(at, channel, mask, *turns.values)
                 join = Vec.maximum if window.combine == "max" else Vec.__add__
                 lines.values = [*turns.values[:2], *map(join, lines.values[2:], turns.values[2:])]
             else:
-                lines.values = self._turn(at, mask, *lines.values)
+                lines.values = self._turn(at, channel, mask, *lines.values)
         totals: list[Vec] = lines.values[2:]
         if window.combine == "mean":
             return [
@@ -189,7 +206,13 @@ class _Line:
         return totals
 
     def _turn(
-        self, at: Int, mask: Condition | None, entries: Pointer, filter: Pointer, *so_far: Vec
+        self,
+        at: Int,
+        channel: Int,
+        mask: Condition | None,
+        entries: Pointer,
+        filter: Pointer,
+        *so_far: Vec,
     ) -> list[Any]:
         window, totals, group = self.window, list(so_far), self.window.group
         rows = [filter]
@@ -197,12 +220,22 @@ class _Line:
             rows.append(rows[-1] + self.a.channels)
         for member in range(group):
             weights = [row.load(mask) for row in rows[member:-1:group]]
+            if self.has_levels:
+                zeros = (
+                    None if (given := self.a.filter_zeros) is None else (given + channel).load(mask)
+                )
+                # A short in the low half of its lane, with 0 in the other.
+                weights = [_centred(w, zeros) & 0xFFFF for w in weights]
             for i, users in enumerate(window.loads.values()):
                 x = (Pointer.at(entries[i], self.a.x.dtype) + at).load(mask)
                 if group > 1:
                     x = x.shuffled(x, (lane - lane % group + member for lane in range(x.f.lanes)))
+                if self.has_levels:
+                    x = _centred(x, None if self.a.x_zero is None else self.a.x_zero.broadcast())
                 for p, k in users:
-                    if window.combine == "weighted":
+                    if self.has_levels:
+                        totals[p] = dots.shorts(totals[p], x, weights[k])
+                    elif window.combine == "weighted":
                         totals[p] = x.multiply_add(weights[k], totals[p])
                     elif window.combine == "max":
                         totals[p] = totals[p].maximum(x)
@@ -211,11 +244,11 @@ class _Line:
         return [entries + len(window.loads), rows[-1], *totals]
 
     def _store(self, totals: list[Vec], first: Int, channel: Int, mask: Condition | None) -> None:
-        a, epilogue = self.a, self.window.epilogue.in_registers
+        a, epilogue = self.a, self.window.epilogue
         pitch = a.channels + a.output.gap
         at, out = first * a.channels + channel, a.output.start + (first * pitch + channel)
         for total in totals:
-            out.store(epilogue.apply(total, a.output.operands, at, channel, mask), mask)
+            epilogue.store(out, total, a.output.operands, at, channel, mask)
             at, out = at + a.channels, out + pitch
 
 
@@ -234,6 +267,10 @@ class Slide:
     destination: Destination
     weights: tuple[View, ...] = ()
     group: int = 1
+    x_zero: View | None = None
+    filter_zeros: View | None = None
+    # What padding holds, for each channel, if that is not the usual neutral.
+    neutrals: View | None = None
 
     @property
     def lines(self) -> int:
@@ -270,7 +307,8 @@ class Slide:
         arguments = Arguments(
             x=ring[0] if ring else self.x,
             output=self.destination.output,
-            neutrals=program.filled(-math.inf if self.combine == "max" else 0, dtype, (channels,)),
+            neutrals=self.neutrals
+            or program.filled(_neutral(self.combine, dtype), dtype, (channels,)),
             tables=tables,
             table_size=tables.shape[1],
             size=self.x.shape[1:3],
@@ -285,6 +323,8 @@ class Slide:
             lines=self.lines,
             job_lines=job_lines,
             weights=self.weights,
+            x_zero=self.x_zero,
+            filter_zeros=self.filter_zeros,
         )
         jobs = ceil_div(self.lines, job_lines)
         step = program.step(template, arguments, lanes=lanes, jobs=jobs, cost=self.cost)

@@ -1,6 +1,6 @@
 """The state of one lowering: the program so far, and where each value of the graph lies."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 
 from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.kernels import elementwise
@@ -31,6 +31,7 @@ class Lowering:
         self.bakes = peepholes.may_bake(graph)
         self._weights = set(weights)
         self._values: dict[Value, View | Piecewise] = {}
+        self._shared: dict[Hashable, View] = {}
 
     def __setitem__(self, value: Value, where: View | Piecewise) -> None:
         self._values[value] = where
@@ -58,6 +59,12 @@ class Lowering:
         if value.dtype != FLOAT16:
             return self[value]
         return elementwise.stored(self.program, self.in_pieces(value), FLOAT32)
+
+    def shared(self, key: Hashable, make: Callable[[], View]) -> View:
+        """Another form of a value, which is made once for all its readers."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def new(self, value: Value) -> View:
         return self.program.new(value.shape, value.dtype)

@@ -1,7 +1,7 @@
 """Matrix products and convolutions: the choice among their kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kernelry.graph import Graph, Node
 from kernelry_cpu.kernels import elementwise
@@ -10,9 +10,9 @@ from kernelry_cpu.kernels.products import few_rows, gemm, tiling, winograd
 from kernelry_cpu.kernels.products.packing import RightSide
 from kernelry_cpu.kernels.products.product import LeftSide, Product, in_parts
 from kernelry_cpu.lowering.context import Lowering
-from kernelry_cpu.lowering.support import CONVOLUTIONS
+from kernelry_cpu.lowering.support import CONVOLUTIONS, accumulator_of
 from kernelry_cpu.program.piecewise import padded
-from kernelry_cpu.program.views import View
+from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import FLOAT32, in_registers
 
 # With fewer input channels, padding the image once beats looking for it at every tap.
@@ -23,7 +23,7 @@ _SWAPPED = (0, 2, 1)
 def bias_of(lowering: Lowering, node: Node) -> View:
     if "bias" in node.inputs:
         return elementwise.dense(lowering.program, lowering.widened(node.inputs["bias"]))
-    return lowering.program.filled(0, in_registers(node.output.dtype), node.output.shape[-1:])
+    return lowering.program.filled(0, accumulator_of(node), node.output.shape[-1:])
 
 
 def matmul(lowering: Lowering, node: Node, destination: Destination) -> None:
@@ -44,19 +44,28 @@ def matmul(lowering: Lowering, node: Node, destination: Destination) -> None:
         few_rows.multiply(program, vector, a.transposed(_SWAPPED), bias, destination)
         return
     a = a if a.strides[2] == 1 else elementwise.dense(program, a)
-    if b.shape[0] == 1 and (stacked := a.reshaped((1, batch * rows, depth))):
+    left = rows_of(node, a)
+    if not lowering.is_weight(b) and b.dtype == a.dtype and few_rows.suits(left.rows, right()):
+        few_rows.multiply(program, left.start, right(), bias, destination)
+        return
+    for part in in_parts(program, left, matrices_of(lowering, node), bias, destination):
+        part.launch(program)
+
+
+def rows_of(node: Node, a: View) -> LeftSide:
+    """`a` is a matmul's first operand, with contiguous rows."""
+    (batch, rows, columns), depth = node.output.shape, a.shape[2]
+    if node.inputs["b"].shape[0] == 1 and (stacked := a.reshaped((1, batch * rows, depth))):
         a, batch, rows = stacked, 1, batch * rows
     a = a.broadcast((batch, rows, depth))
-    if not lowering.is_weight(b) and b.dtype == a.dtype and few_rows.suits(rows, right()):
-        few_rows.multiply(program, a, right(), bias, destination)
-        return
-    left = LeftSide(
-        a, batch, rows, gemm.Strides(a.strides[0], a.strides[1], rows * columns, columns, 0)
-    )
-    perm = (0, 1, 3, 2) if node.attrs["transpose_b"] else (0, 1, 2, 3)
-    matrices = RightSide(lowering[b], lowering.is_weight(b), (b.shape[0], 1, *b.shape[1:]), perm)
-    for part in in_parts(program, left, matrices, bias, destination):
-        part.launch(program)
+    strides = gemm.Strides(a.strides[0], a.strides[1], rows * columns, columns, 0)
+    return LeftSide(a, batch, rows, strides)
+
+
+def matrices_of(lowering: Lowering, node: Node) -> RightSide:
+    b, perm = node.inputs["b"], (0, 1, 3, 2) if node.attrs["transpose_b"] else (0, 1, 2, 3)
+    shape = (b.shape[0], 1, *b.shape[1:])
+    return RightSide(lowering[b], lowering.is_weight(b), shape, perm, b.encoding)
 
 
 def winograd_candidates(graph: Graph) -> set[Node]:
@@ -111,7 +120,6 @@ def conv2d_parts(lowering: Lowering, node: Node, destination: Destination) -> It
     program, filter, attrs = lowering.program, node.inputs["filter"], node.attrs
     x, (height, width, depth, outputs) = lowering.widened(node.inputs["x"]), filter.shape
     groups, padding, dilations = attrs["groups"], attrs["padding"], attrs["dilations"]
-    rows, columns = math.prod(node.output.shape[:3]), outputs // groups
     # Then a line of the window is contiguous in the image, and counts as one tap.
     joinable = is_in_one_part(lowering, node) and groups == dilations[1] == 1
     if joinable and depth <= _FEW_CHANNELS and any(map(any, padding)):
@@ -120,23 +128,35 @@ def conv2d_parts(lowering: Lowering, node: Node, destination: Destination) -> It
     is_padded = any(map(any, padding))
     joined = joinable and not is_padded and width > 1
     x = (elementwise.dense if joined else elementwise.in_even_rows)(program, x)
-    strides = gemm.Strides(depth, x.shape[3] + x.row_gap, columns, outputs, columns)
-    left = LeftSide(x, groups, rows, strides)
-    if not is_pointwise(node):
-        convolution = gemm.Convolution(
-            window_width=1 if joined else width * dilations[1],
-            size=x.shape[1:3],
-            out_size=node.output.shape[1:3],
-            strides=attrs["strides"],
-            dilations=dilations,
-            padding=(padding[0][0], padding[1][0]),
-            zeros=program.filled(0, x.dtype, (depth,)),
-        )
-        footprint = math.prod(map(min, attrs["strides"], (height, width)))
-        kind: gemm.RowKind = "padded window" if is_padded else "window"
-        left = LeftSide(
-            x, groups, rows, strides, kind, convolution, footprint, width if joined else 1
-        )
-    shape = (height * width, depth, groups, columns)
-    right = RightSide(lowering[filter], lowering.is_weight(filter), shape, (2, 0, 1, 3))
+    left = windows_of(node, x, padding, joined, program.filled(0, x.dtype, (depth,)))
+    shape, is_weight = (
+        (height * width, depth, groups, outputs // groups),
+        lowering.is_weight(filter),
+    )
+    right = RightSide(lowering[filter], is_weight, shape, (2, 0, 1, 3), filter.encoding)
     return in_parts(program, left, right, bias_of(lowering, node), destination)
+
+
+def windows_of(
+    node: Node, x: View, padding: Sequence[Shape], joined: bool, zeros: View
+) -> LeftSide:
+    """If `joined`, a line of the window is one tap. `zeros` is a tap's worth of padding."""
+    (height, width, depth, outputs), attrs = node.inputs["filter"].shape, node.attrs
+    groups, rows = attrs["groups"], math.prod(node.output.shape[:3])
+    strides = gemm.Strides(
+        depth, x.shape[3] + x.row_gap, outputs // groups, outputs, outputs // groups
+    )
+    if is_pointwise(node):
+        return LeftSide(x, groups, rows, strides)
+    convolution = gemm.Convolution(
+        window_width=1 if joined else width * attrs["dilations"][1],
+        size=x.shape[1:3],
+        out_size=node.output.shape[1:3],
+        strides=attrs["strides"],
+        dilations=attrs["dilations"],
+        padding=(padding[0][0], padding[1][0]),
+        zeros=zeros,
+    )
+    footprint = math.prod(map(min, attrs["strides"], (height, width)))
+    kind: gemm.RowKind = "padded window" if any(map(any, padding)) else "window"
+    return LeftSide(x, groups, rows, strides, kind, convolution, footprint, width if joined else 1)

@@ -7,15 +7,20 @@ from kernelry.graph import Node
 from kernelry_cpu.kernels.operations import OPS
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, REDUCTIONS
 from kernelry_cpu.kernels.reductions.cumulative import CUMULATIVE
-from kernelry_cpu.simd.elements import FLOAT64, DType
+from kernelry_cpu.simd.elements import FLOAT32, FLOAT64, INT32, DType, in_registers
 
 MATMULS = frozenset({"BatchMatMul", "_FusedMatMul"})
 CONVOLUTIONS = frozenset({"Conv2D", "FusedConv2D"})
 DEPTHWISE = frozenset({"DepthwiseConv2dNative", "FusedDepthwiseConv2D"})
 POOLS = frozenset({"MaxPool", "AvgPool"})
+FLOAT_ANCHORS = MATMULS | CONVOLUTIONS | DEPTHWISE | POOLS
+INTEGER_PRODUCTS = frozenset(
+    {"IntegerMatMul", "QuantizedMatMul", "QuantizedConv2D", "QuantizedDepthwiseConv2D"}
+)
+QUANTIZED_PRODUCTS = INTEGER_PRODUCTS | {"MatMulNBits"}
 # The ops whose kernels can apply an epilogue.
-ANCHORS = MATMULS | CONVOLUTIONS | DEPTHWISE | POOLS
-ELEMENTWISE = OPS | {"Cast", "FusedBatchNorm"}
+ANCHORS = FLOAT_ANCHORS | QUANTIZED_PRODUCTS
+ELEMENTWISE = OPS | {"Cast", "FusedBatchNorm", "Quantize", "Dequantize"}
 REDUCING = frozenset({*REDUCTIONS, *ARG_REDUCTIONS})
 MOVEMENTS = frozenset({"Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", "Concat"})
 GATHERS = frozenset({"GatherV2", "Resample"})
@@ -40,6 +45,10 @@ def op_of(node: Node) -> str:
     return str(node.op) if node.traits.built_in else ""
 
 
+def accumulator_of(anchor: Node) -> DType:
+    return INT32 if anchor.op in INTEGER_PRODUCTS else in_registers(anchor.output.dtype)
+
+
 def attention_gains(
     heads: int, key_heads: int, queries: int, keys: int, depths: tuple[int, int]
 ) -> bool:
@@ -51,7 +60,11 @@ def attention_gains(
 
 def takes(op: str, dtypes: Sequence[DType]) -> bool:
     """`dtypes` are those of all its inputs and outputs."""
-    kinds = "f" if op in ANCHORS else "biuf"
+    kinds = "f" if op in FLOAT_ANCHORS else "biuf"
+    if op == "MaxPool" and all(dtype.itemsize == 1 for dtype in dtypes):
+        kinds = "iu"
+    if op == "MatMulNBits":
+        return all(dtype == FLOAT32 for dtype in dtypes if dtype.kind == "f")
     if op == "Attention" and FLOAT64 in dtypes:
         return False
     return op in KERNELS and all(dtype.kind in kinds for dtype in dtypes)

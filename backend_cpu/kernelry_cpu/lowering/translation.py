@@ -3,14 +3,17 @@
 A line of float16 rounds its result, so an op is split into lines where eager code rounds.
 """
 
+import math
 from collections.abc import Iterable
+
+import numpy as np
 
 from kernelry.graph import ACTIVATIONS, Node, Value
 from kernelry_cpu.kernels.formula import ANCHOR, Reference
 from kernelry_cpu.lowering import peepholes
 from kernelry_cpu.lowering.expression import Expression
-from kernelry_cpu.lowering.support import NORMS, REDUCING, op_of
-from kernelry_cpu.simd.elements import FLOAT16, DType, in_registers
+from kernelry_cpu.lowering.support import NORMS, REDUCING, accumulator_of, op_of
+from kernelry_cpu.simd.elements import FLOAT16, FLOAT32, FLOAT64, INT32, DType, in_registers
 
 # A batch norm's parameters are read on the host only up to this size.
 _MOST_READ = 1 << 14
@@ -23,11 +26,20 @@ class Translation:
         self._rounds_freely = rounds_freely
         self._expression = Expression(bakes)
         self._known: dict[Value, Reference] = {}
+        # For levels that are made here: their zero point, and the floats that count from it.
+        self._steps: dict[Value, tuple[Value, Reference]] = {}
 
     def anchor(self, node: Node, is_empty: bool) -> None:
         """The result of a kernel that adds its own bias, and its activation."""
-        dtype, activation = in_registers(node.output.dtype), node.attrs.get("activation", "linear")
-        y = self._read(node.inputs.get("bias", 0.0), dtype) if is_empty else ANCHOR
+        dtype, activation = accumulator_of(node), node.attrs.get("activation", "linear")
+        y = self._read(node.inputs.get("bias", 0), dtype) if is_empty else ANCHOR
+        if multiplier := node.inputs.get("multiplier"):
+            y = self._apply(
+                "Multiply", FLOAT32, self._as(FLOAT32, y), self._read(multiplier, FLOAT32)
+            )
+            y = self._saturated(
+                y, node, node.inputs["y_zero"], node.attrs["low"], node.attrs["high"]
+            )
         if (op := ACTIVATIONS[activation]) in ("Prelu", "LeakyRelu"):
             slopes = node.inputs.get("prelu_weights", node.attrs["leakyrelu_alpha"])
             y = self._apply("Prelu", dtype, y, self._read(slopes, dtype))
@@ -55,6 +67,10 @@ class Translation:
             return self._narrowed(self._batch_norm(node), node)
         if op in NORMS:
             return self._narrowed(self._norm(node), node)
+        if op == "Quantize":
+            return self._quantized(node)
+        if op == "Dequantize":
+            return self._narrowed(self._dequantized(node), node)
         reads = [self._read(value, dtype) for value in node.inputs.values()]
         if op == "Gelu":
             return self._apply("TanhGelu" if node.attrs["approximate"] else op, dtype, *reads)
@@ -104,6 +120,50 @@ class Translation:
                 y = line(op, y, self._read(node.inputs[name], dtype))
         return y
 
+    def _quantized(self, node: Node) -> Reference:
+        x, scale, zero = node.inputs.values()
+        y = self._apply("RealDiv", x.dtype, self._read(x, x.dtype), self._read(scale, x.dtype))
+        if x.dtype == FLOAT64:
+            y = self._as(FLOAT32, self._apply("Round", FLOAT64, y))
+        return self._saturated(y, node, zero)
+
+    def _saturated(
+        self, y: Reference, node: Node, zero: Value, low: float = -math.inf, high: float = math.inf
+    ) -> Reference:
+        """Clipping comes first, so that rounding need only work for small numbers."""
+        dtype, number = node.output.dtype, _number(zero)
+        ends = np.clip([low, high], np.iinfo(dtype).min, np.iinfo(dtype).max).tolist()
+        bounds = [self._read(float(end - (number or 0)), FLOAT32) for end in ends]
+        if number is None:
+            bounds = [self._apply("Sub", FLOAT32, x, self._zero(zero, FLOAT32)) for x in bounds]
+        y = self._apply("Bounded", FLOAT32, y, *bounds)
+        self._steps[node.output] = zero, y
+        y = self._apply("LowBits", INT32, y)
+        return self._as(
+            dtype, y if number == 0 else self._apply("Add", INT32, y, self._zero(zero, INT32))
+        )
+
+    def _dequantized(self, node: Node) -> Reference:
+        (x, scale, zero), dtype = node.inputs.values(), in_registers(node.output.dtype)
+        own, steps = self._steps.get(x, (None, ANCHOR))
+        if own and dtype == FLOAT32 and (own is zero or _number(own) == _number(zero) is not None):
+            y = self._apply("Whole", dtype, steps)
+        else:
+            y = self._as(dtype, self._read(x, dtype))
+            y = y if _number(zero) == 0 else self._apply("Sub", dtype, y, self._zero(zero, dtype))
+        return self._apply("Multiply", dtype, y, self._read(scale, dtype))
+
+    def _zero(self, zero: Value, dtype: DType) -> Reference:
+        number = _number(zero)
+        return (
+            self._as(dtype, self._read(zero, dtype))
+            if number is None
+            else self._read(number, dtype)
+        )
+
+    def _as(self, dtype: DType, y: Reference) -> Reference:
+        return self._apply("Cast", dtype, y)
+
     def _narrowed(self, y: Reference, node: Node) -> Reference:
         """For an op that computes float16 in float32, and rounds once."""
         return self._apply("Cast", FLOAT16, y) if node.output.dtype == FLOAT16 else y
@@ -116,6 +176,11 @@ class Translation:
         if not isinstance(given, Value):
             return self._expression.literal(given, dtype)
         return self._known.get(given) or self._expression.operand(given)
+
+
+def _number(value: Value) -> int | None:
+    array = value.constant if value.size == 1 else None
+    return None if array is None else int(array.item())
 
 
 def _is_all(value: Value, number: float) -> bool:

@@ -12,7 +12,7 @@ from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.compiler import Machine, compile_object, llvm, llvm_lock
 from kernelry_cpu.simd.function import ENTRY
 from kernelry_cpu.simd.runner import ThreadedRunner
-from kernelry_cpu.simd.targets import NATIVE_TARGETS, Target
+from kernelry_cpu.simd.targets import ALL_TARGETS, Target
 
 _PREFIXES = {"x86_64": ("x86_64",), "aarch64": ("aarch64", "arm64")}
 # Set for good once the system has refused to make memory executable.
@@ -81,7 +81,7 @@ def runs_here(target: Target) -> bool:
 @cache
 def host_target() -> Target | None:
     """The best instruction set that this machine has, if it has any."""
-    return next(filter(runs_here, NATIVE_TARGETS.values()), None)
+    return next(filter(runs_here, ALL_TARGETS.values()), None)
 
 
 @cache
@@ -89,8 +89,10 @@ def target_named(name: str) -> Target:
     """The value of the flag `cpu_target`, on a machine that has some target."""
     host = host_target()
     assert host is not None
-    target = NATIVE_TARGETS.get(name, host)
-    return replace(target, full_floats=False) if target.full_floats > host.full_floats else target
+    target = ALL_TARGETS.get(name, host)
+    if runs_here(target):
+        return target
+    return replace(target, full_floats=target.full_floats and host.full_floats, dot="portable")
 
 
 def _machine_for(target: Target) -> Machine:

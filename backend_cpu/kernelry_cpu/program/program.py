@@ -95,6 +95,8 @@ class Program:
         self, weight: View, shape: Shape, dtype: DType, key: Hashable, convert: Callable[..., Array]
     ) -> View:
         """A weight in another layout, which is made once for all programs."""
+        if (literal := weight.buffer.literal) is not None:
+            return View.whole(Buffer(math.prod(shape), dtype, literal=convert(literal)), shape)
         buffer = Buffer(math.prod(shape), dtype, weight.buffer.value, (key, convert))
         return View.whole(buffer, shape)
 

@@ -1,7 +1,7 @@
 """The instruction sets. They differ in this table, not in code."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kernelry_cpu.simd.elements import INT32, INT64, DType
 
@@ -52,6 +52,9 @@ class Target:
     # Whether it has a multiply-add that always rounds once, and instructions that round to whole
     # numbers and convert float16. Elsewhere LLVM would call a library for those, and we link none.
     full_floats: bool = False
+    # Its best instruction for products of bytes: see `dots`.
+    dot: Literal["portable", "madd", "maddubs", "vnni", "sdot", "wasm", "relaxed"] = "portable"
+    registers: int = 16
 
     def lanes_for(self, itemsize: int) -> int:
         """How many elements fill a register, but no more than of float32: code grows with them."""
@@ -79,6 +82,8 @@ AVX512 = Target(
     cache=1 << 20,
     pause=_X86_PAUSE,
     full_floats=True,
+    dot="maddubs",
+    registers=32,
 )
 AVX2 = Target(
     "avx2",
@@ -91,9 +96,17 @@ AVX2 = Target(
     unroll=4,
     pause=_X86_PAUSE,
     full_floats=True,
+    dot="maddubs",
 )
 SSE = Target(
-    "sse", "x86_64", ("sse2",), lanes=4, tiles=(Tile(4, 2), Tile(8, 1)), pixels=4, pause=_X86_PAUSE
+    "sse",
+    "x86_64",
+    ("sse2",),
+    lanes=4,
+    tiles=(Tile(4, 2), Tile(8, 1)),
+    pixels=4,
+    pause=_X86_PAUSE,
+    dot="madd",
 )
 NEON = Target(
     "neon",
@@ -104,6 +117,7 @@ NEON = Target(
     pixels=8,
     pause="llvm.aarch64.hint(i32 1)",
     full_floats=True,
+    registers=32,
 )
 # wasmtime keeps all of a turn's loads in registers at once, so a larger tile or turn would spill.
 WASM = Target(
@@ -117,9 +131,22 @@ WASM = Target(
     prefetches=False,
     spreads_lanes=True,
     word=INT32,
+    dot="wasm",
 )
 # Its multiply-add rounds once or twice, as the machine prefers.
-WASM_RELAXED = replace(WASM, name="wasm-relaxed", features=("simd128", "relaxed-simd"))
+WASM_RELAXED = replace(
+    WASM, name="wasm-relaxed", features=("simd128", "relaxed-simd"), dot="relaxed"
+)
 
-# Best first.
+# These differ only in products of bytes.
+AVX512_VNNI = replace(
+    AVX512, name="avx512-vnni", features=(*AVX512.features, "avx512vnni"), dot="vnni"
+)
+AVX2_VNNI = replace(AVX2, name="avx2-vnni", features=(*AVX2.features, "avxvnni"), dot="vnni")
+NEON_DOT = replace(NEON, name="neon-dot", features=("neon", "dotprod"), dot="sdot")
+
 NATIVE_TARGETS = {target.name: target for target in (AVX512, AVX2, SSE, NEON)}
+# Best first.
+ALL_TARGETS = {
+    target.name: target for target in (AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, SSE, NEON_DOT, NEON)
+}

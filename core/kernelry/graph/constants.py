@@ -19,6 +19,7 @@ from kernelry.engine.data.lengths import has_lengths
 from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
 from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weights import Weight
 from kernelry.engine.errors import KernelNotFoundError
 from kernelry.engine.execution.dispatch import as_tuple, dispatch
 from kernelry.engine.execution.routing import Request, main_route
@@ -53,7 +54,36 @@ class Folded(Storage):
     @override
     def peek(self) -> Array:
         # Whoever peeks makes a copy of their own, so a large result would only double it.
-        return self.fetch() if self.host is None else self.host
+        return self.fetch() if (host := self.host) is None else host
+
+    @override
+    def read(self) -> Array:
+        if (host := self.host) is None:
+            host = self.host = self.fetch()
+            if self.spec.size > SMALL:
+                self._release_sources(only_weights=True)
+        return host
+
+    @override
+    def release(self) -> None:
+        if self.spec.size > SMALL:
+            self._release_sources()
+            self.host = None
+
+    def _release_sources(self, only_weights: bool = False) -> None:
+        """A recipe that several share stays computed. Chains can be long."""
+        pending, seen = [*each_input(self.inputs)], set()
+        while pending:
+            if (source := pending.pop()) in seen or source.spec.size <= SMALL:
+                continue
+            seen.add(source)
+            if not isinstance(source, Folded):
+                source.release()
+            elif only_weights and source.host is not None:
+                continue
+            elif len(source.readers) <= 1 or source.op == "Reshape":
+                source.host = None
+                pending += each_input(source.inputs)
 
     @override
     def fetch(self) -> Array:
@@ -118,6 +148,15 @@ def peak(storage: Storage) -> float:
     return _peaks[storage]
 
 
+def encoding(storage: Storage) -> str:
+    """The narrower type in which a constant came: "float16", a `Weight.encoding`, or ""."""
+    while isinstance(storage, Folded) and storage.op in ("Transpose", "Reshape", "Cast"):
+        if storage.op == "Cast" and storage.spec.dtype.kind != "f":
+            return ""
+        storage = storage.inputs["x"]
+    return "float16" if storage.spec.dtype == np.float16 else getattr(storage, "encoding", "")
+
+
 def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> list[Storage]:
     """The outputs of a call whose inputs are storages. Nothing is computed until it is read."""
     recipe = op_named(op), call_key(op, map_inputs(identity, inputs), attrs)
@@ -155,7 +194,7 @@ def _evaluate(root: Folded) -> Array:
     known: dict[Storage, Storage] = {}
     with changed(backend=_BACKEND, flags=(("check_numerics", False),)):
         for step in order:
-            tensors = map_inputs(lambda s: Tensor(known.get(s, s), _BACKEND), step.inputs)
+            tensors = map_inputs(lambda s: Tensor(known.get(s) or _lent(s), _BACKEND), step.inputs)
             known[step] = as_tuple(dispatch(step.op, tensors, step.attrs))[step.index]._storage
             if step.spec.size <= SMALL or len(step.readers) > 1:
                 step.host = known[step].read()
@@ -164,6 +203,11 @@ def _evaluate(root: Folded) -> Array:
                 if not uses[source]:
                     known.pop(source, None)
     return known[root].read()
+
+
+def _lent(storage: Storage) -> Storage:
+    """A weight that has left memory does not come back for good."""
+    return Storage(storage.spec, storage.peek()) if isinstance(storage, Weight) else storage
 
 
 def _missing_ancestry(root: Folded) -> tuple[list[Folded], Counter[Storage]]:

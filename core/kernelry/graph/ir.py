@@ -1,5 +1,6 @@
 """Values, nodes and graphs. None of them changes once made, so graphs can share parts."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,7 @@ from kernelry.engine.lazy import lazy
 from kernelry.engine.registry.backends import current_device, get_backend
 from kernelry.engine.registry.ops import op_named
 from kernelry.engine.registry.traits import Traits
-from kernelry.graph import printing
+from kernelry.graph import constants, printing
 from kernelry.graph.arguments import ARGUMENTS, FORM_1_ARGUMENTS, Arguments
 from kernelry.graph.fingerprint import fingerprint
 from kernelry.graph.trees import Tree, sequence_of, unflatten
@@ -56,6 +57,17 @@ class Value:
     def constant(self) -> Array | None:
         """The read-only data of a constant, else None."""
         return None if self._storage is None else self._storage.peek()
+
+    @property
+    def encoding(self) -> str:
+        """For a widened constant, the type that holds it exactly: "float16" or "bfloat16"."""
+        known = "" if self._storage is None else constants.encoding(self._storage)
+        return known if known.endswith("float16") else ""
+
+    @property
+    def peak(self) -> float:
+        """A bound on the magnitudes in a real constant, found once. Infinity for other values."""
+        return math.inf if self._storage is None else constants.peak(self._storage)
 
     @property
     def data(self) -> Any:

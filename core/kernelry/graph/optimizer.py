@@ -6,7 +6,9 @@ from kernelry.engine.errors import ArgumentError
 from kernelry.engine.flags import flags
 from kernelry.graph.ir import Graph
 from kernelry.graph.passes.collapse_batch_norm import collapse_batch_norm
+from kernelry.graph.passes.drop_zero_points import drop_zero_points
 from kernelry.graph.passes.expand_batch_norm import expand_batch_norm
+from kernelry.graph.passes.fold_around_levels import fold_around_levels
 from kernelry.graph.passes.fold_constants import fold_constants
 from kernelry.graph.passes.fold_flattening import fold_flattening
 from kernelry.graph.passes.fold_padding import fold_padding
@@ -14,8 +16,12 @@ from kernelry.graph.passes.fold_scale_axis_backward import fold_scale_axis_backw
 from kernelry.graph.passes.fold_scale_axis_forward import fold_scale_axis_forward
 from kernelry.graph.passes.fold_shifts import fold_shifts
 from kernelry.graph.passes.fuse import fuse
+from kernelry.graph.passes.keep_levels import keep_levels
+from kernelry.graph.passes.multiply_levels_as_floats import multiply_levels_as_floats
 from kernelry.graph.passes.recognize_activations import recognize_activations
 from kernelry.graph.passes.recognize_layers import recognize_layers
+from kernelry.graph.passes.recognize_narrow_weights import recognize_narrow_weights
+from kernelry.graph.passes.recognize_quantized import recognize_quantized
 from kernelry.graph.passes.remove_dead import remove_dead
 from kernelry.graph.passes.simplify import simplify
 from kernelry.graph.passes.sink_transposes import sink_transposes
@@ -28,7 +34,13 @@ Pass = Callable[[Graph], Graph]
 #: What `optimize`, `kr.jit` and `kr.load` run, in order.
 PIPELINE: tuple[Pass, ...] = (
     remove_dead,
+    fold_around_levels,
+    keep_levels,
+    recognize_quantized,
+    recognize_narrow_weights,
+    multiply_levels_as_floats,
     fold_constants,
+    drop_zero_points,
     simplify,
     recognize_activations,
     recognize_layers,  # before a transpose sinks into the middle of one

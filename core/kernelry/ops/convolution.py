@@ -17,7 +17,7 @@ from kernelry.engine.execution.dispatch import dispatch
 from kernelry.engine.registry.ops import Decomposition
 from kernelry.ops import window_gradients, windows
 from kernelry.ops.arguments import MAX_STEP, require_canonical
-from kernelry.ops.epilogue import FUSED_KERNELS, Epilogue, declare_product
+from kernelry.ops.epilogue import Epilogue, declare_product
 from kernelry.ops.manipulation import concat, operand_as, permute_dims, reshape, result_as
 from kernelry.ops.matmul import matmul
 from kernelry.ops.promotion import promote_named, shared_dtype
@@ -134,7 +134,7 @@ def _groups(op: str, given: Any) -> int:
 
 
 def _is_depthwise(op: str) -> bool:
-    return op not in ("Conv2D", FUSED_KERNELS["Conv2D"])
+    return "Depthwise" in op
 
 
 def _window(op: str, filter: Shape) -> Shape:
@@ -148,6 +148,10 @@ def _window(op: str, filter: Shape) -> Shape:
 
 
 def _infer(op: str, inputs: Inputs, attrs: Attrs, was_nchw: bool = False) -> Spec:
+    return Spec(convolved_shape(op, inputs, attrs, was_nchw), shared_dtype(op, inputs, FLOATING))
+
+
+def convolved_shape(op: str, inputs: Inputs, attrs: Attrs, was_nchw: bool = False) -> Shape:
     x, filter = inputs["x"].shape, inputs["filter"].shape
     size = windows.output_size(op, x, _window(op, filter), attrs)
     groups = 1 if _is_depthwise(op) else _groups(op, attrs["groups"])
@@ -168,23 +172,34 @@ def _infer(op: str, inputs: Inputs, attrs: Attrs, was_nchw: bool = False) -> Spe
             f"groups={groups}. Use a multiple of {groups}."
         )
     channels = filter[2] * filter[3] if _is_depthwise(op) else filter[3]
-    return Spec((x[0], *size, channels), shared_dtype(op, inputs, FLOATING))
+    return (x[0], *size, channels)
+
+
+def grouped_patches(x: Tensor, filter: Shape, result: Shape, attrs: Attrs, groups: int) -> Tensor:
+    """[groups, pixels, depth]: each window gathered into a row."""
+    rows, depth = math.prod(result[:3]), math.prod(filter[:3])
+    cells = list(windows.window_cells(x, filter[:2], result[1:3], attrs))
+    patches = cells[0] if len(cells) == 1 else concat(cells, axis=3)
+    if groups == 1:
+        return operand_as(patches, (1, rows, depth))
+    patches = reshape(patches, (rows, len(cells), groups, filter[2]))
+    return reshape(permute_dims(patches, (2, 0, 1, 3)), (groups, rows, depth))
+
+
+def grouped_weights(filter: Tensor, groups: int) -> Tensor:
+    """[groups, depth, outputs / groups]"""
+    depth, outputs = math.prod(filter.shape[:3]), filter.shape[3]
+    if groups == 1:
+        return operand_as(filter, (1, depth, outputs))
+    return permute_dims(reshape(filter, (depth, groups, outputs // groups)), (1, 0, 2))
 
 
 def _conv_by_matmul(inputs: Inputs, attrs: Attrs) -> Tensor:
-    """Gather each window into a row, and multiply each group's rows by its weights."""
     x, filter, groups = inputs["x"], inputs["filter"], attrs["groups"]
     shape = _infer("Conv2D", inputs, attrs).shape
-    window, rows, depth = filter.shape[:2], math.prod(shape[:3]), math.prod(filter.shape[:3])
-    cells = list(windows.window_cells(x, window, shape[1:3], attrs))
-    patches = cells[0] if len(cells) == 1 else concat(cells, axis=3)
-    if groups == 1:
-        y = matmul(operand_as(patches, (1, rows, depth)), operand_as(filter, (1, depth, shape[3])))
-        return result_as(y, shape)
-    patches = reshape(patches, (rows, len(cells), groups, filter.shape[2]))
-    patches = reshape(permute_dims(patches, (2, 0, 1, 3)), (groups, rows, depth))
-    weights = permute_dims(reshape(filter, (depth, groups, shape[3] // groups)), (1, 0, 2))
-    return reshape(permute_dims(matmul(patches, weights), (1, 0, 2)), shape)
+    patches = grouped_patches(x, filter.shape, shape, attrs, groups)
+    y = matmul(patches, grouped_weights(filter, groups))
+    return result_as(y, shape) if groups == 1 else reshape(permute_dims(y, (1, 0, 2)), shape)
 
 
 def _depthwise_by_groups(inputs: Inputs, attrs: Attrs) -> Any:

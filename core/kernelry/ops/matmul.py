@@ -30,7 +30,7 @@ def transposed_matmul(
 ) -> Tensor:
     attrs = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     a, b = promote_named("BatchMatMul", {"a": a, "b": b}).values()
-    inputs, shape = _as_batches("BatchMatMul", a, b, attrs)
+    inputs, shape = as_batches("BatchMatMul", a, b, attrs)
     return result_as(dispatch("BatchMatMul", inputs, attrs), shape)
 
 
@@ -52,7 +52,7 @@ def fused_matmul(
     if plain and _is_dense_layer(a, b, bias, transpose_b):
         # The kernel's rule checks the rest, once. The steps below would slow one row by a sixth
         # in benchmarks/matmul.py.
-        inputs, shape = _as_batches(op, a, b, attrs)
+        inputs, shape = as_batches(op, a, b, attrs)
         if bias is not None:
             inputs["bias"] = bias
         attrs["activation"], attrs["leakyrelu_alpha"] = activation, leakyrelu_alpha
@@ -60,7 +60,7 @@ def fused_matmul(
     weights = prelu_weights if activation == "prelu" else None
     given = promote_named(op, {"a": a, "b": b}, bias=bias, prelu_weights=weights)
     epilogue = Epilogue.checked(op, given, activation, leakyrelu_alpha)
-    inputs, shape = _as_batches(op, given["a"], given["b"], attrs)
+    inputs, shape = as_batches(op, given["a"], given["b"], attrs)
     inside, rest = epilogue.split(op, shape, len(shape) - 1 if given["b"].ndim > 1 else None)
     y = dispatch(op, inputs | inside.inputs, {**attrs, **inside.attrs})
     return rest.apply(result_as(y, shape))
@@ -77,7 +77,7 @@ def _is_dense_layer(a: Any, b: Any, bias: Any, transpose_b: bool) -> bool:
     return bias is None or (type(bias) is Tensor and bias._storage.spec == (columns, dtype))
 
 
-def _as_batches(op: str, a: Tensor, b: Tensor, attrs: Attrs) -> tuple[dict[str, Tensor], Shape]:
+def as_batches(op: str, a: Tensor, b: Tensor, attrs: Attrs) -> tuple[dict[str, Tensor], Shape]:
     """The operands at rank 3, and the shape that their product has for the caller."""
     if a.ndim == b.ndim == 2:
         left, right = a.shape, b.shape
@@ -123,6 +123,10 @@ def _product_size(
 
 
 def _infer(op: str, inputs: Inputs, attrs: Attrs) -> Spec:
+    return Spec(batch_product_shape(op, inputs, attrs), shared_dtype(op, inputs, NUMERIC))
+
+
+def batch_product_shape(op: str, inputs: Inputs, attrs: Attrs) -> Shape:
     a, b = inputs["a"].shape, inputs["b"].shape
     if len(a) != 3 or len(b) != 3:
         raise ShapeError(
@@ -132,8 +136,7 @@ def _infer(op: str, inputs: Inputs, attrs: Attrs) -> Spec:
     for name in ("transpose_a", "transpose_b"):
         require_canonical(op, name, attrs[name], bool(attrs[name]))
     batch = broadcast_shapes(op, {"the batch axis of a": a[:1], "of b": b[:1]})
-    size = _product_size(op, a, b, a[1:], b[1:], attrs)
-    return Spec((*batch, *size), shared_dtype(op, inputs, NUMERIC))
+    return (*batch, *_product_size(op, a, b, a[1:], b[1:], attrs))
 
 
 def _summed_product(a: Tensor, flip_a: bool, b: Tensor, flip_b: bool, shape: Shape) -> Tensor:

@@ -59,7 +59,12 @@ def test_only_complex_numbers_and_integer_products_are_declined(backend, kernel)
     kinds = "f" if kernel in PRODUCTS | POOLS else "biuf"
     for case in chain.from_iterable(cases(kernel, backend, 0)):
         specs = (*each_input(case.request.inputs), *case.request.outputs)
-        assert hook_takes(device_of(backend), case) == all(x.dtype.kind in kinds for x in specs)
+        is_taken = all(x.dtype.kind in kinds for x in specs)
+        if kernel == "MaxPool":
+            is_taken |= case.dtype in (np.int8, np.uint8)
+        elif kernel == "MatMulNBits":
+            is_taken = case.dtype == np.float32
+        assert hook_takes(device_of(backend), case) == is_taken
 
 
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)

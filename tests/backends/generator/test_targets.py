@@ -1,9 +1,7 @@
 """Every target's tiles give right answers here, and compile for their own instruction set."""
 
 import re
-import subprocess
 
-import numpy as np
 import pytest
 
 import kernelry as kr
@@ -13,16 +11,13 @@ from kernelry_cpu.kernels.products.few_columns import FewColumns
 from kernelry_cpu.kernels.products.few_rows import FewRows
 from kernelry_cpu.kernels.products.gemm import Gemm
 from kernelry_cpu.kernels.products.winograd import Winograd
-from kernelry_cpu.program.words import Linker
 from kernelry_cpu.simd.abi import Kernel
-from kernelry_cpu.simd.compiler import Machine, compile_assembly, compile_object
-from kernelry_cpu.simd.function import ENTRY
-from kernelry_cpu.simd.runner import ThreadedRunner, call_words
+from kernelry_cpu.simd.compiler import Machine, compile_assembly
 from kernelry_cpu.simd.targets import NATIVE_TARGETS, NEON
 from support import layer_cases
-from support.layer_cases import CASES, given_array, lowered, run_compiled
+from support.emulation import run_on_arm
+from support.layer_cases import CASES, lowered, run_compiled
 from support.oracles import assert_close
-from support.requirements import program as installed_program
 
 TILES = [
     pytest.param(target, tile, id=f"{target.name}-{tile.rows}x{tile.vectors}")
@@ -99,63 +94,7 @@ def test_the_cases_reach_the_paths_that_they_name(target, rng):
         assert [type(template) for template in templates(name)] == [Winograd]
 
 
-START = """
-.globl _start
-_start:
-    ldr x0, =call
-    mov x1, 0
-    mov x2, {steps}
-    mov x3, 1 << 40
-    bl runner
-    mov x0, 1
-    ldr x1, =buffer1
-    ldr x2, ={result_bytes}
-    mov x8, 64 // write
-    svc 0
-    mov x0, 0
-    mov x8, 93 // exit
-    svc 0
-.data
-.balign 64
-words: .quad {words}
-bases: .quad {bases}
-call: .quad 0, words, bases, {steps}, 1
-.zero {call_bytes}
-"""
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_neon_code_runs_on_arm(name, rng, tmp_path):
-    """The plan becomes a static Linux program for 64-bit Arm, which QEMU runs."""
-    qemu = installed_program("qemu-aarch64", "qemu-user")
-    assembler, linker = (
-        installed_program(f"aarch64-linux-gnu-{tool}", "binutils-aarch64-linux-gnu")
-        for tool in ("as", "ld")
-    )
     case = CASES[name](rng)
-    graph, program = lowered(case, NEON)
-    layout = Linker(program)
-    symbols = {kernel: f"kernel{i}" for i, kernel in enumerate(program.kernels())}
-    machine = Machine(NEON.triple, (*NEON.features, "-outline-atomics"))
-    for generated, symbol in (symbols | {ThreadedRunner(NEON): "runner"}).items():
-        code = compile_object(generated.source().replace(ENTRY, symbol), machine)
-        (tmp_path / f"{symbol}.o").write_bytes(code)
-    arrays = [np.zeros(layout.arena.size, np.uint8)]
-    arrays += [np.zeros(view.shape, view.dtype) for view in program.results]
-    arrays += [given_array(buffer, graph, case) for buffer in layout.given]
-    source = START.format(
-        steps=len(program.steps),
-        result_bytes=arrays[1].nbytes,
-        words=", ".join(map(str, layout.words(symbols.get))),
-        bases=", ".join(f"buffer{i}" for i in range(len(arrays))),
-        call_bytes=8 * call_words(len(program.steps), 1),
-    )
-    for i, array in enumerate(arrays):
-        (tmp_path / f"buffer{i}").write_bytes(array.tobytes() + b"\0")
-        source += f'.balign 64\nbuffer{i}: .incbin "buffer{i}"\n'
-    subprocess.run([assembler, "-o", "start.o"], input=source.encode(), cwd=tmp_path, check=True)
-    subprocess.run([linker, "-o", "plan", *tmp_path.glob("*.o")], cwd=tmp_path, check=True)
-    with (tmp_path / "result").open("wb") as result:
-        subprocess.run([qemu, tmp_path / "plan"], stdout=result, check=True, timeout=60)
-    got = np.fromfile(tmp_path / "result", arrays[1].dtype).reshape(case.expected.shape)
-    assert_close(got, case.expected)
+    assert_close(run_on_arm(case, NEON, tmp_path), case.expected)

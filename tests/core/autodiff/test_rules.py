@@ -15,13 +15,15 @@ TOLERANCE = 1e-6
 # Ops from floats to floats that have no rule on purpose.
 WITHOUT_RULE = {"StopGradient"}
 # Those that are differentiated through their decompositions.
-BY_PIECES = {"MaxPoolGrad", "NonMaxSuppression", "TreeEnsemble"}
+BY_PIECES = {"MaxPoolGrad", "NonMaxSuppression", "TreeEnsemble", "Dequantize", "MatMulNBits"}
 # Ops whose results, or whose inputs, are never floats.
 DISCRETE = {
     *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
     *("IsFinite", "IsInf", "SignBit", "All", "Any", "ArgMax", "ArgMin", "ArgSort", "SearchSorted"),
     *("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"),
     *("RandomPermutation", "RandomSplit", "RandomStandardNormal", "RandomUniformInt"),
+    *("Quantize", "IntegerMatMul", "QuantizedMatMul"),
+    *("QuantizedConv2D", "QuantizedDepthwiseConv2D"),
 }
 # A sample may lie outside its op's domain. It is moved by the first of these that brings it in.
 INTO_DOMAIN = (lambda x: x, lambda x: np.abs(x) + 1.1, lambda x: 0.5 + 0.4 * np.sin(x))
@@ -112,10 +114,13 @@ def test_only_the_listed_ops_have_no_rule():
 
 
 @pytest.mark.parametrize("name", sorted(DISCRETE))
-def test_a_discrete_op_has_no_sample_to_differentiate(name, rng):
+def test_a_discrete_op_has_no_sample_to_differentiate(name):
     assert samples(name)
-    with kr.use_backend("reference"):
-        assert not list(problems(name, rng))
+    for inputs, attrs in samples(name):
+        with kr.use_backend("reference"):
+            results = as_tuple(kr.run_kernel(name, inputs, attrs))
+        sides = each_input(inputs), results
+        assert not all(any(x.dtype.kind in "fc" for x in side) for side in sides)
 
 
 @pytest.mark.parametrize("name", sorted(BUILT_IN - WITHOUT_RULE - DISCRETE))

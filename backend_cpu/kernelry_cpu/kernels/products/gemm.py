@@ -21,6 +21,7 @@ from typing_extensions import override
 
 from kernelry_cpu.kernels.epilogue import Epilogue, Output
 from kernelry_cpu.kernels.products import microkernel
+from kernelry_cpu.kernels.products.arithmetic import MULTIPLY_ADD, PLAIN, Dot, Format
 from kernelry_cpu.kernels.products.microkernel import Prefetch
 from kernelry_cpu.program.jobs import ceil_div
 from kernelry_cpu.program.views import View
@@ -51,6 +52,10 @@ class Strides(NamedTuple, Generic[Word]):
     out_row: Word
     # From one of the batch to the next, in the bias: a convolution's groups are its batch.
     channel_batch: Word
+    # And in a table that has an entry for each column of `b`.
+    column_batch: Word = 0  # type: ignore[assignment]
+    # And in one that has the sum of each row of `a`.
+    sums_batch: Word = 0  # type: ignore[assignment]
 
 
 class Convolution(NamedTuple, Generic[Ptr, Word]):
@@ -73,10 +78,13 @@ class Matrices(NamedTuple, Generic[Ptr, Word]):
     bias: Ptr
     output: Output[Ptr, Word]
     columns: Word
+    # In lines of a panel.
     depth: Word
     tap_depth: Word
     strides: Strides[Word]
     convolution: Convolution[Ptr, Word] | None = None
+    # What a subclass needs to know of the weights.
+    tables: Sequence[Ptr] = ()
 
 
 class Arguments(NamedTuple, Generic[Ptr, Word]):
@@ -99,6 +107,9 @@ class Place(NamedTuple):
     channel: Int
     # The columns from that one on.
     remaining: Int
+    # Its place in a table of `b`.
+    column_of_batch: Int
+    batch: Int
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,8 @@ class Gemm(Template[Arguments[View, int], Arguments[Pointer, Int]]):
     ragged: bool = False
     # The target's `panel_lead`, or 0 for panels that stay in the first-level cache.
     lead: int = 0
+    dot: Dot = MULTIPLY_ADD
+    format: Format = PLAIN
 
     @override
     def emit(self, f: Function, a: Arguments[Pointer, Int], job: Int, thread: Int) -> None:
@@ -146,24 +159,29 @@ class Gemm(Template[Arguments[View, int], Arguments[Pointer, Int]]):
             column = panels.index
             panel = m.b + (batch * m.b_batch + column * m.depth)
             channel = batch * strides.channel_batch + column
-            place = Place(batch * strides.out_batch + column, channel, m.columns - column)
+            own = batch * strides.column_batch + column if m.tables else column
+            start = batch * strides.out_batch + column
+            place = Place(start, channel, m.columns - column, own, batch)
             seeds, ahead = self._seeds(f, m, place), panel + m.depth * width
             if f.target.panel_lead:
                 # The first rows fetched resident weights, so aim at a line that is at hand.
                 resident = RESIDENT_WEIGHTS // m.b.dtype.itemsize
                 fetched = (first_row > 0) & (m.depth * m.columns <= resident)
-                ahead, pace = fetched.select(seeds, ahead), fetched.select(f.integer(0), pace)
+                ahead, pace = (
+                    fetched.select(seeds.cast(ahead.dtype), ahead),
+                    fetched.select(f.integer(0), pace),
+                )
             for height, span in ((tall, (first_row, middle)), (short, (middle, end_row))):
                 with f.loop(*span, height, [ahead], may_skip=True) as turn:
                     rows = [turn.index + r for r in range(height)]
                     if height == short:
                         # Rows past the end repeat the last one, so there is no edge case.
                         rows[1:] = [row.at_most(end_row - 1) for row in rows[1:]]
-                    sums = [(seeds + v * f.lanes).load() for v in range(self.tile.vectors)] * height
+                    sums = self._seeded(m, place, seeds, rows)
                     prefetch = Prefetch(turn.values[0], pace, count, self.lead)
                     if positions is None:
                         sources = [source + row * strides.a_row for row in rows]
-                        sums, reached = self._accumulate(sums, sources, panel, m.depth, prefetch)
+                        sums, reached = self._rows(m, place, sums, sources, panel, prefetch)
                     else:
                         entries = [positions + row * _POSITION_WORDS for row in rows]
                         sums, reached = self._taps(m, sums, source, entries, panel, prefetch)
@@ -186,6 +204,21 @@ class Gemm(Template[Arguments[View, int], Arguments[Pointer, Int]]):
             (padded + vector.index).store((bias + vector.index).load(mask))
         return padded
 
+    def _seeded(self, m: Code, place: Place, seeds: Pointer, rows: list[Int]) -> list[Vec]:
+        return [(seeds + v * seeds.f.lanes).load() for v in range(self.tile.vectors)] * len(rows)
+
+    def _rows(
+        self,
+        m: Code,
+        place: Place,
+        sums: list[Vec],
+        rows: list[Pointer],
+        panel: Pointer,
+        prefetch: Prefetch,
+    ) -> tuple[list[Vec], Pointer]:
+        """`_accumulate` over the whole depth of a plain product."""
+        return self._accumulate(sums, rows, panel, m.depth, prefetch)
+
     def _accumulate(
         self, sums: list[Vec], rows: list[Pointer], panel: Pointer, depth: Int, prefetch: Prefetch
     ) -> tuple[list[Vec], Pointer]:
@@ -200,6 +233,8 @@ class Gemm(Template[Arguments[View, int], Arguments[Pointer, Int]]):
             panel,
             depth,
             self.unroll,
+            dot=self.dot,
+            format=self.format,
             prefetch=prefetch,
             sets=sets,
             may_be_empty=may_be_empty,
@@ -250,10 +285,10 @@ class Gemm(Template[Arguments[View, int], Arguments[Pointer, Int]]):
                     source = inside.select(source, c.zeros)
                     real.append(inside)
                 sources.append(source)
-            # A tap that lies in the padding for every row adds nothing.
-            depth = (
-                reduce(Condition.__or__, real).select(m.tap_depth, zero) if real else m.tap_depth
-            )
+            # A tap in the padding for every row adds nothing, unless that holds a zero point.
+            depth = m.tap_depth
+            if real and not m.tables:
+                depth = reduce(Condition.__or__, real).select(depth, zero)
             part, prefetch = panel + taps.index * self._width(f), prefetch._replace(ahead=ahead)
             sums, ahead = self._accumulate(sums, sources, part, depth, prefetch)
             right += c.dilations[1]
@@ -263,13 +298,13 @@ class Gemm(Template[Arguments[View, int], Arguments[Pointer, Int]]):
         return taps.values[3:], taps.values[2]
 
     def _store(self, f: Function, m: Code, sums: list[Vec], rows: list[Int], place: Place) -> None:
-        width, epilogue, out_row = self._width(f), self.epilogue.in_registers, m.strides.out_row
+        width, epilogue, out_row = self._width(f), self.epilogue, m.strides.out_row
         starts, (result, gap, operands) = range(0, width, f.lanes), m.output
 
         def store(y: Vec, row: Int, column: Int | int, mask: Condition | None) -> None:
             at = place.start + row * out_row + column
             out = result + (place.start + row * (out_row + gap) + column)
-            out.store(epilogue.apply(y, operands, at, place.channel + column, mask), mask)
+            epilogue.store(out, y, operands, at, place.channel + column, mask)
 
         def store_vectors(masks: dict[int, Condition | None]) -> None:
             for i, total in enumerate(sums):

@@ -9,8 +9,7 @@ A weight is packed once, on the host. Anything else is packed by steps of the pr
 """
 
 import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -30,19 +29,31 @@ class RightSide(NamedTuple):
     is_weight: bool
     shape: Shape
     perm: Shape
+    # For weights that are kept in "float16" or "bfloat16", or that are bytes and taken as "int32".
+    encoding: str = ""
+
+
+_ENCODERS: dict[str, Callable[[Array], Array]] = {
+    "bfloat16": lambda array: array.view(np.uint32) >> 16,
+    "int32": lambda array: array.view("<i4"),
+}
 
 
 def packed(
     program: Program, right: RightSide, dtype: DType, width: int, part_depth: int
 ) -> Iterator[View]:
     """Each part of the depth as [batch, panels, taps, depth, width], with zeros past the end."""
-    view, is_weight, shape, perm = right
+    view, is_weight, shape, perm, encoding = right
     batch, taps, depth, columns = (shape[axis] for axis in perm)
     outer, starts = (batch, ceil_div(columns, width), taps), range(0, depth, part_depth)
     parts: list[Shape] = [(*outer, min(part_depth, depth - start), width) for start in starts]
     if is_weight:
-        key = ("panels", shape, perm, parts[0])
-        convert = partial(_pack_array, shape, perm, parts, dtype)
+        key = ("panels", shape, perm, parts[0], encoding)
+
+        def convert(array: Array) -> Array:
+            array = _ENCODERS.get(encoding, np.asarray)(array)
+            return panels_of(array.reshape(shape).transpose(perm), parts, dtype)
+
         whole = program.laid_out(view, (*outer, depth, width), dtype, key, convert).buffer
         for start, part in zip(starts, parts, strict=True):
             yield View.whole(whole, part)._replace(offset=math.prod(outer) * start * width)
@@ -67,9 +78,9 @@ def _pack_view(program: Program, source: View, panels: View) -> View:
     return panels
 
 
-def _pack_array(shape: Shape, perm: Shape, parts: list[Shape], dtype: DType, array: Array) -> Array:
-    remaining = array.reshape(shape).transpose(perm)
-    result = unfilled = aligned_empty((sum(map(math.prod, parts)),), dtype)[0]
+def panels_of(remaining: Array, parts: list[Shape], dtype: DType, spare: int = 0) -> Array:
+    """From [batch, taps, depth, columns], with room for `spare` elements at the end."""
+    result = unfilled = aligned_empty((sum(map(math.prod, parts)) + spare,), dtype)[0]
     for part in parts:
         source, remaining = np.split(remaining, [part[3]], axis=2)
         flat, unfilled = np.split(unfilled, [math.prod(part)])

@@ -1,14 +1,16 @@
 """A product with its operands ready, and the step that computes it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from kernelry_cpu.kernels.epilogue import Destination
 from kernelry_cpu.kernels.products import few_columns, gemm, tiling
+from kernelry_cpu.kernels.products.arithmetic import MULTIPLY_ADD, PLAIN, BFloat16, Dot, Format
 from kernelry_cpu.kernels.products.packing import RightSide, packed
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import View
+from kernelry_cpu.simd.elements import FLOAT16, FLOAT32, UINT16
 from kernelry_cpu.simd.targets import Tile
 
 # In bytes: rows stream past resident weights in blocks of this size.
@@ -40,30 +42,41 @@ class Product:
     tile: Tile
     bias: View
     destination: Destination
+    dot: Dot = MULTIPLY_ADD
+    format: Format = PLAIN
+    template: Callable[..., gemm.Gemm] = gemm.Gemm
+    tables: tuple[View, ...] = ()
 
     @property
     def depth(self) -> int:
+        """In lines of a panel."""
         return self.panels.shape[2] * self.panels.shape[3]
 
     @property
+    def line_terms(self) -> int:
+        return self.dot.depth * self.format.steps
+
+    @property
     def multiply_adds(self) -> int:
-        return self.left.batch * self.left.rows * self.depth * self.columns
+        return self.left.batch * self.left.rows * self.depth * self.line_terms * self.columns
 
     @property
     def sizes(self) -> str:
-        return f"{self.left.batch} x {self.left.rows} x {self.depth} x {self.columns}"
+        terms = self.depth * self.line_terms
+        return f"{self.left.batch} x {self.left.rows} x {terms} x {self.columns}"
 
     def launch(self, program: Program) -> None:
         """In blocks that suit the caches."""
         left, (_, panel_count, _, tap_depth, width) = self.left, self.panels.shape
-        jobs = ceil_div(program.wanted_jobs(self.multiply_adds), left.batch)
+        jobs = ceil_div(program.wanted_jobs(self.multiply_adds // self.dot.depth), left.batch)
         itemsize, height = self.panels.dtype.itemsize, self.tile.rows
         if self.depth * self.columns * itemsize <= gemm.RESIDENT_WEIGHTS:
             block, shares = _SMALL_ROW_BLOCK, jobs
         else:
             block = int(_LARGE_ROW_BLOCK * program.target.cache)
             shares = ceil_div(jobs, 2 * panel_count)
-        most = max(block // (tap_depth * left.footprint * itemsize), 8 * height)
+        row_bytes = tap_depth * self.line_terms * left.footprint * left.start.dtype.itemsize
+        most = max(block // row_bytes, 8 * height)
         most = min(most, gemm.MAX_WINDOW_ROWS) if left.convolution else most
         job_rows = even_share(left.rows, min(most, ceil_div(left.rows, shares)), height)
         column_shares = ceil_div(jobs, ceil_div(left.rows, job_rows))
@@ -85,7 +98,9 @@ class Product:
             unroll = next(n for n in (target.unroll, 3, 1) if n <= target.unroll and run % n == 0)
             lead = tiling.lead_for(target, self.depth * width * panels.dtype.itemsize)
             ragged = self.columns % width != 0
-            template = gemm.Gemm(self.tile, epilogue, left.kind, unroll, ragged, lead)
+            template = self.template(
+                self.tile, epilogue, left.kind, unroll, ragged, lead, self.dot, self.format
+            )
         matrices = gemm.Matrices(
             a=left.start,
             b=panels,
@@ -97,6 +112,7 @@ class Product:
             tap_depth=run,
             strides=left.strides,
             convolution=left.convolution,
+            tables=self.tables,
         )
         blocks = ceil_div(left.rows, job_rows), ceil_div(self.columns, job_columns)
         step = program.step(
@@ -104,7 +120,8 @@ class Product:
             gemm.Arguments(matrices, left.rows, job_rows, job_columns, *blocks),
             lanes=lanes,
             jobs=left.batch * blocks[0] * blocks[1],
-            cost=self.multiply_adds + left.batch * self.depth * self.columns * MOVE_COST,
+            cost=self.multiply_adds // self.dot.depth
+            + left.batch * self.depth * self.columns * MOVE_COST,
         )
         step.multiply_adds = self.multiply_adds
         step.detail = f"{self.sizes}, {left.kind}, tile {self.tile.rows} x {self.tile.vectors}"
@@ -122,11 +139,20 @@ def in_parts(
     width, part_depth = tile.vectors * lanes, tiling.part_depth(target, dtype, columns, taps, depth)
     if tiling.has_few_columns(lanes, part_depth * left.joined_taps, columns):
         tile, width = few_columns.TILE, 1
+    stored, format = dtype, PLAIN
+    if width > 1 and dtype == FLOAT32 and right.encoding == "bfloat16":
+        stored, format = UINT16, BFloat16()
+    elif width > 1 and dtype == FLOAT32 and right.encoding == "float16" and target.full_floats:
+        stored = FLOAT16
+    else:
+        right = right._replace(encoding="")
     so_far = None
-    for panels in packed(program, right, dtype, width, part_depth):
+    for panels in packed(program, right, stored, width, part_depth):
         depth -= panels.shape[3]
         stage = Destination(program.new(destination.out.shape, dtype)) if depth else destination
-        yield Product(left, panels, columns, tile, bias, stage.after_adding(so_far, dtype))
+        yield Product(
+            left, panels, columns, tile, bias, stage.after_adding(so_far, dtype), format=format
+        )
         if depth:
             left = replace(left, start=left.start._replace(offset=left.start.offset + part_depth))
             bias, so_far = program.filled(0, dtype, bias.shape), stage.out

@@ -37,9 +37,12 @@ class Storage:
 
     def read(self) -> Array:
         """The host copy, which is made and kept if there is none."""
-        if self.host is None:
-            self.host = self.fetch()
-        return self.host
+        if (host := self.host) is None:
+            host = self.host = self.fetch()
+        return host
+
+    def release(self) -> None:
+        """Let go of the host copy, if there is another way to get it."""
 
     def peek(self) -> Array:
         """The data, for a reader that makes its own copy. Subclasses need not keep it."""
@@ -59,11 +62,11 @@ class Storage:
 
     def alias(self, shape: Shape) -> "Storage":
         """The host copy under another shape, remembered so that its own copies are made once."""
-        if self.aliases is None:
-            self.aliases = {}
-        if shape not in self.aliases:
-            self.aliases[shape] = Alias(Spec(shape, self.spec.dtype), self.read().reshape(shape))
-        return self.aliases[shape]
+        if (aliases := self.aliases) is None:
+            aliases = self.aliases = {}
+        if shape not in aliases:
+            aliases[shape] = Alias(Spec(shape, self.spec.dtype), self.read().reshape(shape))
+        return aliases[shape]
 
     def stage(self, device: Device) -> None:
         """Download what `device` lacks before entering it, so no thread holds two locks."""
@@ -86,6 +89,7 @@ class Storage:
         with device.lock:
             if (device, key) not in self.copies:
                 self.copies[device, key] = device.adopt(make(), self.spec.nbytes)
+                self.release()
             return self.copies[device, key]
 
 

@@ -275,7 +275,9 @@ def _decomposition(
 def _stays(piece: Request, device: Device, busy: frozenset[Hashable], of: Decomposition) -> bool:
     if piece.op.name not in of.needs:
         return _runs_somewhere(piece, device, busy, of)
-    return bool(_native(piece, device)[0] or _decomposition(piece, device, busy, _stays))
+    if _native(piece, device)[0]:
+        return True
+    return not of.direct and _decomposition(piece, device, busy, _stays) is not None
 
 
 def _runs_somewhere(
@@ -296,6 +298,8 @@ def _reaches(name: str, device: Device, seen: set[str]) -> bool:
 
 
 def _may_stay(parts: Decomposition, device: Device, seen: set[str]) -> bool:
+    if parts.direct:
+        return all(kernels_for(need, device.name) for need in parts.needs)
     return not parts.last_resort and all(_reaches(need, device, seen) for need in parts.needs)
 
 

@@ -58,6 +58,8 @@ class Backend(_OfHandles[Handle]):
     small_call_limit: int = 0
     #: If False, calls with a float64 array are forwarded, and the first one warns.
     has_float64: bool = True
+    #: If False, `check` and `compare` neither give it NaN or infinities nor expect any.
+    has_nan: bool = True
     #: If False, float16 is only a way to store numbers, and loaded models compute in float32.
     computes_float16: bool = True
     #: Functions from a graph to a graph, or passes' names, that each of its plans goes through.

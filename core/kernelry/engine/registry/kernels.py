@@ -1,6 +1,6 @@
 """Kernels: how one backend computes one op."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -52,8 +52,18 @@ class Registration:
     replaceable: bool = False
     # Its op has been declared again since, so the next registration takes its place.
     is_stale: bool = False
+    # If there are any, only these inputs are judged, and `dtypes` is their union.
+    by_input: tuple[tuple[str, frozenset[DType]], ...] = ()
 
     def refused_dtype(self, inputs: Inputs, outputs: tuple[Spec, ...]) -> DType | None:
+        if self.by_input:
+            named = (
+                (taken, {name: inputs[name]}) for name, taken in self.by_input if name in inputs
+            )
+            found = (
+                x.dtype for taken, own in named for x in each_input(own) if x.dtype not in taken
+            )
+            return next(found, None)
         given = [spec.dtype for spec in [*each_input(inputs)] or outputs]
         # Beside floating-point data, integers and booleans are indices and conditions.
         data = [dtype for dtype in given if dtype.kind in "fc"] or given
@@ -71,7 +81,7 @@ class Registration:
 def register_kernel(
     name: str,
     backend: str,
-    dtypes: Iterable[Any] | None = None,
+    dtypes: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
     supports: Callable[[Call], bool] | None = None,
     override: bool = False,
     samples: Samples | None = None,
@@ -79,7 +89,8 @@ def register_kernel(
 ) -> Callable[[Function], Function]:
     """Decorate `function(call)`, which returns a handle or a tuple of them, as a kernel.
 
-    It gets the calls whose dtype is in `dtypes` and that `supports(call)` accepts. With
+    It gets the calls whose dtype is in `dtypes` and that `supports(call)` accepts. `dtypes`
+    may be a dict by input name, which leaves the other inputs free. With
     `override` it goes before earlier registrations, which keep the calls that it declines.
     `samples(rng)` yields more `(inputs, attrs)` to check it on, if it declines the op's own.
     A `replaceable` kernel collides with no other, and goes behind those that are not.
@@ -94,14 +105,17 @@ def register_kernel(
     entry = entry_of(backend)
     installed = backend in plugins.installed()
     foreign = installed and not plugins.is_setting_up(backend)
-    if isinstance(dtypes, str):
-        dtypes = [dtypes]
-    taken = frozenset(ALL if dtypes is None else (as_dtype(name, dtype) for dtype in dtypes))
+    by_input = _dtypes_by_input(op_named(name), dtypes)
+    taken = frozenset[DType]().union(*by_input.values()) if by_input else _dtype_set(name, dtypes)
+
+    def overlaps(other: Registration) -> bool:
+        shared = (taken & by_input[key] for key, taken in other.by_input if key in by_input)
+        return bool(other.dtypes & taken) and all(shared)
 
     def register(function: Function) -> Function:
         known = entry.kernels.get(name, ())
-        earlier = [k for k in known if override or not (k.is_stale and k.dtypes & taken)]
-        rivals = [] if override or replaceable else [k for k in earlier if k.dtypes & taken]
+        earlier = [k for k in known if override or not (k.is_stale and overlaps(k))]
+        rivals = [] if override or replaceable else [*filter(overlaps, earlier)]
         if not all(kernel.replaceable for kernel in rivals):
             raise ArgumentError(
                 f"register_kernel: {name} is already registered on {backend!r}. "
@@ -110,13 +124,41 @@ def register_kernel(
         # Where no package owns the backend, a user's kernel is known only by what it replaces.
         overrides = override or foreign or (bool(rivals) and not installed)
         kernel = Registration(
-            function, taken, supports, overrides, samples, replaceable and not override
+            function,
+            taken,
+            supports,
+            overrides,
+            samples,
+            replaceable and not override,
+            by_input=tuple(by_input.items()),
         )
         entry.kernels[name] = tuple(sorted((kernel, *earlier), key=lambda k: k.replaceable))
         entry.announce_change()
         return function
 
     return register
+
+
+def _dtype_set(name: str, dtypes: Any) -> frozenset[DType]:
+    listed = ALL if dtypes is None else dtypes if isinstance(dtypes, Iterable) else [dtypes]
+    return frozenset(as_dtype(name, x) for x in ([listed] if isinstance(listed, str) else listed))
+
+
+def has_levels(name: str) -> bool:
+    """A quantized product's dtype is that of its levels, and not of its multiplier."""
+    traits = op_named(name).traits
+    return traits.kind == "product" and "quantizes" in traits.properties
+
+
+def _dtypes_by_input(op: Op, dtypes: Any) -> dict[str, frozenset[DType]]:
+    names = [name.rstrip("?*") for name in op.inputs]
+    if not isinstance(dtypes, Mapping) or not all(isinstance(key, str) for key in dtypes):
+        return dict.fromkeys(names[:2], _dtype_set(op.name, dtypes)) if has_levels(op.name) else {}
+    for key in dtypes.keys() - names:
+        raise ArgumentError(
+            f"register_kernel: {op.name} has no input {key!r}. {choices(key, names)}"
+        )
+    return {key: _dtype_set(op.name, given) for key, given in dtypes.items()}
 
 
 def _outdate_kernels(earlier: Op, op: Op) -> None:

@@ -27,11 +27,13 @@ class Decomposition:
 
     It is preferred to forwarding when the calls that it makes to the kernels named in `needs`
     stay on the backend. A `last_resort` is so slow that any backend's kernel is preferred to it.
+    A `direct` one is taken only if the backend runs those calls as they are, and not as pieces.
     """
 
     fn: Callable[[Inputs, Attrs], Any]
     needs: tuple[str, ...] = ()
     last_resort: bool = False
+    direct: bool = False
 
 
 @dataclass(frozen=True, eq=False)

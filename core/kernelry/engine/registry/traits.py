@@ -20,6 +20,7 @@ KINDS = (
 )
 PROPERTIES = (
     "jumps",  # a small change in an input can make a float result jump
+    "quantizes",  # a result of levels comes from rounding floats, and so may be off by one
     "picks",  # each element is one of the inputs', as for any movement
     "nonnegative",  # no real result is below 0
     "idempotent",  # op(op(x)) == op(x)

@@ -10,6 +10,7 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.noise import KEYS
 from kernelry.formats.onnx.bodies import Context, domain_of, opsets_of
+from kernelry.formats.onnx.four_bits import refuse_computed_four_bits
 from kernelry.formats.onnx.messages import parse_model
 from kernelry.formats.onnx.ml.labels import Labels
 from kernelry.formats.onnx.shelf import Shelf
@@ -40,6 +41,7 @@ def _read(stream: BinaryIO, shelf: Shelf) -> Program:
     labels = Labels(graph)
     steps = Context(opsets, shelf.read, functions).checked_steps(labels.without_casts(graph.node))
     labels.refuse_other_uses(steps)
+    refuse_computed_four_bits(graph)
     if graph.sparse_initializer:
         raise ModelError("sparse initializers are not supported. Export them as dense tensors.")
     weights = {

@@ -35,6 +35,14 @@ DTYPES: dict[int, tuple[DType, str, DType]] = {
     14: (dtypes.complex64, "float_data", dtypes.float32),
     15: (dtypes.complex128, "double_data", dtypes.float64),
 }
+BFLOAT16 = 16
+FOUR_BIT_TYPES = (21, 22)
+# Types that only weights may have: the dtype that holds their values, and a `Weight.encoding`.
+ENCODED = {
+    BFLOAT16: (dtypes.float32, "bfloat16"),
+    21: (dtypes.uint8, "4-bit"),
+    22: (dtypes.int8, "4-bit"),
+}
 _EXTERNAL = 1
 
 
@@ -64,10 +72,15 @@ def read_tensor(proto: Any, model_file: Path | None, raw: Span | None = None) ->
     """A TensorProto's value. `raw` stands for its `raw_data`."""
     require_text(proto.name, *(entry.value for entry in proto.external_data))
     owner = f"the tensor {proto.name!r}"
-    spec = Spec(tuple(proto.dims), dtype_of(proto.data_type, owner, proto))
-    if any(length < 0 for length in spec.shape):
-        raise ModelError(f"{owner} has the negative shape {spec.shape}.")
-    refuse_oversized(owner, spec.shape)
+    shape, (dtype, encoding) = tuple(proto.dims), ENCODED.get(proto.data_type, (None, ""))
+    if any(length < 0 for length in shape):
+        raise ModelError(f"{owner} has the negative shape {shape}.")
+    refuse_oversized(owner, shape)
+    if encoding == "4-bit":
+        owner = f"{owner}, with two of {shape} in a byte,"
+        spec = Spec(((math.prod(shape) + 1) // 2,), dtypes.uint8)
+    else:
+        spec = Spec(shape, dtypes.uint16 if encoding else dtype_of(proto.data_type, owner, proto))
     if raw is None and proto.HasField("raw_data"):
         data = proto.raw_data
         raw = Span(io.BytesIO(data), 0, len(data))
@@ -77,7 +90,12 @@ def read_tensor(proto: Any, model_file: Path | None, raw: Span | None = None) ->
         array = _read_raw(raw, spec, owner)
     else:
         array = _read_listed(proto, spec, owner)
-    return borrow("load", array.reshape(spec.shape))
+    if encoding == "4-bit":
+        nibbles = np.stack([array << 4, array], axis=1).view(np.dtype(dtype)) >> 4
+        array = nibbles.ravel()[: math.prod(shape)]
+    elif encoding:
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return borrow("load", array.reshape(shape))
 
 
 def _require_size(owner: str, spec: Spec, found: int) -> None:
@@ -96,7 +114,7 @@ def _read_raw(raw: Span, spec: Spec, owner: str) -> Array:
 
 
 def _read_listed(proto: Any, spec: Spec, owner: str) -> Array:
-    _, field, stored = DTYPES[proto.data_type]
+    _, field, stored = DTYPES.get(proto.data_type, (None, "int32_data", dtypes.int32))
     items = np.array(getattr(proto, field), stored)
     per_element = 2 if spec.dtype.kind == "c" else 1
     _require_size(owner, spec, math.ceil(items.size * spec.dtype.itemsize / per_element))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from kernelry.engine.data.conversion import borrow
 from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.weights import Overflow, Weight
 from kernelry.engine.errors import ModelError
 from kernelry.formats.limits import MAX_NESTING, refuse_nesting
 from kernelry.formats.program import Program, Source, Step, TensorInfo, in_running_order
@@ -40,7 +41,8 @@ def read_tfjs(text: bytes, model_file: Path | None) -> Program:
 
     def weights(manifest: Any) -> dict[str, Tensor | None]:
         arrays = read_weights(manifest, model_file)
-        return {name: x if x is None else borrow("load", x) for name, x in arrays.items()}
+        # As views of their shards' bytes, none could leave memory before all did.
+        return {name: x if x is None else borrow("load", x.copy()) for name, x in arrays.items()}
 
     return _read(text, weights)
 
@@ -68,7 +70,11 @@ def _read(text: bytes, weights_of: Callable[[Any], Mapping[str, Tensor | None]])
         steps_of([node for node in nodes.values() if node.inputs], ())
         _refuse_cycles(nodes, {})
         raise ModelError("its graph has no outputs.")
-    arrays = weights_of(document.get("weightsManifest"))
+    overflow = Overflow()
+    arrays = {
+        name: x if x is None else Tensor(Weight(x._storage.peek(), overflow), x.device)
+        for name, x in weights_of(document.get("weightsManifest")).items()
+    }
     fed = {port.info.name: port.info for port in inputs}
     needed = _ancestors(nodes, wanted, fed)
     try:

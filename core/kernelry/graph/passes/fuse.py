@@ -64,7 +64,7 @@ class _Chain:
         if first is not y and node.op != "Add":
             return False
         parameter = first if first is not y else next(iter(rest), None)
-        if parameter is not None and not _is_per_channel(parameter, y, axis):
+        if parameter is not None and not is_per_channel(parameter, y, axis):
             return False
         if parameter is None or node.op == "Prelu":
             self.activation = node
@@ -109,7 +109,7 @@ class _Chain:
         return y
 
 
-def _is_per_channel(parameter: Value, y: Value, axis: int | None) -> bool:
+def is_per_channel(parameter: Value, y: Value, axis: int | None) -> bool:
     """Whether `parameter`, broadcast against `y`, varies along `axis` at most."""
     size = parameter.spec.size
     if size == 1 or axis is None:

@@ -43,7 +43,7 @@ def recognize_activations(graph: Graph) -> Graph:
     return replace_matches(graph, matches)
 
 
-def _clamp(node: Node | None) -> tuple[Value, float, float] | None:
+def as_clamp(node: Node | None) -> tuple[Value, float, float] | None:
     """`(x, low, high)` if `node` limits `x` to constant bounds."""
     if node is None:
         return None
@@ -60,15 +60,15 @@ def _clamp(node: Node | None) -> tuple[Value, float, float] | None:
 
 def _clamped(graph: Graph, value: Value, low: float, high: float) -> Value | None:
     """What `value` limits to just these bounds."""
-    found = _clamp(graph.producer(value))
+    found = as_clamp(graph.producer(value))
     return found[0] if found and found[1:] == (low, high) else None
 
 
 def _as_relu(graph: Graph, node: Node) -> Replacement | None:
-    if (outer := _clamp(node)) is None:
+    if (outer := as_clamp(node)) is None:
         return None
     x, low, high = outer
-    if inner := _clamp(graph.producer(x)):
+    if inner := as_clamp(graph.producer(x)):
         both = max(low, inner[1]), min(high, inner[2])
         if both in _KERNELS:
             return partial(_unary, _KERNELS[both], inner[0])

@@ -72,7 +72,8 @@ def _gains(node: Node) -> bool:
     # The float32 after a number rounds back to that number.
     if len(node.outputs) > 1 or node.output.dtype == bool_ or node.op == "NextAfter":
         return False
-    if is_users(node, device):
+    # A table stays narrow, and the rows that are picked from it are widened.
+    if is_users(node, device) or (node.op == "GatherV2" and node.inputs["x"].is_constant):
         return False
     # A step reads rounded values in any case, so all that it can gain is a place in a plan.
     if (device.backend.computes_float16 or is_jump(node)) and can_compile(node, device):

@@ -104,6 +104,8 @@ def _by(
     calls, inner, staying, leaving = [(node.op, reason, depth)], {}, 0, 0
     for piece in pieces.nodes:
         stays = placement.takes(piece)
+        if not stays and parts.direct and piece.op in parts.needs:
+            return None
         if not stays and (inlined := _inlined(piece, placement, busy, depth + 1)):
             inner[piece], stays = inlined.pieces, bool(inlined.staying)
             calls += inlined.calls

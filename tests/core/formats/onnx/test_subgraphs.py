@@ -100,16 +100,16 @@ def test_an_endless_loop_is_an_error():
 
 def test_unsupported_types_do_not_hide_unsupported_ops():
     text = """(float[2] x) => (float[2] y) {
-        a = Foo(x)  c = Constant<value=bfloat16[1] {1}>()
+        a = Foo(x)  c = Constant<value=float8e4m3fn[1] {1}>()
         y = If(a) <
             then_branch = yes () => (seq(float[2]) r) { r = Bar(x) },
             else_branch = no () => (float[2] s) { s = Baz(x) }
         >
     }"""
-    with pytest.raises(kr.ModelError, match=r"Bar .*Baz .*Foo .*type bfloat16.*'r' is a sequence"):
+    with pytest.raises(kr.ModelError, match=r"Bar .*Baz .*Foo .*type float8.*'r' is a sequence"):
         kr.load(parsed(text))
-    with pytest.raises(kr.ModelError, match="unsupported type bfloat16"):
-        kr.load(parsed("() => (float y) { y = Constant<value=bfloat16[1] {1}>() }"))
+    with pytest.raises(kr.ModelError, match="unsupported type float8e4m3fn"):
+        kr.load(parsed("() => (float y) { y = Constant<value=float8e4m3fn[1] {1}>() }"))
 
 
 @pytest.mark.parametrize(("condition", "expected"), [('""', 8), ("yes", 2)])

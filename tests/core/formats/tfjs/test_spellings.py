@@ -93,14 +93,14 @@ def edge_inputs(op):
             yield dict(zip(inputs, grid, strict=True)), attrs
             return
         if isinstance(x, np.ndarray) and op != "SearchSorted":
-            edges = [0, np.inf, -np.inf, *([] if op in LOSING_NAN else [np.nan])]
+            edges = [0, np.inf, -np.inf, *([] if op in (*LOSING_NAN, "Quantize") else [np.nan])]
             for strewn in (rng.choice(edges, x.shape), x * 1e6):
                 mixed = np.float32(np.where(rng.random(x.shape) < 0.2, strewn, x))
                 yield {**inputs, name: mixed}, attrs
 
 
 def test_kernels_give_the_same_in_tfjs_at_the_edges(tmp_path):
-    # A cast to integers has no one result beyond their range.
+    # A cast to integers has no one result beyond their range, nor has Quantize for NaN.
     calls = [(op, *each) for op in WRITTEN if op != "Cast" for each in edge_inputs(op)]
     cases = [saved(tmp_path / f"{each[0]}-{i}", *each) for i, each in enumerate(calls)]
     assert {"ArgSort", "FloorDiv", "Mod", "Sign", "Softmax", "Sort"} <= {op for op, _, _ in calls}

@@ -128,11 +128,26 @@ def projected_attention(
     **attrs: Any,
 ) -> list[Tensor]:
     _refuse_shared_buffer(past_sequence_length=past_sequence_length)
+    y, masks = fused_matmul(x, weights, bias), (mask, past, attention_bias)
+    return attend_to_projection(y, qkv_hidden_sizes, num_heads, *masks, attrs, output_count)
+
+
+def attend_to_projection(
+    x: Tensor,
+    widths: Ints,
+    heads: int,
+    mask: Tensor | None,
+    past: Tensor | None,
+    attention_bias: Tensor | None,
+    attrs: Attrs,
+    output_count: int,
+) -> list[Tensor]:
+    """`x` has the queries, the keys and the values side by side."""
     if past is not None and (past.ndim != 5 or len(past) != 2):
         raise ModelError(f"past is {past.shape}, but must be [2, batch, heads, length, depth].")
-    widths = per_axis("qkv_hidden_sizes", qkv_hidden_sizes, 3, weights.shape[-1] // 3)
-    parts = _parts("the projected input", fused_matmul(x, weights, bias), widths)
-    query, key, value = (by_heads("a projection", part, num_heads) for part in parts)
+    widths = per_axis("qkv_hidden_sizes", widths, 3, x.shape[-1] // 3)
+    parts = _parts("the projected input", x, widths)
+    query, key, value = (by_heads("a projection", part, heads) for part in parts)
     halves = (None, None) if past is None else unstack(past)
     inputs, settings, present = _call(query, key, value, halves, mask, attention_bias, **attrs)
     y = _result(inputs, settings, x)

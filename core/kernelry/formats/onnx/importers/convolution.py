@@ -37,6 +37,24 @@ def _window(w: Tensor, kernel_shape: Ints) -> Ints:
     return w.shape[2:]
 
 
+def conv_axes(
+    x: Tensor,
+    w: Tensor,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> list[Axis]:
+    return window_axes(x.shape, _window(w, kernel_shape), strides, dilations, pads, auto_pad)
+
+
+def filter_of(w: Tensor, group: int) -> tuple[Tensor, bool]:
+    """In the kernels' layout, and whether it is a depthwise one."""
+    filter, is_depthwise = permute_dims(as_image(w), (2, 3, 1, 0)), group > 1 and w.shape[1] == 1
+    return reshape(filter, (*filter.shape[:2], group, -1)) if is_depthwise else filter, is_depthwise
+
+
 def _by_planes(
     x: Tensor, w: Tensor, b: Tensor | None, planes: Array, inner: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
@@ -58,9 +76,8 @@ def _convolve(x: Tensor, w: Tensor, b: Tensor | None, axes: list[Axis], group: i
         return _by_planes(
             x, w, b, axes[0].cells(), lambda x, w: _convolve(x, w, None, axes[1:], group)
         )
-    filter = permute_dims(as_image(w), (2, 3, 1, 0))
-    if group > 1 and w.shape[1] == 1:
-        filter = reshape(filter, (*filter.shape[:2], group, -1))
+    filter, is_depthwise = filter_of(w, group)
+    if is_depthwise:
         y = depthwise_conv2d(to_nhwc(x), filter, **geometry_of(axes))
     else:
         y = conv2d(to_nhwc(x), filter, groups=group, **geometry_of(axes))
@@ -80,7 +97,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = window_axes(x.shape, _window(w, kernel_shape), strides, dilations, pads, auto_pad)
+    axes = conv_axes(x, w, auto_pad, dilations, kernel_shape, pads, strides)
     return _convolve(x, w, b, axes, group)
 
 
@@ -95,10 +112,9 @@ def _spread(x: Tensor, w: Tensor, b: Tensor | None, axes: list[Axis], group: int
         planes = np.where(between, -1, planes)
         return _by_planes(x, w, b, planes, lambda x, w: _spread(x, w, None, axes[1:], group))
     like = zeros((x.shape[0], first.length, axes[1].length, w.shape[1] * group), dtype=x.dtype)
-    filter = permute_dims(as_image(w), (2, 3, 1, 0))
+    filter, is_depthwise = filter_of(w, group)
     attrs = {name: tuple(value) for name, value in geometry_of(axes).items()}
-    if group > 1 and w.shape[1] == 1:
-        filter = reshape(filter, (*filter.shape[:2], group, -1))
+    if is_depthwise:
         y = depthwise_input_gradient(to_nhwc(x), like, filter, attrs)
     else:
         y = conv_input_gradient(to_nhwc(x), like, filter, {**attrs, "groups": group})

@@ -12,8 +12,11 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.operands import Ints, ints
 from kernelry.formats.onnx.registry import imports
-from kernelry.formats.onnx.tensors import DTYPES
+from kernelry.formats.onnx.tensors import BFLOAT16, DTYPES
 from kernelry.ops.creation import asarray, astype, eye, full
+from kernelry.ops.elementwise import clip, floor
+from kernelry.ops.rounding import round
+from kernelry.ops.transcendental import log2
 
 
 @imports("Identity")
@@ -73,9 +76,15 @@ def _series(first: float, count: int, step: float) -> Array:
 
 
 # saturate and round_mode concern the 8-bit floats only, which are refused.
-@imports("Cast", only={"to": DTYPES})
+@imports("Cast", only={"to": {*DTYPES, BFLOAT16}})
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return astype(x, DTYPES[to][0])
+    return _like_bfloat16(astype(x, float32)) if to == BFLOAT16 else astype(x, DTYPES[to][0])
+
+
+def _like_bfloat16(x: Tensor) -> Tensor:
+    """Rounded to 8 significant bits, and still float32."""
+    step = 2.0 ** (clip(floor(log2(abs(x))), -119, 127) - 7)
+    return round(x / step) * step
 
 
 @imports("CastLike")

@@ -56,7 +56,7 @@ def determinant(x: Tensor) -> Tensor:
     return astype(det(wide(x)), x.dtype)
 
 
-def _softmax(x: Tensor, axis: int) -> Tensor:
+def softmax_along(x: Tensor, axis: int) -> Tensor:
     if x.dtype != float16 or not 0 < x.shape[normalize_axis("Softmax", axis, x.ndim)] < 2**15:
         return softmax(x, axis)
     # The standard defines it by these steps, each rounded to float16. A longer sum could overflow.
@@ -79,11 +79,11 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return one_hot(reduction.argmax(x, axis=axis), x.shape[axis], dtype=x.dtype, axis=axis)
 
 
-def _along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int = -1) -> Tensor:
+def along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int = -1) -> Tensor:
     return function(x, axis)
 
 
-def _from_axis_on(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int = 1) -> Tensor:
+def from_axis_on(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int = 1) -> Tensor:
     axis = normalize_axis("Softmax", axis, x.ndim)
     if axis == x.ndim - 1:
         return function(x, axis)
@@ -92,12 +92,12 @@ def _from_axis_on(function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis:
 
 
 for _op, _function in {
-    "Softmax": _softmax,
+    "Softmax": softmax_along,
     "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }.items():
-    imports(_op)(partial(_from_axis_on, _function))
-    imports(_op, since=13)(partial(_along_axis, _function))
+    imports(_op)(partial(from_axis_on, _function))
+    imports(_op, since=13)(partial(along_axis, _function))
 
 
 @imports("Dropout", since=7, max_outputs=2)

@@ -26,7 +26,7 @@ from kernelry.ops.manipulation import pad, pad_along, reshape
 from kernelry.ops.pooling import avg_pool, max_pool
 
 
-def _window(
+def window_of(
     x: Tensor,
     *,
     kernel_shape: Ints,
@@ -84,20 +84,20 @@ def _maximum_places(x: Tensor, axes: list[Axis], ceil: int, column_major: int) -
     return places + np.arange(images)[:, None] * size
 
 
-@imports("MaxPool", like=_window, only=AUTO_PAD, max_outputs=2)
+@imports("MaxPool", like=window_of, only=AUTO_PAD, max_outputs=2)
 def maximum_pool(
     x: Tensor, *, output_count: int, storage_order: int = 0, **attrs: Any
 ) -> list[Tensor]:
-    axes, ceil = _window(x, **attrs)
+    axes, ceil = window_of(x, **attrs)
     y = _pool(max_pool, x, axes, ceil)
     if output_count == 1:
         return [y]
     return [y, reshape(_maximum_places(x, axes, ceil, storage_order), y.shape)]
 
 
-@imports("AveragePool", like=_window, only=AUTO_PAD)
+@imports("AveragePool", like=window_of, only=AUTO_PAD)
 def average_pool(x: Tensor, *, count_include_pad: int = 0, **attrs: Any) -> Tensor:
-    axes, ceil = _window(x, **attrs)
+    axes, ceil = window_of(x, **attrs)
     # Without dilation, exporters mean what PyTorch does: the overhang is not counted.
     if ceil and count_include_pad and any(a.dilation > 1 and a.overhang > 0 for a in axes):
         raise ModelError(
@@ -135,10 +135,10 @@ def _written_out(x: Tensor, place: int, axis: Axis, ceil: int) -> Tensor:
     return take(pad_along(x, place, 0, 1), cells, axis=place)
 
 
-@imports("LpPool", since=2, like=_window, only=AUTO_PAD)
+@imports("LpPool", since=2, like=window_of, only=AUTO_PAD)
 def lp_pool(x: Tensor, *, p: int = 2, **attrs: Any) -> Tensor:
     def total(images: Tensor, window: Ints, padding: Any, **geometry: Any) -> Tensor:
         padded = pad(images, [(0, 0), *padding, (0, 0)])
         return avg_pool(padded, window, **geometry) * math.prod(window)
 
-    return astype(root(_pool(total, powers(wide(x), p), *_window(x, **attrs)), p), x.dtype)
+    return astype(root(_pool(total, powers(wide(x), p), *window_of(x, **attrs)), p), x.dtype)

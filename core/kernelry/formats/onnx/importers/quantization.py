@@ -1,55 +1,71 @@
-"""Linear quantization to integers of 8 bits or more."""
+"""Between floats and levels: for a whole tensor, along an axis, or in blocks."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from kernelry.engine.data.dtypes import DType, float32, float64, int32, uint8
+from kernelry.engine.data.dtypes import uint8
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.formats.limits import count_steps
-from kernelry.formats.onnx.importers.convolution import conv
-from kernelry.formats.onnx.importers.operands import per_channel, wide
-from kernelry.formats.onnx.importers.windows import AUTO_PAD
 from kernelry.formats.onnx.registry import imports
-from kernelry.formats.onnx.tensors import DTYPES
+from kernelry.formats.onnx.tensors import DTYPES, ENCODED, FOUR_BIT_TYPES
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
-from kernelry.ops.creation import astype, zeros
+from kernelry.ops.creation import asarray, zeros
 from kernelry.ops.elementwise import clip, maximum, minimum, where
-from kernelry.ops.indexing import take
-from kernelry.ops.manipulation import reshape
-from kernelry.ops.matmul import matmul
-from kernelry.ops.rounding import round
+from kernelry.ops.manipulation import along, pad_along, reshape
+from kernelry.ops.promotion import cast
+from kernelry.ops.quantized import levels
 
 _TYPES = dict.fromkeys(("output_dtype", "precision"), (0, *DTYPES))
-# float32 holds every partial sum of this many products of 9-bit integers exactly.
-_EXACT_TERMS = 256
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or zero point for the whole of `x`, for each index or for each block, against `x`."""
-    if parameter.size == 1:
-        return reshape(parameter, ()) if parameter.ndim else parameter
+def is_four_bit(x: Tensor | None) -> bool:
+    """Whether the file has it as int4 or uint4. Here each of its levels has a byte."""
+    return x is not None and getattr(x._storage, "encoding", "") == "4-bit"
+
+
+def given_or_zero(zero: Tensor | None, like: Tensor) -> Tensor:
+    return asarray(np.zeros((), like.dtype)) if zero is None else zero
+
+
+def with_parameters(
+    function: Callable[..., Tensor], x: Tensor, scale: Tensor, zero: Tensor, axis: int, block: int
+) -> Tensor:
+    """`function(x, scale, zero)`, with those two made to broadcast against `x`."""
+    given = (scale, zero)
+    if all(each.size == 1 for each in given):
+        return function(x, *(reshape(each, ()) if each.ndim else each for each in given))
     axis = normalize_axis("quantization", axis, x.ndim)
-    if block_size:
-        return take(parameter, np.arange(x.shape[axis]) // block_size, axis=axis)
-    if parameter.shape != (x.shape[axis],):
-        raise ModelError(f"a parameter {parameter.shape} does not fit axis {axis} of {x.shape}.")
-    return reshape(parameter, (-1, *[1] * (x.ndim - axis - 1)))
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if block < 0:
+        raise ModelError(f"block_size is {block}. Use a positive one, or 0 for no blocks.")
+    block = min(block, max(length, 1))
+    count = -(-length // block) if block else length
+    wanted = (*before, count, *after) if block else (length,)
+
+    def spread(each: Tensor) -> Tensor:
+        if each.size == 1:
+            return reshape(each, ())
+        own = each.shape
+        fits = (n in (1, m) for n, m in zip(own, wanted, strict=True))
+        if len(own) != len(wanted) or not all(fits):
+            raise ModelError(
+                f"a scale or zero point is {own}, but axis {axis} of {x.shape} needs {wanted}."
+            )
+        shape = (*own[: axis + 1], 1, *own[axis + 1 :]) if block else (length, *[1] * len(after))
+        return reshape(each, shape)
+
+    scale, zero = map(spread, given)
+    if not block:
+        return function(x, scale, zero)
+    whole = x if count * block == length else pad_along(x, axis, 0, count * block - length)
+    y = function(reshape(whole, (*before, count, block, *after)), scale, zero)
+    y = reshape(y, whole.shape)
+    return y if whole is x else along(y, axis, slice(length))
 
 
-def _saturated(levels: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    y, limits = round(wide(levels)), np.iinfo(dtype)
-    y = y if zero is None else y + astype(zero, y.dtype)
-    return astype(clip(y, limits.min, limits.max), dtype)
-
-
-def _centered(x: Tensor, zero: Tensor | None, dtype: DType = float32) -> Tensor:
-    return astype(x, dtype) if zero is None else astype(x, dtype) - astype(zero, dtype)
-
-
-@imports("QuantizeLinear", only=_TYPES)
+@imports("QuantizeLinear", only={**_TYPES, "output_dtype": (0, *DTYPES, *FOUR_BIT_TYPES)})
 def quantize(
     x: Tensor,
     scale: Tensor,
@@ -61,10 +77,16 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,  # concerns the 8-bit floats only
 ) -> Tensor:
-    dtype = DTYPES[output_dtype][0] if output_dtype else uint8 if zero is None else zero.dtype
-    working = DTYPES[precision][0] if precision else scale.dtype
-    levels = astype(x, working) / astype(_spread(scale, x, axis, block_size), working)
-    return _saturated(levels, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    has_four_bits = output_dtype in FOUR_BIT_TYPES or is_four_bit(zero)
+    stated = DTYPES.get(output_dtype) or ENCODED.get(output_dtype)
+    dtype = stated[0] if stated else uint8 if zero is None else zero.dtype
+    # Like ONNX Runtime. A quotient in float16 would be several levels off at 16 bits.
+    working = DTYPES[precision][0] if precision else np.result_type(scale.dtype, np.float32)
+    offset = asarray(np.zeros((), dtype)) if zero is None else cast(zero, dtype)
+    y = with_parameters(
+        levels.quantize, cast(x, working), cast(scale, working), offset, axis, block_size
+    )
+    return clip(y, *((0, 15) if dtype == uint8 else (-8, 7))) if has_four_bits else y
 
 
 @imports("DequantizeLinear", only=_TYPES)
@@ -77,9 +99,10 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    levels = _centered(x, None if zero is None else _spread(zero, x, axis, block_size))
-    y = levels * _spread(scale, x, axis, block_size)
-    return astype(y, DTYPES[output_dtype][0] if output_dtype else scale.dtype)
+    dtype = DTYPES[output_dtype][0] if output_dtype else scale.dtype
+    scale = cast(scale, np.result_type(dtype, scale.dtype))
+    y = with_parameters(levels.dequantize, x, scale, given_or_zero(zero, x), axis, block_size)
+    return cast(y, dtype)
 
 
 @imports("DynamicQuantizeLinear", max_outputs=3)
@@ -87,84 +110,5 @@ def quantize_dynamically(x: Tensor) -> list[Tensor]:
     seen = x if x.size else zeros(1, dtype=x.dtype)
     low, high = minimum(reduction.min(seen), 0), maximum(reduction.max(seen), 0)
     scale = where(high == low, 1, (high - low) / 255)
-    zero = _saturated(-low / scale, None, uint8)
-    return [_saturated(x / scale, zero, uint8), scale, zero]
-
-
-def _by_row(parameter: Tensor) -> Tensor:
-    return (
-        reshape(parameter, (-1, 1) if parameter.size > 1 else ())
-        if parameter.ndim == 1
-        else parameter
-    )
-
-
-def _factors(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> list[Tensor]:
-    return [_centered(a, None if a_zero is None else _by_row(a_zero)), _centered(b, b_zero)]
-
-
-def matmul_integer_as_floats(
-    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
-) -> Tensor:
-    """Exact while the partial sums stay below 2^24. Beyond that, each step rounds."""
-    return matmul(*_factors(a, b, a_zero, b_zero))
-
-
-@imports("MatMulInteger")
-def matmul_integer(
-    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
-) -> Tensor:
-    a, b = _factors(a, b, a_zero, b_zero)
-    depth = a.shape[-1]
-    if depth <= _EXACT_TERMS or depth != b.shape[max(b.ndim - 2, 0)]:
-        return astype(matmul(a, b), int32)
-    count_steps(depth // _EXACT_TERMS)
-    runs = [slice(start, start + _EXACT_TERMS) for start in range(0, depth, _EXACT_TERMS)]
-    first, *rest = (
-        astype(matmul(a[..., run], b[..., run, :] if b.ndim > 1 else b[run]), int32) for run in runs
-    )
-    return sum(rest, first)
-
-
-@imports("QLinearMatMul")
-def quantized_matmul(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    y_scale: Tensor,
-    y_zero: Tensor,
-) -> Tensor:
-    factor = wide(_by_row(a_scale)) * wide(b_scale) / wide(_by_row(y_scale))
-    sums = astype(matmul_integer(a, b, a_zero, b_zero), float32)
-    return _saturated(sums * factor, _by_row(y_zero), y_zero.dtype)
-
-
-@imports("ConvInteger", like=conv, only=AUTO_PAD)
-def conv_integer(
-    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attrs: Any
-) -> Tensor:
-    exact = float64  # float32 convolution may round, even where its result would fit
-    w_zero = None if w_zero is None else _spread(w_zero, w, 0)
-    return astype(conv(_centered(x, x_zero, exact), _centered(w, w_zero, exact), **attrs), int32)
-
-
-@imports("QLinearConv", like=conv, only=AUTO_PAD)
-def quantized_conv(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor,
-    w: Tensor,
-    w_scale: Tensor,
-    w_zero: Tensor,
-    y_scale: Tensor,
-    y_zero: Tensor,
-    bias: Tensor | None = None,
-    **attrs: Any,
-) -> Tensor:
-    sums = conv_integer(x, w, x_zero, w_zero, **attrs)
-    sums = sums if bias is None else sums + per_channel(bias, sums)
-    factor = x_scale * _spread(w_scale, sums, 1) / y_scale
-    return _saturated(astype(sums, float32) * factor, y_zero, y_zero.dtype)
+    zero = levels.quantize(-low, scale, asarray(np.zeros((), uint8)))
+    return [levels.quantize(x, scale, zero), scale, zero]

@@ -21,7 +21,7 @@ Activation: TypeAlias = Callable[[Tensor], Tensor]
 Cell: TypeAlias = Callable[..., list[Tensor]]
 
 _ACTIVATIONS = {name.lower(): function for name, function in BY_NAME.items()}
-_LAYOUTS = {"direction": ("forward", "reverse", "bidirectional"), "layout": (0, 1)}
+LAYOUTS = {"direction": ("forward", "reverse", "bidirectional"), "layout": (0, 1)}
 
 
 def _functions(
@@ -47,7 +47,7 @@ def _gates(x: Tensor, count: int) -> list[Tensor]:
     return [x[..., i * size : (i + 1) * size] for i in range(count)]
 
 
-def _unroll(
+def unroll(
     make_cell: Callable[[int, Sequence[Activation], Activation], tuple[Tensor | None, Cell]],
     defaults: Sequence[str],
     x: Tensor,
@@ -104,7 +104,7 @@ def _both_biases(b: Tensor | None, d: int) -> Tensor | None:
     return None if b is None else elementwise.add(*_gates(b[d], 2))
 
 
-@imports("RNN", since=7, like=_unroll, only=_LAYOUTS, max_outputs=2)
+@imports("RNN", since=7, like=unroll, only=LAYOUTS, max_outputs=2)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -118,10 +118,10 @@ def rnn(
         (f,), weights = functions, r[d]
         return _both_biases(b, d), lambda step, h: [f(clipped(_project(h, weights) + step))]
 
-    return _unroll(make_cell, ["Tanh"], x, w, r, lengths, [initial_h], **attrs)
+    return unroll(make_cell, ["Tanh"], x, w, r, lengths, [initial_h], **attrs)
 
 
-@imports("GRU", since=7, like=_unroll, only=_LAYOUTS, max_outputs=2)
+@imports("GRU", since=7, like=unroll, only=LAYOUTS, max_outputs=2)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -150,10 +150,10 @@ def gru(
 
         return input_bias, cell
 
-    return _unroll(make_cell, ["Sigmoid", "Tanh"], x, w, r, lengths, [initial_h], **attrs)
+    return unroll(make_cell, ["Sigmoid", "Tanh"], x, w, r, lengths, [initial_h], **attrs)
 
 
-@imports("LSTM", since=7, like=_unroll, only=_LAYOUTS, max_outputs=3)
+@imports("LSTM", since=7, like=unroll, only=LAYOUTS, max_outputs=3)
 def lstm(
     x: Tensor,
     w: Tensor,
@@ -184,4 +184,4 @@ def lstm(
         return _both_biases(b, d), cell
 
     defaults = ["Sigmoid", "Tanh", "Tanh"]
-    return _unroll(make_cell, defaults, x, w, r, lengths, [initial_h, initial_c], **attrs)
+    return unroll(make_cell, defaults, x, w, r, lengths, [initial_h, initial_c], **attrs)

@@ -1,5 +1,6 @@
 """How the windows of convolution and pooling move, and the layout that their kernels take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.operands import Ints, per_axis
+from kernelry.ops.arrangement import moveaxis
 from kernelry.ops.manipulation import expand_dims, permute_dims, squeeze
 from kernelry.ops.windows import extent, same_padding
 
@@ -88,3 +90,8 @@ def to_nhwc(x: Tensor) -> Tensor:
 def from_nhwc(y: Tensor, rank: int) -> Tensor:
     y = permute_dims(y, (0, 3, 1, 2))
     return squeeze(y, 2) if rank == 3 else y
+
+
+def channels_last_form(is_wanted: int, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function` takes and gives channels first. The optimizer cancels the transposes."""
+    return moveaxis(function(moveaxis(x, -1, 1)), 1, -1) if is_wanted else function(x)
