@@ -9,13 +9,13 @@ from kernelry.cli.options import (
     add_json_argument,
     add_precision_arguments,
     chosen_backend,
+    chosen_precision,
     print_json,
     whole_number,
 )
 from kernelry.cli.progress import progress
 from kernelry.engine.registry.backends import device_of
 from kernelry.testing import KernelResult, Report
-from kernelry.testing.comparison import Precision
 from kernelry.testing.runner import Checker
 
 
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     backend = chosen_backend(options)
-    precision = Precision(dict(options.tolerance), options.stored_as)
+    precision = chosen_precision(options, backend, {})
     with progress(f"checking {backend}") as step:
         checker = Checker(device_of(backend), options.any_route, precision, options.seed, step)
         results = checker.report(options.kernels or None, options.compiled, hook_too=True).kernels

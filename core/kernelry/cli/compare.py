@@ -1,6 +1,8 @@
 """Run a model beside cpu, and name the first node that diverges."""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import kernelry as kr
@@ -10,6 +12,7 @@ from kernelry.cli.options import (
     add_json_argument,
     add_precision_arguments,
     chosen_backend,
+    chosen_precision,
     print_json,
 )
 from kernelry.cli.progress import progress
@@ -17,14 +20,22 @@ from kernelry.cli.tables import print_table
 from kernelry.engine.data.spec import map_inputs
 from kernelry.formats.noise import keys_of_run
 from kernelry.graph import Graph, Value
-from kernelry.testing.comparison import Precision
-from kernelry.testing.divergence import MODEL_TOLERANCES, Comparison, Divergence
+from kernelry.ops.quantized.blocks import MATMUL_NBITS
+from kernelry.ops.quantized.levels import DEQUANTIZE
+from kernelry.testing.divergence import MODEL_TOLERANCES, Comparison, Divergence, LayerError, rounds
+
+_READ_LEVELS = (DEQUANTIZE, MATMUL_NBITS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_backend_argument(parser)
     add_precision_arguments(parser)
+    parser.add_argument(
+        "--layers",
+        action="store_true",
+        help="list each layer's error, as is done anyway below float32",
+    )
     add_json_argument(parser)
 
 
@@ -33,10 +44,13 @@ def run(options: argparse.Namespace) -> int:
     reference = "reference" if backend == "cpu" else "cpu"
     model = kr.load(options.model, backend=reference)
     feeds = read_or_make_inputs(model, options)
-    precision = Precision(MODEL_TOLERANCES | dict(options.tolerance), options.stored_as)
+    precision = chosen_precision(options, backend, MODEL_TOLERANCES)
     with progress(f"comparing {backend} with {reference}") as step:
         step("tracing")
         graph = model.trace(feeds)
+        if is_narrow := _is_narrow(graph):
+            # Its kernels then depend on what the backend computes in.
+            graph = kr.load(options.model, backend=backend).trace(feeds)
         count = len(graph.nodes)
         inputs = [x.numpy() for x in model._signature.bind(feeds, copy=False)[1]]
         if model._is_random:
@@ -45,6 +59,8 @@ def run(options: argparse.Namespace) -> int:
             lambda index, node: step(f"{node.op}, node {index + 1} of {count}")
         )
     found, on_device = outcome.divergence, outcome.on_device
+    if outcome.layers and not options.json and (is_narrow or options.stored_as or options.layers):
+        _print_layers(outcome.layers)
     if options.json:
         result = {
             "backend": backend,
@@ -53,6 +69,7 @@ def run(options: argparse.Namespace) -> int:
             "on_device": on_device,
             "ok": bool(outcome),
             "divergence": found and _as_json(found),
+            "layers": [asdict(layer) for layer in outcome.layers],
         }
         print_json(options, result)
     elif found:
@@ -70,6 +87,21 @@ def run(options: argparse.Namespace) -> int:
     else:
         print(f"{backend!r} agrees with {reference!r} on all {count} nodes, alone and together.")
     return 0 if outcome else 1
+
+
+def _is_narrow(graph: Graph) -> bool:
+    values = (value for node in graph.nodes for value in node.operands())
+    has_halves = any(value.dtype == kr.float16 or value.encoding for value in values)
+    return has_halves or any(rounds(node) or node.op in _READ_LEVELS for node in graph.nodes)
+
+
+def _print_layers(layers: Sequence[LayerError]) -> None:
+    rows = [("node", "kernel", "result", "largest error", "signal to noise, dB", "")]
+    for e in layers:
+        figures = f"{e.largest:.3g}", "exact" if e.largest == 0 else f"{e.signal_to_noise:.1f}"
+        rows.append((str(e.node), e.kernel, e.result, *figures, "" if e.agrees else "wrong"))
+    print_table(rows, numeric=(0, 3, 4))
+    print()
 
 
 def _why_idle(graph: Graph) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelry.engine.execution.profile import Record
+from kernelry.engine.execution.routing import needs_of
+from kernelry.ops.quantized.integer_matmul import INTEGER_MATMUL
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ def missing_kernels(records: Sequence[Record]) -> list[MissingKernel]:
         ran = [record for span in group for record in span.records]
         away = [record for record in ran if record.route == "forwarded"]
         reason = Counter(span.call.reason for span in group).most_common(1)[0][0]
+        if all(r.route == "forwarded" for r in ran) and INTEGER_MATMUL in needs_of(name):
+            reason += f"; {INTEGER_MATMUL} for int8 alone would carry it"
         pieces = [cost.name for cost in kernel_costs(away) if cost.name != name]
         missing.append(
             MissingKernel(name, len(group), _totals(away)[0], *_totals(ran), reason, pieces)

@@ -48,7 +48,7 @@ class KernelFacts:
 
     @property
     def ways(self) -> list[str]:
-        return [" + ".join(needs) or "other ops" for needs in self.decompositions]
+        return [*dict.fromkeys(" + ".join(needs) or "other ops" for needs in self.decompositions)]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import kernelry as kr
 from kernelry.engine.errors import ArgumentError
 from kernelry.engine.registry.backends import device_of
-from kernelry.testing.comparison import TOLERANCES
+from kernelry.testing.comparison import TOLERANCES, Precision
 
 _INEXACT = [dtype.name for dtype in TOLERANCES]
 
@@ -80,6 +80,20 @@ def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("float16", "float32"),
         help="the narrower dtype in which the device keeps floats",
     )
+    parser.add_argument(
+        "--levels",
+        type=whole_number(0),
+        default=1,
+        metavar="N",
+        help="how far a quantized result may be off (1); int32 sums must be exact",
+    )
+
+
+def chosen_precision(
+    options: argparse.Namespace, backend: str, defaults: dict[str, float]
+) -> Precision:
+    tolerances, has_nan = defaults | dict(options.tolerance), device_of(backend).backend.has_nan
+    return Precision(tolerances, options.stored_as, options.levels, has_nan)
 
 
 def _tolerance(text: str) -> tuple[str, float]:

@@ -13,7 +13,7 @@ from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.execution.routing import Request
-from kernelry.engine.registry.kernels import kernels_for
+from kernelry.engine.registry.kernels import has_levels, kernels_for
 from kernelry.engine.registry.ops import Samples, op_named
 from kernelry.ops.sample_data import Rng
 from kernelry.testing import retyping
@@ -74,7 +74,7 @@ class Case:
         return inputs
 
     def _change(self, x: Array) -> tuple[Conversion | None, DType]:
-        if x.dtype == _data_dtype(self.sample):
+        if x.dtype == _data_dtype(self.name, self.sample):
             return self.conversion, self.dtype
         if self.indices is not None and x.dtype.kind in "iu":
             return retyping.same_places, self.indices
@@ -87,11 +87,11 @@ def cases(name: str, backend: str, seed: int = 0) -> list[list[Case]]:
     found: list[list[Case]] = []
     for draw in filter(None, draws):
         declared = [
-            Case(name, inputs, attrs, (seed, i), _data_dtype(inputs), is_declared=True)
+            Case(name, inputs, attrs, (seed, i), _data_dtype(name, inputs), is_declared=True)
             for i, (inputs, attrs) in enumerate(_drawn(name, draw, seed))
         ]
         forms = {case: [case] for case in declared}
-        for dtype in dtypes.ALL if declared else ():
+        for dtype in dtypes.ALL if declared and not has_levels(name) else ():
             sources = _sources(declared, dtype)
             for source in sources:
                 forms[source] += filter(_is_valid, _retyped(source, dtype, source.attrs))
@@ -102,9 +102,9 @@ def cases(name: str, backend: str, seed: int = 0) -> list[list[Case]]:
     return found
 
 
-def _data_dtype(inputs: Inputs) -> DType:
+def _data_dtype(name: str, inputs: Inputs) -> DType:
     """Beside floats, integers are indices; beside either, booleans are conditions."""
-    given = (x.dtype for x in each_input(inputs))
+    given = [x.dtype for x in each_input(inputs)][: 1 if has_levels(name) else None]
     return min(given, key=lambda d: (d.kind not in "fc", d.kind == "b"), default=dtypes.float32)
 
 

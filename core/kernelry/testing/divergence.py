@@ -1,8 +1,9 @@
 """Finding the first node of a graph that a backend gets wrong."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +21,11 @@ from kernelry.testing.comparison import Precision, disagreement
 MODEL_TOLERANCES = {"float32": 1e-3}
 # Rounding errors add up from node to node.
 _WHOLE_GRAPH_SLACK = 10
+# One level that rounds the other way moves others in the next layer, and so on, until two right
+# runs differ by the noise of quantizing. So a whole quantized graph is judged by signal to noise.
+_LEAST_DECIBELS = 12
+# So is a product that may round its rows to 8 bits, which leaves about 45.
+_ROUNDED_ROWS_DECIBELS = 30
 
 
 @dataclass(frozen=True)
@@ -34,11 +40,24 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class LayerError:
+    """Of a node's first result, on the reference's inputs. Nodes count from 1."""
+
+    node: int
+    kernel: str
+    result: str
+    largest: float
+    signal_to_noise: float
+    agrees: bool
+
+
+@dataclass(frozen=True)
 class Outcome:
     """True if the two agree. `on_device` counts the nodes that the backend computed any of."""
 
     divergence: Divergence | None
     on_device: int
+    layers: Sequence[LayerError] = ()
 
     def __bool__(self) -> bool:
         return self.divergence is None and self.on_device > 0
@@ -57,26 +76,33 @@ class Comparison:
     def run(self, on_node: Callable[[int, Node], None]) -> Outcome:
         with flags.override(small_route=False, strict=True, check_numerics=False, fallback="allow"):
             alone = self._node_by_node(on_node)
-            return Outcome(self._together(), alone.on_device) if alone else alone
+            return replace(alone, divergence=self._together()) if alone else alone
 
     def _node_by_node(self, on_node: Callable[[int, Node], None]) -> Outcome:
         """Each node gets the reference's inputs, so that no error is inherited."""
         known = dict(zip(self.graph.inputs, self.inputs, strict=True))
-        on_device = 0
+        first, layers, on_device = None, [], 0
         for index, node in enumerate(self.graph.nodes):
             on_node(index, node)
             inputs = [value for value in dict.fromkeys(node.operands()) if not value.is_constant]
             part, given = Graph(inputs, [node], node.outputs), [known[v] for v in inputs]
             expected = self._expected(part, given)
-            problem, records = self._judge(part, given, expected)
-            on_device += self._was_computed_here(node, records)
-            if problem:
-                return Outcome(Divergence(index, node, problem, records, alone=True), on_device)
+            problem, records, got = self._judge(part, given, expected)
+            is_here = self._was_computed_here(node, records)
+            on_device += is_here
+            if is_here and got:
+                error = _error(got[0], self.precision.expected(expected[0], got[0]))
+                result = str(node.output.spec)
+                layers.append(LayerError(index + 1, node.op, result, *error, not problem))
+            if problem and not first:
+                first = Divergence(index, node, problem, records, alone=True)
+            if problem and not got:  # it raised, and the device may be in any state
+                break
             known.update(zip(node.outputs, expected, strict=True))
             for value in inputs:
                 if self.graph.consumers(value)[-1] is node:
                     del known[value]
-        return Outcome(None, on_device)
+        return Outcome(first, on_device, layers)
 
     def _was_computed_here(self, node: Node, records: Sequence[Record]) -> bool:
         """A decomposed call is recorded under the backend wherever its pieces go."""
@@ -106,21 +132,48 @@ class Comparison:
         return [y.numpy() for y in results]
 
     def _judge(
-        self, graph: Graph, inputs: Sequence[Array], expected: Sequence[Array], slack: float = 1
-    ) -> tuple[str | None, list[Record]]:
+        self, graph: Graph, inputs: Sequence[Array], expected: Sequence[Array], slack: int = 1
+    ) -> tuple[str | None, list[Record], list[Array]]:
+        """The problem if there is one, what ran, and the results."""
         with use_backend(self.backend), profile() as ran, np.errstate(all="ignore"):
             try:
                 # Copied, so that a kernel which writes to an input cannot spoil the reference.
                 results = Plan(graph)([borrow("compare", x.copy()) for x in inputs])
                 arrays = [y.numpy() for y in results]
             except Exception as error:
-                return described(error), ran.records
-        tolerance = slack * self.precision.tolerance(x.dtype for x in (*inputs, *expected))
-        for got, exact in zip(arrays, expected, strict=True):
-            got, want = self.precision.rounded(got), self.precision.rounded(exact)
-            if wrong := disagreement(got, want, tolerance, _typical(want)):
-                return wrong, ran.records
-        return None, ran.records
+                return described(error), ran.records, []
+        made = (value for node in graph.nodes for value in node.outputs)
+        tolerance = slack * self.precision.tolerance(x.dtype for x in (*graph.inputs, *made))
+        enough = math.inf
+        if slack > 1 and any(map(rounds, graph.nodes)):
+            enough = _LEAST_DECIBELS
+        elif any(node.attrs.get("rounds_a") for node in graph.nodes):
+            enough = _ROUNDED_ROWS_DECIBELS
+        for value, result, exact in zip(graph.outputs, arrays, expected, strict=True):
+            got, maker = self.precision.rounded(result), graph.producer(value)
+            want = self.precision.expected(exact, got)
+            levels = slack * self.precision.levels(maker.op, got.dtype) if maker else 0
+            wrong = disagreement(got, want, tolerance, _typical(want), levels)
+            if wrong and not _error(got, want)[1] > enough:
+                return wrong, ran.records, arrays
+        return None, ran.records, arrays
+
+
+def rounds(node: Node) -> bool:
+    """Whether it makes levels, of its result or on the way."""
+    return "quantizes" in node.traits.properties or bool(node.attrs.get("rounds_a"))
+
+
+def _error(got: Array, want: Array) -> tuple[float, float]:
+    """The largest, and signal to noise in decibels. The signal of levels is about their mean."""
+    if want.dtype.kind not in "biufc" or not want.size:
+        return 0.0, math.inf
+    wide = want.astype(np.result_type(want.dtype, np.float64))
+    with np.errstate(all="ignore"):
+        noise = np.where((got == want) | (np.isnan(got) & np.isnan(wide)), 0, np.abs(got - wide))
+        signal = np.where(np.isfinite(wide), wide - wide.mean() * (want.dtype.kind in "iu"), 0)
+        ratio = np.sum(np.abs(signal) ** 2) / np.sum(noise**2) if noise.any() else math.inf
+        return float(noise.max()), float(10 * np.log10(ratio))
 
 
 def _typical(array: Array) -> float:

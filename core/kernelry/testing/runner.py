@@ -24,7 +24,7 @@ from kernelry.graph.support import has_hook
 from kernelry.testing.blame import described
 from kernelry.testing.cases import Case, cases
 from kernelry.testing.cases import samples as samples  # old pickles name it here
-from kernelry.testing.comparison import Precision, converted, disagreement, in_phase
+from kernelry.testing.comparison import Precision, disagreement, in_phase
 from kernelry.testing.compile_hook import as_graph, as_node, hook_takes
 from kernelry.testing.coverage import Coverage
 from kernelry.testing.report import Failure, KernelResult, Report
@@ -49,6 +49,7 @@ def check_backend(
     tolerances: Mapping[Any, float] | None = None,
     stored_as: Any = None,
     seed: int = 0,
+    levels: int = 1,
 ) -> Report:
     """Check kernels against `reference` in float64: `assert kr.testing.check_backend("npu")`.
 
@@ -61,8 +62,11 @@ def check_backend(
 
     `tolerances` replaces the relative error allowed for a dtype. A device that keeps floats in a
     narrower dtype names it in `stored_as`: inputs and expected results are then rounded to that.
+    A quantized result may be `levels` off.
     """
-    checker = Checker(device_of(backend), any_route, Precision(tolerances, stored_as), seed)
+    device = device_of(backend)
+    precision = Precision(tolerances, stored_as, levels, device.backend.has_nan)
+    checker = Checker(device, any_route, precision, seed)
     names = None if kernels is None else [kernels] if isinstance(kernels, str) else list(kernels)
     return checker.report(names, compiled, hook_too=names is None and not any_route)
 
@@ -165,7 +169,7 @@ class _KernelCheck:
                 try:
                     if not is_wanted(case) or not (taken := self._route(case, hidden))[0]:
                         continue
-                    inputs = map_inputs(self._precision.rounded, case.inputs())
+                    inputs = map_inputs(self._precision.held, case.inputs())
                     if (expected := self._expected(case, inputs)) is None:
                         continue
                     problem = self._problem(case.request, inputs, expected)
@@ -206,7 +210,7 @@ class _KernelCheck:
 
     def _failure(self, i: int, j: int, problem: str, hidden: int) -> Failure:
         case, backend, seed = self._samples[i][j], self._device.name, self._checker.seed
-        inputs = map_inputs(self._precision.rounded, case.inputs())
+        inputs = map_inputs(self._precision.held, case.inputs())
         source = f"kr.testing.cases.cases({self._name!r}, {backend!r}, {seed})[{i}][{j}].inputs()"
         code = call_as_code(backend, self._name, inputs, case.attrs, source, self._compiled, hidden)
         where = f"in {case.dtype}, " if inputs else ""
@@ -224,8 +228,9 @@ class _KernelCheck:
         for when in ("", "on a second call, "):
             results = in_phase(name, [y.numpy() for y in as_tuple(run())], expected)
             for i, (result, exact) in enumerate(zip(results, expected, strict=True)):
-                want = self._precision.rounded(converted(exact, result.dtype))
-                if wrong := disagreement(result, want, tolerance):
+                want = self._precision.expected(exact, result)
+                levels = self._precision.levels(name, result.dtype)
+                if wrong := disagreement(result, want, tolerance, levels=levels):
                     return when + (f"in output {i}, " if len(results) > 1 else "") + wrong
             for key in inputs:
                 pairs = zip(as_tuple(tensors[key]), as_tuple(inputs[key]), strict=True)

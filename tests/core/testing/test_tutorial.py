@@ -16,9 +16,12 @@ def test_the_tutorial_does_what_it_says(kernelry, resnet18, forget_imports, monk
             Path("sim.py").write_text(source := source + block)
             forget_imports()
             continue
+        if language == "py":
+            exec(block, {})
+            continue
         for _, command, *arguments in map(str.split, block.splitlines()):
             quick = ["--runs", 1] if command == "profile" else []
-            done = kernelry(command, *arguments, *quick, "--backend", "sim", "--json")
+            done = kernelry(command, "--backend", "sim", *arguments, *quick, "--json")
             assert done.status == 0, done.out + done.err
             result = json.loads(done.out)
             if command == "profile":
@@ -33,7 +36,9 @@ def test_the_tutorial_does_what_it_says(kernelry, resnet18, forget_imports, monk
     moved = [sum(kernel["bytes_moved"] for kernel in p["kernels"]) for p in profiles]
     assert native[0] == {} and native[1]["BatchMatMul"] == 21
     assert missing[0][0] == missing[1][0] == "FusedConv2D"
-    assert [calls["FusedConv2D"] for calls in native[2:]] == [20, 2]
+    assert [calls["FusedConv2D"] for calls in native[2:4]] == [20, 2]
     assert {"Add", "Relu"} <= set(missing[2]) and {"Add", "Relu"}.isdisjoint(missing[3])
     assert moved[1] > moved[2] > moved[3]
     assert "FusedConv2D" in checked[1] and checked[2] == {"FusedConv2D", "Add", "Relu"}
+    assert native[4] == {"IntegerMatMul": 21} and missing[4][0] == "QuantizedConv2D"
+    assert not any("Conv" in k["name"] for k in profiles[4]["kernels"])
