@@ -8,6 +8,7 @@ from typing import Any
 from typing_extensions import override
 
 import kernelry as kr
+import kernelry_cpu.impl  # first, as its docstring explains
 import kernelry_cpu.irregular
 import kernelry_cpu.runtime.cache_folder  # noqa: F401 - defines the flag
 from kernelry.graph import Graph, Node, Value

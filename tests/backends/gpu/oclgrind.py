@@ -13,9 +13,10 @@ from support.requirements import program
 
 OPS = ["shared/test_fused_cases.py", "shared/test_conformance.py", "--declared-dtypes"]
 NO_LARGE_PRODUCTS = ["-k", "not (samples and (Conv2D or MatMul))"]
+NO_LONG_ROWS = ["-k", "not long_attention"]
 RUNS = {
     "ops": (["--max-wgsize", "16"], [*OPS, *NO_LARGE_PRODUCTS]),
-    "plans": (["--max-wgsize", "16"], ["gpu/test_packing.py", "gpu/test_plans.py"]),
+    "plans": (["--max-wgsize", "16"], ["gpu/test_packing.py", "gpu/test_plans.py", *NO_LONG_ROWS]),
     "tiles": ([], ["gpu/test_tunings.py::test_each_tile"]),
 }
 SETTINGS = {

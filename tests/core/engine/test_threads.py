@@ -103,3 +103,17 @@ def test_a_child_forked_while_a_kernel_runs_can_use_the_backend():
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert output_of(code) == "7"
+
+
+@pytest.mark.parametrize("attempt", range(3))
+def test_threads_may_be_the_first_to_use_different_backends(attempt):
+    code = """
+        import sys
+        from concurrent.futures import ThreadPoolExecutor
+        import kernelry as kr
+
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(8) as pool:
+            print(all(pool.map(kr.list_kernels, ["wasm", "cpu", "gpu", "reference"] * 2)))
+    """
+    assert output_of(code) == "True"

@@ -57,7 +57,8 @@ def calls(kernel):
     """For each sample, in float64: its inputs and attributes by name, and the results."""
 
     def widened(x):
-        return x.astype(np.result_type(x, np.float64)) if x.dtype.kind in "fc" else x
+        is_fixed = kernel.startswith("Quantized")  # a multiplier is float32 by definition
+        return x if is_fixed or x.dtype.kind not in "fc" else x.astype(np.result_type(x, float))
 
     assert samples(kernel)
     for given, attrs in samples(kernel):
