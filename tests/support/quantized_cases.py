@@ -47,6 +47,11 @@ def largest_sums(rng):
     return call("IntegerMatMul", {"a": a, "b": b})
 
 
+def largest_convolution(rng):
+    x, filter = np.full((1, 14, 14, 256), 255, U8), np.zeros((3, 3, 256, 64), U8)
+    return call(CONV, {"x": x, "filter": filter, "filter_zero": np.full(64, 255, U8)})
+
+
 def dense(dtype, has_zeros=False):
     def make(rng):
         inputs = {"a": levels(rng, dtype, 1, 9, 64), "b": levels(rng, I8, 1, 64, 35)}
@@ -115,6 +120,9 @@ CASES = {
     "padded": image(CONV, I8, (1, 5, 9, 18), (3, 3, 18, 33), dilations=(1, 2), **SAME),
     "grouped": image(CONV, U8, (1, 5, 6, 10), (2, 2, 5, 6), True, groups=2, **SAME),
     "with the filter's zero points": image(CONV, U8, (1, 5, 6, 20), (3, 3, 20, 9), True, **SAME),
+    "winograd": image(CONV, U8, (2, 9, 11, 64), (3, 3, 64, 80), True, **SAME),
+    "winograd, dilated": image(CONV, I8, (1, 14, 15, 64), (3, 3, 64, 64), dilations=(2, 1), **SAME),
+    "winograd, largest sums": largest_convolution,
     "depthwise": image(DEPTHWISE, U8, (1, 5, 19, 21), (3, 3, 21, 1), **SAME),
     "wide depthwise": image(DEPTHWISE, I8, (2, 6, 9, 3), (2, 5, 3, 2), True, strides=(2, 1)),
     "4 bits by floats": blocks(4, 32, 7, False, False),

@@ -69,15 +69,18 @@ def matrices_of(lowering: Lowering, node: Node) -> RightSide:
 
 
 def winograd_candidates(graph: Graph) -> set[Node]:
-    """Only those with trained weights, since the transforms would blur a count or a zero."""
+    """Only those with trained weights, since the transforms would blur a count or a zero.
+
+    On levels they are exact.
+    """
     return {
         node
         for node in graph.nodes
-        if node.op in CONVOLUTIONS
-        and node.output.dtype == FLOAT32
-        and (node.attrs["strides"], node.attrs["groups"]) == ((1, 1), 1)
+        if (node.op in CONVOLUTIONS and node.output.dtype == FLOAT32)
+        or node.op == "QuantizedConv2D"
+        if (node.attrs["strides"], node.attrs["groups"]) == ((1, 1), 1)
         and node.inputs["filter"].shape[:2] == (3, 3)
-        and graph.may_round(node)
+        and (node.op not in CONVOLUTIONS or graph.may_round(node))
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.epilogue import Destination
-from kernelry_cpu.kernels.products import blocks, integers
+from kernelry_cpu.kernels.products import blocks, integers, winograd
 from kernelry_cpu.kernels.products.integers import QUAD
 from kernelry_cpu.kernels.products.packing import RightSide
 from kernelry_cpu.lowering import products, windows
@@ -15,6 +15,9 @@ from kernelry_cpu.program.views import View
 
 # With fewer input channels, a line of the window is read as one tap.
 _FEW_CHANNELS = 16
+_FAST_DOTS = ("vnni", "sdot")
+# Its filters take 3.6 times the memory. Fourfold sums would pass int32 from 918 channels on.
+_MOST_WINOGRAD_CHANNELS = 256
 
 
 def _optional(lowering: Lowering, node: Node, name: str) -> View | None:
@@ -47,7 +50,38 @@ def matmul(lowering: Lowering, node: Node, destination: Destination) -> None:
     )
 
 
+def _winograd_choice(lowering: Lowering, node: Node) -> winograd.Choice | None:
+    """An instruction for four bytes does better without it."""
+    filter, zeros = node.inputs["filter"], node.inputs.get("filter_zero")
+    is_known = lowering.is_weight(filter) and (zeros is None or zeros.is_constant)
+    if node not in lowering.winograd or not is_known or lowering.program.target.dot in _FAST_DOTS:
+        return None
+    if max(filter.shape[2:]) > _MOST_WINOGRAD_CHANNELS:
+        return None
+    shape, dilations = node.output.shape, node.attrs["dilations"]
+    return winograd.choose(lowering.program, shape, filter.shape[2], dilations, in_integers=True)
+
+
 def conv2d(lowering: Lowering, node: Node, destination: Destination) -> None:
+    if (choice := _winograd_choice(lowering, node)) is None:
+        return _direct_conv2d(lowering, node, destination)
+    zeros = node.inputs.get("filter_zero")
+    return winograd.convolve(
+        lowering.program,
+        choice,
+        lowering[node.inputs["x"]],
+        lowering[node.inputs["filter"]],
+        products.bias_of(lowering, node),
+        tuple(before for before, _ in node.attrs["padding"]),
+        node.attrs["dilations"],
+        node.output.shape,
+        destination,
+        _zeros(lowering, node, node.inputs["x"].shape[3]),
+        () if zeros is None else tuple(zeros.constant.tolist()),
+    )
+
+
+def _direct_conv2d(lowering: Lowering, node: Node, destination: Destination) -> None:
     program, filter, attrs = lowering.program, node.inputs["filter"], node.attrs
     x, (height, width, depth, outputs) = lowering[node.inputs["x"]], filter.shape
     groups, padding = attrs["groups"], attrs["padding"]

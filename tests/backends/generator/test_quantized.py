@@ -7,6 +7,7 @@ import pytest
 
 import kernelry as kr
 from kernelry_cpu.kernels.products.gemm import Gemm
+from kernelry_cpu.kernels.products.winograd import Winograd
 from kernelry_cpu.native import loader
 from kernelry_cpu.simd.compiler import Machine, compile_assembly
 from kernelry_cpu.simd.targets import ALL_TARGETS
@@ -89,3 +90,10 @@ def test_rounded_rows_keep_nan_and_their_own_scale(guarded, rng):
     assert np.isnan(got[4]).all()
     for row in (0, 1, 2, 3, 5):
         assert_close(got[row], want[row])
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS.values(), ids=ALL_TARGETS)
+def test_winograd_serves_the_targets_without_a_dot_for_bytes(target, rng):
+    for name in filter(lambda name: "winograd" in name, CASES):
+        template = lowered(CASES[name](rng), target)[1].steps[-1].kernel.template
+        assert isinstance(template, Gemm if target.dot in ("vnni", "sdot") else Winograd), name

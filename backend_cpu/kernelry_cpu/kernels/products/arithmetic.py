@@ -8,6 +8,7 @@ adds their products with the next elements of a row to the accumulators.
 | Floats | A float32, float64 or float16 | plain | multiply-add |
 | bfloat16 weights | Its 16 bits | `BFloat16` | multiply-add |
 | Bytes | An int32 of 4 bytes | plain | `ByteDot`, or else `WideDot` |
+| Winograd on levels | An int32 of 2 shorts | plain | `ShortDot` |
 | Blocks by floats | An int32 of 8 or 4 levels | `LevelsAsFloats` | multiply-add |
 | Blocks by bytes | The same | `Nibbles`, or plain | `ByteDot` |
 """
@@ -131,6 +132,19 @@ class WideDot(Dot):
         return dots.shorts(dots.shorts(total, x[0], y[0]), x[1], y[1])
 
 
+@dataclass(frozen=True)
+class ShortDot(Dot):
+    depth: ClassVar[int] = 2
+
+    @override
+    def factors(self, row: Pointer, count: int) -> Iterator[Any]:
+        return super().factors(row.cast(INT32), count)
+
+    @override
+    def step(self, x: Any, y: Any, total: Vec) -> Vec:
+        return dots.shorts(total, x, y)
+
+
 PLAIN, MULTIPLY_ADD = Format(), Dot()
 
 
@@ -139,6 +153,8 @@ def fitted(tile: Tile, target: Target, dot: Dot, format: Format) -> Tile:
     spare = tile.vectors + 1 + (tile.vectors + 1 if format.steps > 1 else 0)
     if isinstance(dot, WideDot):
         spare += tile.vectors + 3
+    elif isinstance(dot, ShortDot):
+        spare += 1
     elif isinstance(dot, ByteDot):
         spare += dot.flips + 2 * (target.dot in ("maddubs", "relaxed"))
     return tile._replace(rows=min(tile.rows, max(3, (target.registers - spare) // tile.vectors)))

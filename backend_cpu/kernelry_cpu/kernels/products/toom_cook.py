@@ -69,3 +69,19 @@ def _combination(factors: Sequence[float], terms: Sequence[Vec]) -> Vec:
 
 # For 2 and for 4 outputs. Points near 1 lose several times less than the usual 1 and 2.
 TRANSFORMS = (Transform((1.0,)), Transform((0.5, 2.0)))
+
+
+class WholeTransform(NamedTuple):
+    """F(2, 3), with the filter doubled so that it stays whole. On two axes, results are 4-fold."""
+
+    inputs: int = 4
+    outputs: int = 2
+
+    def of_filter(self) -> Array:
+        return np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])
+
+    def of_input(self, x: Sequence[Vec]) -> list[Vec]:
+        return [x[0] - x[2], x[1] + x[2], x[2] - x[1], x[1] - x[3]]
+
+    def of_product(self, y: Sequence[Vec]) -> list[Vec]:
+        return [y[0] + y[1] + y[2], y[1] - y[2] - y[3]]

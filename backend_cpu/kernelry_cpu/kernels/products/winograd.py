@@ -8,7 +8,8 @@ With F(4, 3), a patch of 6 by 6 pixels gives 4 by 4 results from 36 products, in
             sums[position] = patches[position] @ filters[panel, position]     # a Gemm
         out[patch, panel] = epilogue(the output transform of sums[:, patch] + bias)
 
-All of it is float32, and stays in the cache. A NaN or an infinity spreads over its patch.
+All of it stays in the cache. In float32, a NaN or an infinity spreads over its patch. Levels take
+F(2, 3) in 16-bit integers, which is exact.
 """
 
 import math
@@ -23,13 +24,14 @@ from typing_extensions import override
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.epilogue import Destination, Epilogue, Output
 from kernelry_cpu.kernels.products import gemm, tiling
-from kernelry_cpu.kernels.products.toom_cook import TRANSFORMS, Transform
+from kernelry_cpu.kernels.products.arithmetic import MULTIPLY_ADD, Dot, Format, ShortDot, fitted
+from kernelry_cpu.kernels.products.toom_cook import TRANSFORMS, Transform, WholeTransform
 from kernelry_cpu.program.alignment import aligned_empty
 from kernelry_cpu.program.jobs import ceil_div, even_share
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array, Shape, View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
-from kernelry_cpu.simd.elements import FLOAT32
+from kernelry_cpu.simd.elements import FLOAT32, INT16, INT32
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.pointers import Pointer
 from kernelry_cpu.simd.targets import Tile
@@ -56,6 +58,8 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
     bias: Ptr
     output: Output[Ptr, Word]
     zeros: Ptr
+    # What the padding holds: 0, or the zero point of levels.
+    neutrals: Ptr
     scratch: Ptr
     scratch_size: Word
     # From one position to the next, in the scratch.
@@ -80,7 +84,7 @@ _Code = Arguments[Pointer, Int]
 
 @dataclass(frozen=True)
 class Winograd(Template[Arguments[View, int], _Code]):
-    transform: Transform
+    transform: Transform | WholeTransform
     tile: Tile
     unroll: int
     lead: int
@@ -96,7 +100,8 @@ class Winograd(Template[Arguments[View, int], _Code]):
         first = block * a.job_patches
         count = (a.patches - first).at_most(a.job_patches)
         patches = a.scratch + thread * a.scratch_size
-        sums = patches + a.patch_step * positions
+        sums, dot = (patches + a.patch_step * positions).cast(a.bias.dtype), _dot(self.transform)
+        patches, lines = patches.cast(INT16) if dot.depth > 1 else patches, a.channels // dot.depth
         with f.loop(0, count) as patch:
             self._read(f, a, first + patch.index, patches + patch.index * a.channels)
         start = column_block * a.job_columns
@@ -104,16 +109,18 @@ class Winograd(Template[Arguments[View, int], _Code]):
             zero, wide = f.integer(0), f.integer(width)
             matrices = gemm.Matrices(
                 a=patches,
-                b=a.b + panel.index * a.channels * positions,
-                b_batch=a.channels * width,
+                b=a.b + panel.index * lines * positions,
+                b_batch=lines * width,
                 bias=a.zeros,
                 output=Output(sums, zero, ()),
                 columns=wide,
-                depth=a.channels,
-                tap_depth=a.channels,
+                depth=lines,
+                tap_depth=lines,
                 strides=gemm.Strides(a.patch_step, a.channels, a.sum_step, wide, zero),
             )
-            product = gemm.Gemm(self.tile, Epilogue(), "strided", self.unroll, lead=self.lead)
+            product = gemm.Gemm(
+                self.tile, Epilogue(), "strided", self.unroll, False, self.lead, dot
+            )
             with f.loop(0, positions) as position:
                 product.emit_block(f, matrices, position.index, (zero, count), (zero, wide))
             with f.loop(0, count) as patch:
@@ -134,7 +141,8 @@ class Winograd(Template[Arguments[View, int], _Code]):
     def _read(self, f: Function, a: _Code, patch: Int, out: Pointer) -> None:
         n = self.transform.inputs
         image, top, left = self._corner(a, patch)
-        pixels, halfway = f.stack(n * n, f.target.word), f.stack(n * n * f.lanes, FLOAT32)
+        pixels, halfway = f.stack(n * n, f.target.word), f.stack(n * n * f.lanes, a.bias.dtype)
+        zero = a.neutrals.broadcast().astype(INT32) if a.x.dtype.kind in "iu" else None
         pitch = a.channels + a.x_gap
         ys = [top - a.padding[0] + a.dilations[0] * k for k in range(n)]
         lines = [a.x + (image * a.size[0] + y) * (a.size[1] * pitch) for y in ys]
@@ -142,28 +150,31 @@ class Winograd(Template[Arguments[View, int], _Code]):
         with f.loop(0, n) as j:
             x, column = left - a.padding[1] + j.index * a.dilations[1], pixels + j.index * n
             for k, (start, width) in enumerate(zip(lines, widths, strict=True)):
-                column[k] = x.within(width).select(start + x * pitch, a.zeros).as_int()
+                column[k] = x.within(width).select(start + x * pitch, a.neutrals).as_int()
         with f.loop(0, a.channels, f.lanes) as channel:
             with f.loop(0, n) as j:
                 starts, into = pixels + j.index * n, halfway + j.index * f.lanes
-                sources = [Pointer.at(starts[k], FLOAT32) + channel.index for k in range(n)]
+                sources = [Pointer.at(starts[k], a.x.dtype) + channel.index for k in range(n)]
                 for source in sources:
                     (source + pitch * (_PATCHES_AHEAD * self.transform.outputs)).prefetch(2)
-                for k, value in enumerate(self.transform.of_input([p.load() for p in sources])):
+                line = [
+                    p.load() if zero is None else p.load().astype(INT32) - zero for p in sources
+                ]
+                for k, value in enumerate(self.transform.of_input(line)):
                     (into + k * n * f.lanes).store(value)
             with f.loop(0, n) as i:
                 source = halfway + i.index * (n * f.lanes)
                 into = out + (i.index * n * a.patch_step + channel.index)
                 line = [(source + k * f.lanes).load() for k in range(n)]
                 for k, value in enumerate(self.transform.of_input(line)):
-                    (into + a.patch_step * k).store(value)
+                    (into + a.patch_step * k).store(value.astype(out.dtype))
 
     def _write(self, f: Function, a: _Code, patch: Int, sums: Pointer, first: Int) -> None:
         n, m = self.transform.inputs, self.transform.outputs
         image, top, left = self._corner(a, patch)
         corner = (image * a.out_size[0] + top) * a.out_size[1] + left
         result, gap, operands = a.output
-        halfway, pitch = f.stack(m * n * f.lanes, FLOAT32), a.columns + gap
+        halfway, pitch = f.stack(m * n * f.lanes, sums.dtype), a.columns + gap
         down, across = a.dilations
         last_line, last = (a.out_size[0] - 1 - top) // down, (a.out_size[1] - 1 - left) // across
         places = [last.at_most(k) * across for k in range(m)]
@@ -187,7 +198,10 @@ class Winograd(Template[Arguments[View, int], _Code]):
                     for kind, operand in zip(self.epilogue.kinds, operands, strict=True):
                         if kind == "full":
                             (operand + start + a.columns * k).prefetch(2)
-                pairs = zip(places, self.transform.of_product(line), strict=True)
+                totals = self.transform.of_product(line)
+                pairs = zip(
+                    places, (y >> 2 if y.dtype == INT32 else y for y in totals), strict=True
+                )
                 results = [
                     self.epilogue.apply(y + bias, operands, start + a.columns * x, channel, None)
                     for x, y in f.interleaved(pairs)
@@ -197,19 +211,26 @@ class Winograd(Template[Arguments[View, int], _Code]):
                     (out + pitch * x).store(y)
 
 
+def _dot(transform: Transform | WholeTransform) -> Dot:
+    return ShortDot() if isinstance(transform, WholeTransform) else MULTIPLY_ADD
+
+
 class Choice(NamedTuple):
     cost: int
-    transform: Transform
+    transform: Transform | WholeTransform
     tile: Tile
     grid: tuple[int, int]
     job_patches: int
 
 
-def choose(program: Program, shape: Shape, channels: int, dilations: Shape) -> Choice | None:
+def choose(
+    program: Program, shape: Shape, channels: int, dilations: Shape, in_integers: bool = False
+) -> Choice | None:
     """For a result of this shape, if Winograd's way applies and should beat the direct one."""
     if channels % program.target.lanes + shape[3] % program.target.lanes:
         return None
-    best = min(_estimate(program, shape, channels, dilations, each) for each in TRANSFORMS)
+    transforms = (WholeTransform(),) if in_integers else TRANSFORMS
+    best = min(_estimate(program, shape, channels, dilations, each) for each in transforms)
     return best if best.cost < 0.8 * math.prod(shape) * 9 * channels else None
 
 
@@ -220,7 +241,11 @@ def _patches_along(length: int, outputs: int, dilation: int) -> int:
 
 
 def _estimate(
-    program: Program, shape: Shape, channels: int, dilations: Shape, transform: Transform
+    program: Program,
+    shape: Shape,
+    channels: int,
+    dilations: Shape,
+    transform: Transform | WholeTransform,
 ) -> Choice:
     target, positions = program.target, transform.inputs**2
     batch, *size, columns = shape
@@ -235,6 +260,8 @@ def _estimate(
         blocks = ceil_div(blocks, program.threads) * program.threads
     job_patches = ceil_div(patches, min(blocks, ceil_div(patches, 2 * tallest.rows)))
     tile = tiling.choose_tile(target, FLOAT32, job_patches, columns)
+    if isinstance(transform, WholeTransform):
+        tile = fitted(tile, target, ShortDot(), Format())
     # Every block streams all the weights, which wide vectors can use up faster than they come.
     rows = ceil_div(patches, job_patches) * max(job_patches, target.lanes * 5 // 4)
     cost = positions * (
@@ -253,8 +280,13 @@ def convolve(
     dilations: Shape,
     shape: Shape,
     destination: Destination,
+    neutrals: View | None = None,
+    filter_zeros: tuple[int, ...] = (),
 ) -> None:
-    """`filter` is a weight, `padding` the top and the left, and `shape` the result's."""
+    """`filter` is a weight, `padding` the top and the left, and `shape` the result's.
+
+    The last two are for levels: the zero point of `x` for each channel, and those of `filter`.
+    """
     cost, transform, tile, grid, job_patches = choice
     x = elementwise.in_even_rows(program, x)
     (channels, columns), positions = filter.shape[2:], transform.inputs**2
@@ -264,15 +296,19 @@ def convolve(
     job_columns = even_share(columns, ceil_div(columns, ceil_div(program.threads, blocks)), width)
     patch_step, sum_step = (job_patches * n + _SKEW for n in (channels, width))
     scratch = program.per_thread(positions * (patch_step + sum_step), FLOAT32)
-    panels = (ceil_div(columns, width), positions, channels, width)
-    key, convert = ("winograd", transform, width), partial(_transformed, transform, panels)
+    lines = channels // _dot(transform).depth
+    panels = (ceil_div(columns, width), positions, lines, width)
+    key = ("winograd", transform, width, filter_zeros)
+    convert = partial(_transformed, transform, panels, filter_zeros)
+    zeros = program.filled(0, bias.dtype, (max(channels, width),))
     arguments = Arguments(
         x=x,
         x_gap=x.row_gap,
-        b=program.laid_out(filter, panels, FLOAT32, key, convert),
+        b=program.laid_out(filter, panels, bias.dtype, key, convert),
         bias=bias,
         output=destination.output,
-        zeros=program.filled(0, FLOAT32, (max(channels, width),)),
+        zeros=zeros,
+        neutrals=neutrals or zeros,
         scratch=scratch,
         scratch_size=scratch.shape[1],
         patch_step=patch_step,
@@ -290,23 +326,34 @@ def convolve(
         column_blocks=ceil_div(columns, job_columns),
     )
     target, jobs = program.target, blocks * arguments.column_blocks
-    lead = tiling.lead_for(target, channels * width * FLOAT32.itemsize)
+    lead = tiling.lead_for(target, lines * width * FLOAT32.itemsize)
     dilated = dilations != (1, 1)
-    template = Winograd(transform, tile, target.unroll, lead, destination.epilogue, dilated)
+    template = Winograd(
+        transform, tile, math.gcd(target.unroll, lines), lead, destination.epilogue, dilated
+    )
     step = program.launch(template, arguments, lanes=target.lanes, jobs=jobs, cost=cost)
     step.multiply_adds = positions * patches * channels * columns
     size = f"{positions} x {patches} x {channels} x {columns}"
     step.detail = f"{size}, Winograd, tile {tile.rows} x {tile.vectors}"
 
 
-def _transformed(transform: Transform, shape: tuple[int, ...], filter: Array) -> Array:
-    """[panels, positions, channels, width]"""
-    (_, positions, channels, width), result = shape, aligned_empty(shape, FLOAT32)[0]
+def _transformed(
+    transform: Transform | WholeTransform, shape: Shape, zeros: tuple[int, ...], filter: Array
+) -> Array:
+    """[panels, positions, lines, width]. A line of levels has the shorts of two channels."""
+    is_whole, channels = isinstance(transform, WholeTransform), filter.shape[2]
+    _, positions, _, width = shape
+    result = aligned_empty(shape, INT32 if is_whole else FLOAT32)[0]
     both_axes = np.kron(transform.of_filter(), transform.of_filter()).astype(np.float32)
     for i, panel in enumerate(result):
         taps = np.zeros((3, 3, channels, width), np.float32)
-        own = filter[..., i * width : (i + 1) * width]
-        taps[..., : own.shape[3]] = own
+        columns = slice(i * width, (i + 1) * width)
+        own = filter[..., columns]
+        taps[..., : own.shape[3]] = own - np.array(zeros[columns]) if zeros else own
+        if is_whole:
+            pairs = (both_axes @ taps.reshape(9, -1)).reshape(positions, -1, 2, width)
+            panel.view(INT16).reshape(positions, -1, width, 2)[...] = pairs.mT
+            continue
         with np.errstate(all="ignore"):
             np.matmul(both_axes, taps.reshape(9, -1), out=panel.reshape(positions, -1))
     return result
