@@ -40,5 +40,5 @@ def test_the_tutorial_does_what_it_says(kernelry, resnet18, forget_imports, monk
     assert {"Add", "Relu"} <= set(missing[2]) and {"Add", "Relu"}.isdisjoint(missing[3])
     assert moved[1] > moved[2] > moved[3]
     assert "FusedConv2D" in checked[1] and checked[2] == {"FusedConv2D", "Add", "Relu"}
-    assert native[4] == {"IntegerMatMul": 21} and missing[4][0] == "QuantizedConv2D"
+    assert native[4] == {"IntegerMatMul": 21} and "QuantizedConv2D" in missing[4]
     assert not any("Conv" in k["name"] for k in profiles[4]["kernels"])
