@@ -32,6 +32,9 @@ from kernelry_cpu.runtime.code_cache import cached_object
 from kernelry_cpu.simd.compiler import llvm_lock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# For indices. It spares numba its test for negative ones, which keeps a loop from using vectors,
+# and makes those out of range.
+unsigned = np.uint64
 
 
 class _Loop:

@@ -8,12 +8,10 @@ import numpy as np
 import kernelry as kr
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.impl.windows import Pair
-from kernelry_cpu.irregular.compiling import compiled, dense, takes_over
+from kernelry_cpu.irregular.compiling import compiled, dense, takes_over, unsigned
 
 # NumPy takes about 5 ms for so many, and a training run makes thousands of calls.
 _MIN_CELLS = 1 << 20
-# Unsigned indices spare numba its test for negative ones, which keeps a loop from using vectors.
-_index = np.uint64
 
 
 def _is_worth_it(call: kr.Call) -> bool:
@@ -48,11 +46,11 @@ def _to_first_peaks(
             row = i * steps[0] + down * gaps[0] - before[0]
             column = j * steps[1] + across * gaps[1] - before[1]
             if 0 <= row < height and 0 <= column < width:
-                place = _index(((image * height + row) * width + column) * channels)
-                for c in range(_index(channels)):
+                place = unsigned(((image * height + row) * width + column) * channels)
+                for c in range(unsigned(channels)):
                     cell = x[image, row, column, c]
                     wins = is_first | (cell > peaks[c])
                     peaks[c], places[c] = cell if wins else peaks[c], place if wins else places[c]
                 is_first = False
-        for c in range(_index(channels)):
+        for c in range(unsigned(channels)):
             flat[places[c] + c] += dy[image, i, j, c]

@@ -13,14 +13,12 @@ import numpy as np
 import kernelry as kr
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.impl.movement import check_indices
-from kernelry_cpu.irregular.compiling import compiled, dense, takes_over
+from kernelry_cpu.irregular.compiling import compiled, dense, takes_over, unsigned
 
 # NumPy takes about a millisecond for either.
 _MIN_ENTRIES, _MIN_UPDATES = 1 << 20, 1 << 16
 # With shorter rows, a sum for every entry costs less than following the chains.
 _MIN_CHAINED_ROW = 8
-# Unsigned indices spare numba its test for negative ones, which keeps a loop from using vectors.
-_index = np.uint64
 
 
 def _is_worth_it(call: kr.Call) -> bool:
@@ -53,15 +51,15 @@ def scatter_add(x: Array, indices: Array, updates: Array, axis: int, add: bool) 
 
 @compiled
 def _entry(index: int, length: int) -> Any:
-    return _index(index + length if index < 0 else index)
+    return unsigned(index + length if index < 0 else index)
 
 
 @compiled
 def _add_by_update(y: Array, indices: Array, updates: Array) -> None:
-    for block in range(_index(y.shape[0])):
-        for i in range(_index(len(indices))):
+    for block in range(unsigned(y.shape[0])):
+        for i in range(unsigned(len(indices))):
             entry = _entry(indices[i], y.shape[1])
-            for k in range(_index(y.shape[2])):
+            for k in range(unsigned(y.shape[2])):
                 y[block, entry, k] += updates[block, i, k]
 
 
@@ -76,11 +74,11 @@ def _add_by_entry(y: Array, indices: Array, updates: Array) -> None:
     for block, entry in np.ndindex(outer, length):
         i = first[entry]
         if i >= 0:
-            for k in range(_index(inner)):
+            for k in range(unsigned(inner)):
                 sums[k] = y[block, entry, k]
             while i >= 0:
-                for k in range(_index(inner)):
-                    sums[k] += updates[block, _index(i), k]
+                for k in range(unsigned(inner)):
+                    sums[k] += updates[block, unsigned(i), k]
                 i = following[i]
-            for k in range(_index(inner)):
+            for k in range(unsigned(inner)):
                 y[block, entry, k] = sums[k]

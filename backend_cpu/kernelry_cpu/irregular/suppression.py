@@ -18,10 +18,8 @@ import numpy as np
 import kernelry as kr
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.impl.suppression import padded_results
-from kernelry_cpu.irregular.compiling import compiled, dense, takes_over
+from kernelry_cpu.irregular.compiling import compiled, dense, takes_over, unsigned
 
-# Unsigned indices spare numba its test for negative ones, which keeps a loop from using vectors.
-_index = np.uint64
 _RUN = 32
 _BITS = np.uint32(1) << np.arange(_RUN, dtype=np.uint32)
 # The number of a lone bit, by its remainder: no two powers of 2 under 2**36 agree modulo 37.
@@ -100,13 +98,13 @@ def _find_candidates(line: Array, least: float, found: Array) -> int:
     size = 0
     for start in range(0, len(line), _RUN):
         bits = np.uint32(0)
-        for i in range(_index(min(_RUN, len(line) - start))):
+        for i in range(unsigned(min(_RUN, len(line) - start))):
             bits = np.uint32(
-                bits | (_BITS[i] if line[_index(start) + i] >= least else np.uint32(0))
+                bits | (_BITS[i] if line[unsigned(start) + i] >= least else np.uint32(0))
             )
         while bits:
             lowest = np.uint32(bits & -bits)
-            found[_index(size)] = start + _NUMBER_OF_BIT[np.uint32(lowest % np.uint32(37))]
+            found[unsigned(size)] = start + _NUMBER_OF_BIT[np.uint32(lowest % np.uint32(37))]
             size, bits = size + 1, np.uint32(bits ^ lowest)
     return size
 
@@ -128,7 +126,7 @@ def _deal(line: Array, found: Array, size: int, order: Array, ends: Array) -> in
         ends[bucket], total = total, total + ends[bucket]
     for i in range(size):
         own = _bucket((high - line[found[i]]) * scale, buckets)
-        order[_index(ends[own])] = found[i]
+        order[unsigned(ends[own])] = found[i]
         ends[own] += 1
     return buckets
 
@@ -136,22 +134,25 @@ def _deal(line: Array, found: Array, size: int, order: Array, ends: Array) -> in
 @compiled
 def _bucket(place: float, buckets: int) -> Any:
     """NaN comes of a range that is empty or endless, and then all share the first bucket."""
-    return _index(int(min(place if place > 0 else 0.0, buckets - 1.0)))
+    return unsigned(int(min(place if place > 0 else 0.0, buckets - 1.0)))
 
 
 @compiled
 def _sink(line: Array, order: Array, first: int, size: int, hole: int, source: int) -> None:
     """In the heap that starts at `first`, puts the box at `source` in `hole`, or below it."""
-    box = order[_index(first + source)]
+    box = order[unsigned(first + source)]
     while 2 * hole + 1 < size:
         child = 2 * hole + 1
-        one, other = order[_index(first + child)], order[_index(first + min(child + 1, size - 1))]
+        one, other = (
+            order[unsigned(first + child)],
+            order[unsigned(first + min(child + 1, size - 1))],
+        )
         child += _is_before(line[other], other, line[one], one)
-        better = order[_index(first + child)]
+        better = order[unsigned(first + child)]
         if _is_before(line[box], box, line[better], better):
             break
-        order[_index(first + hole)], hole = better, child
-    order[_index(first + hole)] = box
+        order[unsigned(first + hole)], hole = better, child
+    order[unsigned(first + hole)] = box
 
 
 @compiled
@@ -168,7 +169,7 @@ def _keep_if_apart(corners: Array, box: int, kept: Array, taken: int, most: floa
     while start < taken and not is_covered:
         # Ever longer stretches: most boxes that are covered at all are covered early.
         stop = min(2 * start + _RUN, -(-taken // _RUN) * _RUN)
-        for i in range(_index(start), _index(stop)):
+        for i in range(unsigned(start), unsigned(stop)):
             height = max(min(bottom, kept[2, i]) - max(top, kept[0, i]), zero)
             shared = height * max(min(right, kept[3, i]) - max(left, kept[1, i]), zero)
             union = area + kept[4, i] - shared

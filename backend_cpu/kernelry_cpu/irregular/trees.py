@@ -17,7 +17,7 @@ import numpy as np
 
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.impl.trees import COMBINERS, astray
-from kernelry_cpu.irregular.compiling import compiled, dense, takes_over
+from kernelry_cpu.irregular.compiling import compiled, dense, takes_over, unsigned
 
 _SUM, _MIN, _MAX = range(3)
 _CODES = {name: code for code, name in enumerate(COMBINERS)}
@@ -25,8 +25,6 @@ _CODES = {name: code for code, name in enumerate(COMBINERS)}
 _WALKS = 1024
 # Elements of x that all trees see before the next rows get their turn.
 _BLOCK = 1 << 16
-# Unsigned indices spare numba's test for negative ones, and make those out of range.
-_index = np.uint64
 
 
 @compiled
@@ -36,22 +34,22 @@ def _walk(
     """Flat arrays. `state` has four rows: for each walk its node, the start of its row in `x` and
     its number, and then by that number where it has got to."""
     at, starts, numbers, reached = state[0], state[1], state[2], state[3]
-    inner, one = _index(len(thresholds)), _index(1)
-    walking = _index(count)
+    inner, one = unsigned(len(thresholds)), unsigned(1)
+    walking = unsigned(count)
     for _ in range(depth):
-        kept = _index(0)
+        kept = unsigned(0)
         for i in range(walking):
-            node, start, number = _index(at[i]), starts[i], numbers[i]
-            record = node * _index(5)
-            feature = _index(np.uint32(nodes[record]))
-            if feature >= _index(features):
+            node, start, number = unsigned(at[i]), starts[i], numbers[i]
+            record = node * unsigned(5)
+            feature = unsigned(np.uint32(nodes[record]))
+            if feature >= unsigned(features):
                 return False
             value, threshold = x[start + feature], thresholds[node]
-            column = one + _index(value <= threshold) + _index(2) * _index(value >= threshold)
+            column = one + unsigned(value <= threshold) + unsigned(2) * unsigned(value >= threshold)
             successor = np.uint32(nodes[record + column])
             reached[number] = successor
             at[kept], starts[kept], numbers[kept] = successor, start, number
-            kept += _index(successor < inner)
+            kept += unsigned(successor < inner)
         walking = kept
         if not walking:
             break
@@ -80,7 +78,7 @@ def _ensemble(
 ) -> bool:
     (rows, features), (groups, trees), width = x.shape, roots.shape, leaves.shape[1]
     flat_x, flat_nodes, flat_y, votes = x.ravel(), nodes.ravel(), y.ravel(), leaves.ravel()
-    inner, columns = _index(len(nodes)), groups * width
+    inner, columns = unsigned(len(nodes)), groups * width
     state = np.empty((4, _WALKS), np.uint32)
     at, starts, numbers, reached = state[0], state[1], state[2], state[3]
     flat_y[:] = 0 if code == _SUM else np.inf if code == _MIN else -np.inf
@@ -90,26 +88,26 @@ def _ensemble(
         for group in range(groups):
             for left in range(0, trees, _WALKS // tall):
                 tile = roots[group, left : left + _WALKS // tall]
-                count, number = _index(0), _index(0)
+                count, number = unsigned(0), unsigned(0)
                 for root in tile:
                     for row in range(tall):
                         at[count], starts[count], numbers[count] = root, row * features, number
                         reached[number] = root
-                        count += _index(np.uint32(root) < inner)
-                        number += _index(1)
+                        count += unsigned(np.uint32(root) < inner)
+                        number += unsigned(1)
                 block = flat_x[top * features :]
                 if not _walk(block, features, flat_nodes, thresholds, state, count, depth):
                     return False
-                number = _index(0)
+                number = unsigned(0)
                 for _ in range(len(tile)):
                     for row in range(top, top + tall):
-                        leaf = _index(reached[number]) - inner
-                        number += _index(1)
-                        if leaf >= _index(len(leaves)):
+                        leaf = unsigned(reached[number]) - inner
+                        number += unsigned(1)
+                        if leaf >= unsigned(len(leaves)):
                             return False
-                        place = _index(row * columns + group * width)
-                        for k in range(_index(width)):
-                            _combine(flat_y, votes, place + k, leaf * _index(width) + k, code)
+                        place = unsigned(row * columns + group * width)
+                        for k in range(unsigned(width)):
+                            _combine(flat_y, votes, place + k, leaf * unsigned(width) + k, code)
     return True
 
 

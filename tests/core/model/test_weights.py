@@ -6,6 +6,7 @@ import pickle
 import tempfile
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -47,6 +48,20 @@ def test_each_weight_is_held_once_and_stays_narrow():
     assert held_bytes(parsed(TEXT, wide=W)) < 1.2 * W.nbytes
     text = TEXT.replace("{", "{ wide = DequantizeLinear(w, scale)")
     assert held_bytes(parsed(text, w=np.int8(W * 20), scale=0.05)) < 0.35 * W.nbytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "widened", "share"),
+    [
+        (ml_dtypes.bfloat16, "Cast<to=1>(w)", 0.6),
+        (np.float16, "Cast<to=1>(w)", 0.6),
+        (ml_dtypes.int4, "DequantizeLinear(w, scale)", 0.25),
+    ],
+)
+def test_narrow_weights_are_packed_narrow(dtype, widened, share):
+    text = TEXT.replace("{", f"{{ wide = {widened}")
+    data = parsed(text, opset=21, ir_version=10, w=W.astype(dtype), scale=0.05)
+    assert held_bytes(data) < share * W.nbytes
 
 
 def test_a_tfjs_model_holds_each_weight_once(packed, tmp_path):

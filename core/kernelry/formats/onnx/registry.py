@@ -1,6 +1,7 @@
 """The table of importers: the functions over ops that stand for ONNX operators."""
 
 from collections.abc import Callable, Container, Mapping
+from functools import partial
 from typing import Any
 
 from kernelry.formats.importer import Function, Importer
@@ -44,3 +45,6 @@ def importer_for(domain: str, op: str, opset: int) -> Importer | None:
     versions = IMPORTERS.get((domain, op), {})
     since = max((first for first in versions if first <= opset), default=None)
     return None if since is None else versions[since]
+
+
+imports_microsoft = partial(imports, domain="com.microsoft")

@@ -36,13 +36,13 @@ DTYPES: dict[int, tuple[DType, str, DType]] = {
     15: (dtypes.complex128, "double_data", dtypes.float64),
 }
 BFLOAT16 = 16
-FOUR_BIT_TYPES = (21, 22)
 # Types that only weights may have: the dtype that holds their values, and a `Weight.encoding`.
 ENCODED = {
     BFLOAT16: (dtypes.float32, "bfloat16"),
     21: (dtypes.uint8, "4-bit"),
     22: (dtypes.int8, "4-bit"),
 }
+FOUR_BIT_TYPES = tuple(code for code, (_, encoding) in ENCODED.items() if encoding == "4-bit")
 _EXTERNAL = 1
 
 

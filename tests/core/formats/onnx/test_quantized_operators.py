@@ -86,7 +86,9 @@ def test_half_weights(backend, dtype):
     }"""
     w, f = floats(64, 48).astype(dtype), floats(24, 8, 1, 1).astype(dtype)
     x, image = floats(5, 64), floats(1, 8, 6, 6)
-    y, z = kr.load(parsed(text, w=w, f=f))(x, image)
+    with kr.profile() as profile:
+        y, z = kr.load(parsed(text, w=w, f=f))(x, image)
+    assert {(r.backend, r.reason) for r in profile.records} == {(backend, "compiled")}
     assert_close(y.numpy(), x @ w.astype(float))
     assert_close(z.numpy(), np.einsum("nchw,oc->nohw", image, f[..., 0, 0].astype(float)))
 

@@ -1,14 +1,13 @@
 """ONNX Runtime's operators on weights of 2, 4 or 8 bits, with a scale for each block."""
 
 import math
-from functools import partial
 
 from kernelry.engine.data.dtypes import uint8
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.quantization import given_or_zero, is_four_bit, with_parameters
-from kernelry.formats.onnx.registry import imports
+from kernelry.formats.onnx.registry import imports_microsoft
 from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.creation import full
 from kernelry.ops.indexing import take
@@ -18,7 +17,6 @@ from kernelry.ops.promotion import cast
 from kernelry.ops.quantized.blocks import BLOCK_STEP, block_matmul, packed, unpacked
 from kernelry.ops.quantized.levels import dequantize
 
-_microsoft = partial(imports, domain="com.microsoft")
 _BITS = {"bits": (2, 4, 8)}
 _INT8 = 4
 
@@ -30,7 +28,9 @@ def _shaped(name: str, x: Tensor, shape: Shape) -> Tensor:
     return x if x.shape == shape else reshape(x, shape)
 
 
-@_microsoft("MatMulNBits", only={**_BITS, "accuracy_level": range(5), "weight_prepacked": (0,)})
+@imports_microsoft(
+    "MatMulNBits", only={**_BITS, "accuracy_level": range(5), "weight_prepacked": (0,)}
+)
 def matmul_n_bits(
     a: Tensor,
     b: Tensor,
@@ -71,7 +71,7 @@ def matmul_n_bits(
     return reshape(block_matmul(rows, b, scales, zeros, bias, **attrs), (*a.shape[:-1], N))
 
 
-@_microsoft("GatherBlockQuantized", only=_BITS)
+@imports_microsoft("GatherBlockQuantized", only=_BITS)
 def gather_blocks(
     data: Tensor,
     indices: Tensor,

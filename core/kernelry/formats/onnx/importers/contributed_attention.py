@@ -5,7 +5,6 @@ whose keys are all padding still has weights.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,7 +17,7 @@ from kernelry.engine.errors import ModelError
 from kernelry.engine.execution.dispatch import dispatch
 from kernelry.formats.onnx.importers.heads import after_past, by_heads, heads_first, heads_joined
 from kernelry.formats.onnx.importers.operands import Ints, per_axis, wide
-from kernelry.formats.onnx.registry import imports
+from kernelry.formats.onnx.registry import imports_microsoft
 from kernelry.ops.arrangement import stack, unstack
 from kernelry.ops.creation import asarray, astype, numbered
 from kernelry.ops.elementwise import where
@@ -27,7 +26,6 @@ from kernelry.ops.layers.attention import ATTENTION, canonical_call
 from kernelry.ops.manipulation import reshape
 from kernelry.ops.matmul import fused_matmul
 
-_microsoft = partial(imports, domain="com.microsoft")
 # What ONNX Runtime adds to the score of a key that comes after its query.
 _LOWEST = float(np.finfo(np.float32).min)
 _FLAG = (0, 1)
@@ -104,7 +102,7 @@ def _refuse_shared_buffer(**inputs: Tensor | None) -> None:
         )
 
 
-@_microsoft(
+@imports_microsoft(
     "Attention",
     only={"unidirectional": _FLAG, "do_rotary": (0,), "past_present_share_buffer": (0,)},
     max_outputs=2,
@@ -154,7 +152,7 @@ def attend_to_projection(
     return [y] if output_count == 1 else [y, stack(present)]
 
 
-@_microsoft("MultiHeadAttention", only={"unidirectional": _FLAG}, max_outputs=4, like=_call)
+@imports_microsoft("MultiHeadAttention", only={"unidirectional": _FLAG}, max_outputs=4, like=_call)
 def multi_head_attention(
     query: Tensor,
     key: Tensor | None = None,

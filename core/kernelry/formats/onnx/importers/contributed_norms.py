@@ -1,7 +1,5 @@
 """ONNX Runtime's normalizations, and their fusions with the sums before them."""
 
-from functools import partial
-
 from kernelry.engine.data.dtypes import int32
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -11,13 +9,11 @@ from kernelry.formats.onnx.importers.normalization import (
     rms_normalization,
     statistics,
 )
-from kernelry.formats.onnx.registry import imports
+from kernelry.formats.onnx.registry import imports, imports_microsoft
 from kernelry.ops import reduction
 from kernelry.ops.creation import astype, zeros
 from kernelry.ops.indexing import take
 from kernelry.ops.layers.norms import layer_norm
-
-_microsoft = partial(imports, domain="com.microsoft")
 
 
 @imports("SimplifiedLayerNormalization", only=STASH, max_outputs=2)
@@ -39,7 +35,7 @@ def _summed(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     return (x if bias is None else x + bias) + skip
 
 
-@_microsoft("SkipLayerNormalization", max_outputs=4)
+@imports_microsoft("SkipLayerNormalization", max_outputs=4)
 def skip_layer_normalization(
     x: Tensor,
     skip: Tensor,
@@ -55,7 +51,7 @@ def skip_layer_normalization(
     return results if output_count == 1 else [*results, total]
 
 
-@_microsoft("SkipSimplifiedLayerNormalization", max_outputs=4)
+@imports_microsoft("SkipSimplifiedLayerNormalization", max_outputs=4)
 def skip_rms_normalization(
     x: Tensor,
     skip: Tensor,
@@ -70,7 +66,7 @@ def skip_rms_normalization(
     return [y] if output_count == 1 else [y, *statistics(total, -1, epsilon, centers=False), total]
 
 
-@_microsoft("EmbedLayerNormalization", only={"mask_index_type": (0, 1)}, max_outputs=3)
+@imports_microsoft("EmbedLayerNormalization", only={"mask_index_type": (0, 1)}, max_outputs=3)
 def embed_layer_normalization(
     ids: Tensor,
     segment_ids: Tensor | None = None,

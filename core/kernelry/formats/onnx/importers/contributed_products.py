@@ -1,7 +1,6 @@
 """ONNX Runtime's products, fused with transposes, a factor or an activation."""
 
 from collections.abc import Sequence
-from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -11,16 +10,15 @@ from kernelry.formats.onnx.importers.activations import BY_NAME, clip_by_attribu
 from kernelry.formats.onnx.importers.convolution import conv
 from kernelry.formats.onnx.importers.layers import gemm
 from kernelry.formats.onnx.importers.windows import AUTO_PAD
-from kernelry.formats.onnx.registry import imports
+from kernelry.formats.onnx.registry import imports_microsoft
 from kernelry.ops.arrangement import moveaxis
 from kernelry.ops.matmul import transposed_matmul
 
-_microsoft = partial(imports, domain="com.microsoft")
 _ACTIVATIONS = {**BY_NAME, "Clip": clip_by_attributes}
 
 
-@_microsoft("TransposeMatMul")
-@_microsoft("FusedMatMul")
+@imports_microsoft("TransposeMatMul")
+@imports_microsoft("FusedMatMul")
 def fused_matmul(
     a: Tensor,
     b: Tensor,
@@ -54,7 +52,7 @@ def _activated(y: Tensor, activation: str | None, values: Sequence[float]) -> Te
     return _ACTIVATIONS[activation](y, **dict(zip(names, values, strict=True)))
 
 
-@_microsoft("FusedGemm", only={"activation": BY_NAME}, like=gemm)
+@imports_microsoft("FusedGemm", only={"activation": BY_NAME}, like=gemm)
 def fused_gemm(
     a: Tensor,
     b: Tensor,
@@ -71,7 +69,7 @@ def fused_gemm(
     return _activated(gemm(a, b, c, **attrs), activation, [x for x in values if x is not None])
 
 
-@_microsoft("FusedConv", only={**AUTO_PAD, "activation": _ACTIVATIONS}, like=conv)
+@imports_microsoft("FusedConv", only={**AUTO_PAD, "activation": _ACTIVATIONS}, like=conv)
 def fused_conv(
     x: Tensor,
     w: Tensor,

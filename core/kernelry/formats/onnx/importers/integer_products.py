@@ -16,7 +16,7 @@ from kernelry.formats.onnx.importers.windows import (
     geometry_of,
     to_nhwc,
 )
-from kernelry.formats.onnx.registry import imports
+from kernelry.formats.onnx.registry import imports, imports_microsoft
 from kernelry.ops import reduction
 from kernelry.ops.arrangement import matrix_transpose
 from kernelry.ops.manipulation import broadcast_to, reshape, result_as
@@ -25,8 +25,6 @@ from kernelry.ops.promotion import cast
 from kernelry.ops.quantized.integer_matmul import TRANSPOSES
 from kernelry.ops.quantized.levels import saturated
 from kernelry.ops.quantized.products import CONV, DEPTHWISE, MATMUL
-
-_microsoft = partial(imports, domain="com.microsoft")
 
 
 def _scalar(name: str, x: Tensor | None) -> Tensor | None:
@@ -94,7 +92,7 @@ def quantized_matmul(
     return saturated(cast(matmul_integer(a, b, a_zero, b_zero), float32) * factor, _by_row(y_zero))
 
 
-@_microsoft("QGemm")
+@imports_microsoft("QGemm")
 def quantized_gemm(
     a: Tensor,
     a_scale: Tensor,
@@ -121,7 +119,7 @@ def quantized_gemm(
     return y if y_zero is None else saturated(y, y_zero)
 
 
-@_microsoft("MatMulIntegerToFloat")
+@imports_microsoft("MatMulIntegerToFloat")
 def matmul_integer_to_float(
     a: Tensor,
     b: Tensor,
@@ -136,7 +134,7 @@ def matmul_integer_to_float(
     return cast(y if bias is None else y + bias, a_scale.dtype)
 
 
-@_microsoft("DynamicQuantizeMatMul")
+@imports_microsoft("DynamicQuantizeMatMul")
 def dynamically_quantized_matmul(
     x: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -179,7 +177,7 @@ def conv_integer(
     return _convolve(x, w, {"x_zero": x_zero, "filter_zero": w_zero}, **attrs)
 
 
-@_microsoft("QLinearConv", like=conv, only={**AUTO_PAD, "channels_last": (0, 1)})
+@imports_microsoft("QLinearConv", like=conv, only={**AUTO_PAD, "channels_last": (0, 1)})
 @imports("QLinearConv", like=conv, only={**AUTO_PAD, "channels_last": (0,)})
 def quantized_conv(
     x: Tensor,

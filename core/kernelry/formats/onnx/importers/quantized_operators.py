@@ -16,19 +16,18 @@ from kernelry.formats.onnx.importers.operands import Ints
 from kernelry.formats.onnx.importers.quantization import dequantize, given_or_zero, quantize
 from kernelry.formats.onnx.importers.recurrent import LAYOUTS, lstm, unroll
 from kernelry.formats.onnx.importers.windows import AUTO_PAD, channels_last_form
-from kernelry.formats.onnx.registry import imports
+from kernelry.formats.onnx.registry import imports_microsoft
 from kernelry.ops import activations, reduction
 from kernelry.ops.arrangement import matrix_transpose
 from kernelry.ops.elementwise import where
 from kernelry.ops.manipulation import concat, reshape
 from kernelry.ops.quantized import levels
 
-_microsoft = partial(imports, domain="com.microsoft")
 _LAYOUT = {"channels_last": (0, 1)}
 _Given = Tensor | None
 
-_microsoft("QuantizeLinear")(quantize)
-_microsoft("DequantizeLinear")(dequantize)
+imports_microsoft("QuantizeLinear")(quantize)
+imports_microsoft("DequantizeLinear")(dequantize)
 
 
 def _requantized(y: Tensor, scale: _Given, zero: _Given, like: Tensor) -> Tensor:
@@ -105,7 +104,7 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 
 for _name, _function in {"Add": operator.add, "Mul": operator.mul}.items():
-    _microsoft(f"QLinear{_name}")(partial(_binary, _function))
+    imports_microsoft(f"QLinear{_name}")(partial(_binary, _function))
 _UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     "AveragePool": (_average_pool, AUTO_PAD | _LAYOUT),
     "GlobalAveragePool": (_global_mean, _LAYOUT),
@@ -115,10 +114,10 @@ _UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     "Softmax": (_softmax, {}),
 }
 for _name, (_function, _only) in _UNARY.items():
-    _microsoft(f"QLinear{_name}", like=_function, only=_only)(partial(_unary, _function))
+    imports_microsoft(f"QLinear{_name}", like=_function, only=_only)(partial(_unary, _function))
 
 
-@_microsoft("QLinearConcat")
+@imports_microsoft("QLinearConcat")
 def quantized_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
     if not triples or len(triples) % 3:
         raise ModelError("after the result's scale and zero point, it needs three for each part.")
@@ -126,17 +125,17 @@ def quantized_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: in
     return concat([quantize(part, y_scale, y_zero) for part in parts], axis=axis)
 
 
-@_microsoft("QLinearWhere")
+@imports_microsoft("QLinearWhere")
 def quantized_where(condition: Tensor, a: Tensor, a_scale: Tensor, *rest: Tensor) -> Tensor:
     return _binary(partial(where, condition), a, a_scale, *rest)
 
 
-@_microsoft("NhwcMaxPool", like=pooling.window_of, only=AUTO_PAD)
+@imports_microsoft("NhwcMaxPool", like=pooling.window_of, only=AUTO_PAD)
 def channels_last_max_pool(x: Tensor, **attrs: Any) -> Tensor:
     return channels_last_form(1, lambda x: pooling.maximum_pool(x, output_count=1, **attrs)[0], x)
 
 
-@_microsoft(
+@imports_microsoft(
     "QAttention",
     only={"unidirectional": (0, 1), "do_rotary": (0,), "past_present_share_buffer": (0,)},
     max_outputs=2,
@@ -169,7 +168,7 @@ def quantized_attention(
     return attend_to_projection(y, (), num_heads, mask, past, None, attrs, output_count)
 
 
-@_microsoft("QEmbedLayerNormalization", max_outputs=2)
+@imports_microsoft("QEmbedLayerNormalization", max_outputs=2)
 def quantized_embedding(
     ids: Tensor, segment_ids: _Given = None, *rest: _Given, epsilon: float = 1e-12
 ) -> list[Tensor]:
@@ -184,7 +183,7 @@ def quantized_embedding(
     return embed_layer_normalization(*operands, epsilon=epsilon)[:2]
 
 
-@_microsoft("DynamicQuantizeLSTM", like=unroll, only=LAYOUTS, max_outputs=3)
+@imports_microsoft("DynamicQuantizeLSTM", like=unroll, only=LAYOUTS, max_outputs=3)
 def quantized_lstm(
     x: Tensor, w: Tensor, r: Tensor, *rest: _Given, input_forget: int = 0, **attrs: Any
 ) -> list[Tensor]:
