@@ -26,7 +26,7 @@ from kernelry_cpu.native import loader
 from kernelry_cpu.native.executable import Executable
 from kernelry_cpu.native.packing_thread import packing_meanwhile
 from kernelry_cpu.numba_kernel import NumbaKernel
-from kernelry_cpu.runtime.binding import BoundProgram
+from kernelry_cpu.runtime.binding import BoundProgram, Compiling
 from kernelry_cpu.runtime.eager import EagerPrograms
 from kernelry_cpu.simd.targets import ALL_TARGETS
 
@@ -41,7 +41,7 @@ kr.flags.define(
 )
 
 
-class CpuBackend(HostBackend):
+class CpuBackend(Compiling, HostBackend):
     forward_to = "reference"
     computes_float16 = False
 

@@ -12,7 +12,7 @@ from kernelry.graph import Graph, Node, Value
 from kernelry_cpu.impl.backend import Array
 from kernelry_cpu.lowering import support
 from kernelry_cpu.lowering.lower import lower
-from kernelry_cpu.runtime.binding import BoundProgram
+from kernelry_cpu.runtime.binding import BoundProgram, Compiling
 from kernelry_cpu.runtime.eager import EagerPrograms
 from kernelry_cpu.simd.targets import WASM, WASM_RELAXED
 from kernelry_wasm.heap import Block
@@ -22,7 +22,7 @@ kr.flags.define(
 )
 
 
-class WasmBackend(kr.Backend[Block]):
+class WasmBackend(Compiling, kr.Backend[Block]):
     """A handle is a `Block` of the linear memory, with its `address` and `nbytes`."""
 
     computes_float16 = False

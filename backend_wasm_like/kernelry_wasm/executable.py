@@ -1,16 +1,18 @@
 """A program loaded into the sandbox, and run with no Python between its steps."""
 
 import ctypes
+import math
 import time
 from functools import partial
 from typing import Any
 
+import numpy as np
 import wasmtime
 
 import kernelry as kr
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
-from kernelry_cpu.program.words import Linker
+from kernelry_cpu.program.words import Linker, Sizes
 from kernelry_cpu.runtime.code_cache import cached_object
 from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.compiler import Machine, compile_object
@@ -56,9 +58,10 @@ class Executable:
     def _link(self) -> None:
         sandbox = self._sandbox
         sandbox.renew_if_crowded()
-        words = self._linker.words(lambda k: sandbox.index_of(k, partial(_function, sandbox, k)))
-        self._words = sandbox.allocate(_WORD_BYTES * len(words))
-        self._write(self._words, words)
+        self._sizes = self._linker.sizer(
+            lambda k: sandbox.index_of(k, partial(_function, sandbox, k))
+        )
+        self._written: Sizes | None = None
         self._runner = _function(sandbox, SerialRunner(WASM))
         self._generation = sandbox.generation
 
@@ -90,8 +93,16 @@ class Executable:
         """The arena and the results."""
         if self._generation != self._sandbox.generation:
             self._link()
-        sizes = [self._linker.arena.size, *(view.buffer.nbytes for view in self._program.results)]
-        blocks = [self._sandbox.allocate(size) for size in sizes]
+        if (sizes := self._sizes()) is not self._written:
+            words, self._written = sizes.words.astype(np.uint32), None
+            self._words = self._sandbox.allocate(words.nbytes)
+            self._sandbox.write(self._words.address, words.ctypes.data, words.nbytes)
+            self._written = sizes
+        counts = [
+            sizes.arena,
+            *(math.prod(shape) * dtype.itemsize for shape, dtype in sizes.results),
+        ]
+        blocks = [self._sandbox.allocate(count) for count in counts]
         self._write(self._call, [0, 0, *(block.address for block in blocks), *addresses])
         return blocks
 

@@ -144,6 +144,7 @@ from kernelry.ops.inspection import (
     isdtype,
     result_type,
 )
+from kernelry.ops.layers import cache as _cache  # noqa: F401 - declares its kernel
 from kernelry.ops.layers import suppression as _suppression  # noqa: F401 - declares its kernel
 from kernelry.ops.layers import trees as _trees  # noqa: F401 - declares its kernel
 from kernelry.ops.layers.top_k import top_k

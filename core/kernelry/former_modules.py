@@ -6,8 +6,8 @@ from importlib import import_module
 _MOVED = {
     "kernelry.engine.dtypes": "kernelry.engine.data.dtypes",
     "kernelry.engine.spec": "kernelry.engine.data.spec",
-    "kernelry.engine.lengths": "kernelry.engine.data.lengths",
-    "kernelry.engine.length_tensors": "kernelry.engine.data.length_tensors",
+    "kernelry.engine.lengths": "kernelry.engine.data.dims",
+    "kernelry.engine.length_tensors": "kernelry.engine.data.tables",
     "kernelry.engine.storage": "kernelry.engine.data.storage",
     "kernelry.engine.views": "kernelry.engine.data.reshapes",
     "kernelry.engine.tensor": "kernelry.engine.data.tensor",

@@ -8,12 +8,14 @@ import onnx
 from onnx.backend import base
 from typing_extensions import override
 
-from kernelry.engine.data.length_tensors import require_numbers
-from kernelry.engine.errors import ArgumentError, KernelryError, ModelError
+from kernelry.engine.data.dims import has_dims
+from kernelry.engine.data.tables import Table
+from kernelry.engine.errors import ArgumentError, KernelryError, ModelError, TraceError
 from kernelry.engine.registry.backends import device_of, list_backends
 from kernelry.formats.importer import Function
 from kernelry.formats.onnx import reader, registry
 from kernelry.formats.onnx.bodies import domain_of
+from kernelry.graph.tracing import constant_storage
 from kernelry.model.loading import load
 from kernelry.model.model import Model
 
@@ -49,10 +51,10 @@ def register_importer(
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def with_plain_shapes(*inputs: Any, **attrs: Any) -> Any:
-            # A user's code may do anything with a length, so it never sees a stand-in.
-            for x in inputs:
-                if x is not None:
-                    require_numbers(x._storage)
+            # A user's code may do anything with a length, so it gets a trace with numbers.
+            given = (x for x in inputs if x is not None)
+            if any(has_dims(x.shape) or isinstance(constant_storage(x), Table) for x in given):
+                raise TraceError("a registered importer is given numbers, and no free lengths")
             return function(*inputs, **attrs)
 
         register(with_plain_shapes)

@@ -1,10 +1,11 @@
-"""GELU, the norms and attention."""
+"""GELU, the norms, attention and its cache."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+import kernelry as kr
 from kernelry_cpu.impl.backend import Array, implements, widened
 from kernelry_cpu.impl.erf import erf
 
@@ -69,6 +70,27 @@ def attention(
             mixed = weights.reshape(scores.shape) @ own_values
             y[i, :, rows] = np.where(is_zero, 0, mixed.reshape(heads, count, y.shape[3]))
     return y
+
+
+@implements("UpdateCache", replaceable=True)
+def update_cache(
+    cache: Array,
+    update: Array,
+    axis: int,
+    start: int,
+    length: int,
+    donated: bool,
+    starts: Any = None,
+) -> Array:
+    old, new = np.moveaxis(cache, axis, -1), np.moveaxis(update, axis, -1)
+    y = old.copy() if length < 0 else np.zeros((*old.shape[:-1], length), old.dtype)
+    count, last = new.shape[-1], y.shape[-1] - new.shape[-1]
+    for row, offset in [(..., 0)] if starts is None else enumerate(starts.tolist()):
+        if not 0 <= (first := start + offset) <= last:
+            raise kr.IndexingError(f"UpdateCache: start {first} is out of range. Use 0 to {last}.")
+        kept = slice(min(first, old.shape[-1]))
+        y[row][..., kept], y[row][..., first : first + count] = old[row][..., kept], new[row]
+    return np.moveaxis(y, -1, axis)
 
 
 def _weights(

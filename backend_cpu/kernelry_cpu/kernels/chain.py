@@ -19,6 +19,11 @@ from kernelry_cpu.kernels import windows
 from kernelry_cpu.kernels.products import gemm
 from kernelry_cpu.kernels.products.product import Product
 from kernelry_cpu.program.jobs import ceil_div
+from kernelry_cpu.program.lengths import (
+    hint,
+    larger,
+    smaller,
+)
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.simd.abi import Callee, Slot, Template, Word
 from kernelry_cpu.simd.function import Function
@@ -120,8 +125,8 @@ def launch(
     cost = sum(part.cost for part in parts)
     jobs = program.wanted_jobs(cost)
     if before and reach > stride:
-        affordable = int(MOST_REPEATED / 3 * slide.lines * stride / (reach - stride))
-        jobs = min(jobs, max(1, affordable // program.threads) * program.threads)
+        affordable = slide.lines * stride // (round(3 / MOST_REPEATED) * (reach - stride))
+        jobs = smaller(jobs, larger(1, affordable // program.threads) * program.threads)
     job_lines = ceil_div(slide.lines, jobs)
     arguments = Arguments(first, last, window, slide.lines, job_lines)
     step = program.launch(
@@ -129,4 +134,4 @@ def launch(
     )
     step.multiply_adds = sum(part.multiply_adds for part in parts)
     step.detail = "; ".join(each.sizes for each in (before, slide, after) if each)
-    return max(range(len(parts)), key=lambda i: parts[i].multiply_adds)
+    return max(range(len(parts)), key=lambda i: hint(parts[i].multiply_adds))

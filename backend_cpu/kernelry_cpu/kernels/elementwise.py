@@ -18,6 +18,13 @@ from kernelry_cpu.kernels import parts
 from kernelry_cpu.kernels.formula import COPY, INTERLEAVE, Formula
 from kernelry_cpu.kernels.traversal import ALONG, Access, Block, Grid, grid_of, traversal_of
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    hint,
+    is_free,
+    larger,
+    reaches,
+    smaller,
+)
 from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import Shape, View, merged_axes
@@ -110,7 +117,7 @@ def _step(
         views = [view.as_bits() for view in views]
     unit, widest = (1, (1,) * len(views)), formula.widest(views)
     merged, lanes = merged_axes(out.shape, views), program.target.lanes_for(widest)
-    if size < whole * _BORDER:
+    if hint(size) < hint(whole) * _BORDER:
         # One small kernel serves all borders, whatever their strides.
         axes = [*[unit] * (max(2, len(out.shape)) - len(merged)), *merged]
         accesses = (_ANY_STRIDE,) * len(views)
@@ -122,15 +129,15 @@ def _step(
         most = program.target.lanes * 4 // widest
         most = max(most, 2 * program.target.lanes) if formula.branches else most
         is_contiguous = height == 1 and set(accesses) <= {*ALONG.values()}
-        if is_wide := is_contiguous and lanes < most <= axes[-1][0]:
+        if is_wide := is_contiguous and lanes < most and reaches(axes[-1][0], most):
             lanes = most
     rows, columns = axes[-2][0], axes[-1][0]
 
     cost = size * (MOVE_COST * len(operands) + formula.length)
     job_width = job_size = ceil_div(size, program.wanted_jobs(cost))
     if "scattered" in accesses or "columns" in accesses:
-        job_width = min(job_size, max(_STRIDED_COLUMNS, _STRIDED_ELEMENTS // rows))
-    job_columns = even_share(columns, min(job_width, job_size // height), lanes)
+        job_width = smaller(job_size, larger(_STRIDED_COLUMNS, _STRIDED_ELEMENTS // rows))
+    job_columns = even_share(columns, smaller(job_width, job_size // height), lanes)
     job_rows = even_share(rows, job_size // job_columns, height)
     grid, jobs = grid_of(views, axes, job_rows, job_columns)
     template = Map(formula, height, accesses, is_wide)
@@ -144,7 +151,10 @@ def cells_of(shape: Shape, operands: Sequence[View | Piecewise]) -> list[list[tu
         sorted({0, length}.union(*(x.borders(axis) for x in piecewise)))
         for axis, length in enumerate(shape)
     )
-    return [[(start, end - start) for start, end in itertools.pairwise(each)] for each in borders]
+    return [
+        [(start, end - start) for start, end in itertools.pairwise(each) if end > start]
+        for each in borders
+    ]
 
 
 def compute(
@@ -177,6 +187,12 @@ def copy(program: Program, out: View, source: View | Piecewise) -> View:
 def stored(program: Program, x: View | Piecewise, dtype: DType | None = None) -> View:
     """A dense copy."""
     return copy(program, program.new(x.shape, x.dtype if dtype is None else dtype), x)
+
+
+def zeros(program: Program, length: int, dtype: DType) -> View:
+    if is_free(length):
+        return stored(program, program.filled(0, dtype).broadcast((length,)))
+    return program.filled(0, dtype, (length,))
 
 
 def dense(program: Program, view: View) -> View:

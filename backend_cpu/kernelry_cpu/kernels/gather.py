@@ -10,6 +10,11 @@ from typing_extensions import override
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.traversal import Access, TileCursor
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    hint,
+    reaches,
+    same,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Axis, View, merged_axes
 from kernelry_cpu.simd import shuffles
@@ -126,8 +131,8 @@ def gather(
     (outer, _, rows, columns), strides = zip(*_in_four_axes(x, out, axis), strict=True)
     lanes = program.target.lanes_for(x.dtype.itemsize)
     across: Access | None = None
-    if columns < _SHORTEST_ROW or strides[3] != (1, 1):
-        across = "rows" if out.strides[axis] == 1 and count >= lanes else "scattered"
+    if hint(columns) < _SHORTEST_ROW or not same(strides[3], (1, 1)):
+        across = "rows" if same(out.strides[axis], 1) and reaches(count, lanes) else "scattered"
 
     cost = out.size * taps * MOVE_COST
     jobs = program.wanted_jobs(cost)

@@ -11,6 +11,9 @@ import numpy as np
 from typing_extensions import override
 
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    is_free,
+)
 from kernelry_cpu.program.program import REPORT_COLUMNS, Program
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -59,7 +62,7 @@ def checked(program: Program, indices: View, op: str, shape: Shape, axis: int) -
     """Dense `indices` into `axis` of `shape`, as words."""
     words, size = program.new(indices.shape, program.target.word), indices.size
     lanes, cost = program.target.lanes_for(INT64.itemsize), size * MOVE_COST
-    lanes = lanes if size >= lanes else 1
+    lanes = lanes if not is_free(size) and size >= lanes else 1
     job_size = even_share(size, size // program.wanted_jobs(cost), lanes)
     jobs = ceil_div(size, job_size)
     report = program.check(op, shape, axis, indices.dtype, jobs)

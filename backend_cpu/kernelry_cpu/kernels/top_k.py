@@ -15,6 +15,9 @@ from typing import Generic, NamedTuple
 from typing_extensions import override
 
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div
+from kernelry_cpu.program.lengths import (
+    hint,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -161,8 +164,8 @@ def top_k(program: Program, x: View, k: int, largest: bool) -> tuple[View, View]
     rows, template = x.size // length, TopK(largest, x.dtype.itemsize == 8 or length >= 1 << 31)
     heaps = program.per_thread((k + _SPARE_ENTRIES) * (1 + template.is_wide), INT64)
     # In a shuffled row, about k * ln(length / k) entries go in after the first k.
-    sifts = k * (1 + (length // k).bit_length())
-    cost = x.size * MOVE_COST // 2 + rows * sifts * k.bit_length() * _LEVEL_COST
+    sifts = k * (1 + hint(length // k).bit_length())
+    cost = x.size * MOVE_COST // 2 + rows * sifts * hint(k).bit_length() * _LEVEL_COST
     job_rows = ceil_div(rows, program.wanted_jobs(cost))
     arguments = Arguments(x, entries, indices, heaps, heaps.shape[1], rows, length, k, job_rows)
     lanes = program.target.lanes_for(x.dtype.itemsize)

@@ -14,6 +14,12 @@ from contextlib import contextmanager
 from typing import Generic, Literal, NamedTuple
 
 from kernelry_cpu.program.jobs import ceil_div
+from kernelry_cpu.program.lengths import (
+    hint,
+    is_free,
+    reaches,
+    same,
+)
 from kernelry_cpu.program.views import Axis, View
 from kernelry_cpu.simd import shuffles
 from kernelry_cpu.simd.abi import Ptr, Word
@@ -38,27 +44,32 @@ class Traversal(NamedTuple):
 def traversal_of(axes: list[Axis], lanes: int) -> Traversal:
     """`axes` has at least one axis."""
     nothing = (1, (0,) * len(axes[0][1]))
-    *outer, inner = sorted(axes, key=lambda axis: -abs(axis[1][0]))
-    longest = max(outer, default=nothing)
+    *outer, inner = sorted(axes, key=lambda axis: -abs(hint(axis[1][0])))
+    longest = max(outer, key=lambda axis: (hint(axis[0]), *map(hint, axis[1])), default=nothing)
     # A few channels become the rows of a tile, and a long axis fills the lanes.
-    if inner[0] <= _FEW and inner[0] < lanes <= longest[0]:
-        columns = outer[-1] if outer[-1][0] >= lanes else longest
-        outer.remove(columns)
-        return Traversal([*outer, inner, columns], inner[0], _accesses(inner, columns, lanes))
+    if (
+        not is_free(inner[0])
+        and inner[0] <= _FEW
+        and inner[0] < lanes
+        and reaches(longest[0], lanes)
+    ):
+        columns = outer[-1] if hint(outer[-1][0]) >= lanes else longest
+        others = [axis for axis in outer if axis is not columns]
+        return Traversal([*others, inner, columns], inner[0], _accesses(inner, columns, lanes))
     # Every view is contiguous or constant along the innermost axis.
-    if inner[1][0] == 1 and set(inner[1]) <= {0, 1}:
+    if same(inner[1][0], 1) and set(inner[1]) <= {0, 1}:
         # Out of order only if the innermost loop but one would be too short to pay for a job.
-        rows = longest if not outer or outer[-1][0] * inner[0] < 1024 else outer[-1]
+        rows = longest if not outer or hint(outer[-1][0] * inner[0]) < 1024 else outer[-1]
         others = [axis for axis in outer if axis is not rows]
         return Traversal([*others, rows, inner], 1, tuple([ALONG[s] for s in inner[1]]))
     # Some view is strided, and a longer axis would fill the lanes better.
-    if inner[0] < min(lanes, longest[0]):
-        outer[outer.index(longest)], inner = inner, longest
+    if hint(inner[0]) < min(lanes, hint(longest[0])):
+        outer, inner = [inner if axis is longest else axis for axis in outer], longest
     # The rows come from the axis along which a strided view is contiguous, else the longest.
-    strided = [i for i, stride in enumerate(inner[1]) if stride not in (0, 1)]
-    outer.sort(key=lambda axis: (any(axis[1][i] == 1 for i in strided), axis[0]))
+    strided = [i for i, stride in enumerate(inner[1]) if stride not in ALONG]
+    outer.sort(key=lambda axis: (any(same(axis[1][i], 1) for i in strided), hint(axis[0])))
     rows = outer[-1] if outer else nothing
-    height = min(rows[0], lanes)
+    height = lanes if reaches(rows[0], lanes) else 1 if is_free(rows[0]) else rows[0]
     accesses = _accesses((height, rows[1]), inner, lanes)
     if "scattered" in accesses or _FEW < height < lanes:
         height, accesses = 1, _accesses(nothing, inner, lanes)
@@ -70,9 +81,9 @@ ALONG: dict[int, Access] = {0: "fixed", 1: "rows"}
 
 def _accesses(rows: Axis, columns: Axis, lanes: int) -> tuple[Access, ...]:
     def access(row_stride: int, stride: int) -> Access:
-        if columns[0] < lanes:
+        if not reaches(columns[0], lanes):
             return "scattered"
-        packed = row_stride == 1 and rows[0] in (lanes, stride)
+        packed = same(row_stride, 1) and rows[0] in {lanes, stride}
         return ALONG.get(stride, "columns" if packed else "scattered")
 
     return tuple(map(access, rows[1], columns[1]))

@@ -20,6 +20,11 @@ from typing_extensions import override
 
 from kernelry_cpu.kernels.epilogue import Destination, Epilogue, Output
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    divides,
+    is_free,
+    typical,
+)
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd import dots
@@ -292,13 +297,17 @@ class Slide:
         """A `ring` takes the place of `x`: a buffer, and its count of lines, a power of two."""
         (_, height, width, channels), dtype = self.shape, self.x.dtype
         lanes, pixels = program.target.lanes_for(dtype.itemsize), program.target.pixels
-        if width < _SHORT_LINE:
+        if is_free(width):
+            # With room to spare, for a plan that serves narrower images too.
+            half = typical(width, 3) // 2
+            pixels = next(n for n in (pixels, pixels // 2, 1) if n <= max(half, 1) and n <= width)
+        elif width < _SHORT_LINE:
             # Few block sizes, since each is compiled. Fewer pixels share fewer loads.
             fitting = [n for n in (pixels, pixels - 1, pixels // 2, 1) if n <= width]
             pixels = min(fitting, key=lambda n: ceil_div(width, n) * (n + 2))
         cells = max(n for n in range(1, _WIDEST_UNROLLED + 1) if self.window[1] % n == 0)
         geometry = pixels, cells, self.strides[1], self.dilations[1]
-        ragged, wide = channels % lanes != 0, cells < self.window[1]
+        ragged, wide = not divides(lanes, channels), cells < self.window[1]
         template = Window(
             self.combine, self.destination.epilogue, *geometry, ragged, wide, self.group
         )

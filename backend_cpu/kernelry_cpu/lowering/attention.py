@@ -4,11 +4,14 @@ import math
 
 from kernelry.graph import Node, Region, Value
 from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels.formula import COPY
+from kernelry_cpu.kernels.products import few_queries
 from kernelry_cpu.kernels.products.attention import Blanks, attend, in_rows, spread
+from kernelry_cpu.kernels.products.reach import Reach
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.expression import Expression, Operand
+from kernelry_cpu.lowering.support import has_few_queries
 from kernelry_cpu.lowering.translation import Translation
-from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import FLOAT32
 
@@ -17,25 +20,50 @@ _SMOOTH = {"Add", "Sub", "Multiply", "RealDiv", "Maximum", "Minimum", "Tanh", "S
 
 
 def lower_named(lowering: Lowering, node: Node) -> View:
-    program, mask, result = lowering.program, node.inputs.get("mask"), node.output
-    q, k, v = (lowering.widened(node.inputs[name]) for name in ("query", "key", "value"))
+    program, inputs, attrs, result = lowering.program, node.inputs, node.attrs, node.output
+    is_few = has_few_queries(result.shape[2])
+    read = lowering.__getitem__ if is_few else lowering.widened
+    q, k, v = (in_rows(program, read(inputs[name])) for name in ("query", "key", "value"))
     expression, scores = _scoring(node), (*q.shape[:3], k.shape[2])
-    operands = [lowering[x] for x in expression.operands]
-    zero_rows = node.attrs["zero_rows"]
-    blanks: Blanks = "nan" if zero_rows == "nan" else "none"
-    if mask and zero_rows == "masked":
+    operands = [spread(program, lowering[x], scores) for x in expression.operands]
+    may_see_none = (
+        "mask" in inputs or "lengths" in inputs or (attrs["causal"] and scores[2] > scores[3])
+    )
+    blanks: Blanks = "nan" if attrs["zero_rows"] == "nan" else "none"
+    if may_see_none and attrs["zero_rows"] == "masked":
         blanks = "masked"
     out = _new_result(lowering, result)
-    attend(
+    if not is_few:
+        k, v = (_for_each_head(x, q.shape[1]) for x in (k, v))
+    (few_queries.attend if is_few else attend)(
         program,
         out,
-        [q, *(_for_each_head(program, x, q.shape[1]) for x in (k, v))],
+        [q, k, v],
         expression.formula,
-        [spread(program, view, scores) for view in operands],
+        operands,
         blanks,
-        node.attrs["causal"],
+        attrs["causal"],
+        _reach(lowering, node),
+        "mask" in inputs,
     )
     return out if result.dtype == FLOAT32 else elementwise.stored(program, out, result.dtype)
+
+
+def _reach(lowering: Lowering, node: Node) -> Reach[View, int]:
+    program, lengths, sinks = lowering.program, node.inputs.get("lengths"), node.inputs.get("sinks")
+
+    def as_words() -> View:
+        words = program.new(node.output.shape[:1], program.target.word)
+        elementwise.compute(
+            program, words, COPY.then("Cast", words.dtype), [lowering[node.inputs["lengths"]]]
+        )
+        return words
+
+    return Reach(
+        lengths and lowering.shared((lengths, "words"), as_words),
+        node.attrs["window"] or None,
+        sinks and elementwise.dense(program, lowering.widened(sinks)),
+    )
 
 
 def _scoring(node: Node) -> Expression:
@@ -60,9 +88,8 @@ def _scoring(node: Node) -> Expression:
     return expression
 
 
-def _for_each_head(program: Program, x: View, heads: int) -> View:
+def _for_each_head(x: View, heads: int) -> View:
     """Keys or values as [batch, groups, the heads of a group, keys, depth], without repeats."""
-    x = in_rows(program, x)
     shape, strides = x.shape, x.strides
     return x.strided((*shape[:2], heads // shape[1], *shape[2:]), (*strides[:2], 0, *strides[2:]))
 

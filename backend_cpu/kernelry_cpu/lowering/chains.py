@@ -10,6 +10,9 @@ from kernelry_cpu.kernels.products.product import Product
 from kernelry_cpu.lowering import anchors, products, windows
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.support import CONVOLUTIONS
+from kernelry_cpu.program.lengths import (
+    hint,
+)
 from kernelry_cpu.simd.elements import FLOAT16
 
 # In bytes. A smaller image stays in the cache anyway,
@@ -52,7 +55,7 @@ def _is_plain(region: Region) -> bool:
 
 
 def _is_chainable_window(lowering: Lowering, region: Region) -> bool:
-    lines = math.prod(region.main.output.shape[:2])
+    lines = hint(math.prod(region.main.output.shape[:2]))
     enough = lines >= _LINES_A_THREAD * lowering.program.threads
     return windows.is_window(lowering, region.main) and _is_plain(region) and enough
 
@@ -76,8 +79,8 @@ def _feeds(lowering: Lowering, region: Region, reader: Node) -> bool:
         reader.inputs["x"] is image
         and lowering.graph.sole_consumer(image) is reader
         and image.shape == region.main.output.shape
-        and image.spec.nbytes >= _LARGE_IMAGE
-        and image.shape[2] >= _SHORTEST_LINE
+        and hint(image.spec.nbytes) >= _LARGE_IMAGE
+        and hint(image.shape[2]) >= _SHORTEST_LINE
     )
 
 
@@ -87,10 +90,10 @@ def _before(lowering: Lowering, region: Region, window: Node) -> Region | None:
     batch, height, width, channels = window.inputs["x"].shape
     reach = (windows.window_of(window)[0] - 1) * window.attrs["dilations"][0] + 1
     repeated = (lowering.program.threads - 1) * (reach - window.attrs["strides"][0])
-    gains = 2 * reach <= height and repeated <= chain.MOST_REPEATED * batch * height
-    fits = width <= MAX_WINDOW_ROWS or products.is_pointwise(region.main)
-    same_channels = channels == window.output.shape[3]
-    return region if gains and fits and same_channels and _feeds(lowering, region, window) else None
+    gains = 2 * reach <= hint(height) and repeated <= chain.MOST_REPEATED * hint(batch * height)
+    if not (gains and channels == window.output.shape[3] and _feeds(lowering, region, window)):
+        return None
+    return region if products.is_pointwise(region.main) or width <= MAX_WINDOW_ROWS else None
 
 
 def _after(lowering: Lowering, window: Region, region: Region) -> Region | None:

@@ -6,6 +6,10 @@ from kernelry.graph import Node
 from kernelry_cpu.impl.movement import check_indices
 from kernelry_cpu.kernels import elementwise, gather, indices
 from kernelry_cpu.lowering.context import Lowering
+from kernelry_cpu.program.lengths import (
+    hint,
+    is_free,
+)
 from kernelry_cpu.program.views import Array, View
 
 
@@ -26,13 +30,13 @@ def lower(lowering: Lowering, node: Node) -> View:
 def _words(lowering: Lowering, node: Node) -> View:
     given, shape, axis = node.inputs["indices"], node.inputs["x"].shape, node.attrs["axis"]
     program, word = lowering.program, lowering.program.target.word
-    if not (given.is_constant and node.output.spec.size and shape[axis]):
+    if not (given.is_constant and node.output.spec.size and shape[axis]) or is_free(shape[axis]):
         return indices.checked(
             program, elementwise.dense(program, lowering[given]), node.op, shape, axis
         )
 
     def convert(array: Array) -> Array:
-        check_indices(array, shape, axis, node.op)
+        check_indices(array, tuple(map(hint, shape)), axis, node.op)
         return np.asarray(array.astype(np.int64).ravel() % shape[axis], word)
 
     return program.laid_out(lowering[given], given.shape, word, ("words", shape[axis]), convert)

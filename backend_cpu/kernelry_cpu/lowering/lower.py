@@ -24,7 +24,7 @@ from kernelry_cpu.lowering import (
     ranking,
 )
 from kernelry_cpu.lowering.context import Lowering
-from kernelry_cpu.lowering.placement import places_of
+from kernelry_cpu.lowering.placement import is_in_place, places_of
 from kernelry_cpu.lowering.policy import GeneratorPolicy
 from kernelry_cpu.lowering.products import winograd_candidates
 from kernelry_cpu.lowering.support import GATHERS, NORMS, op_of
@@ -77,8 +77,11 @@ def lower(
             chains.lower(lowering, region)
         else:
             _lower_region(lowering, region)
-    for value in graph.outputs:
+    for place, value in enumerate(graph.outputs):
         first, producer = len(program.steps), graph.producer(value)
+        if producer and is_in_place(graph, producer):
+            program.donated[place] = producer.inputs["cache"]
+            continue
         program.outputs.append(_as_output(lowering, value))
         lowering.name_steps(first, producer.op if producer else "Reshape")
     return program

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.lowering.context import Lowering
+from kernelry_cpu.lowering.placement import is_in_place
+from kernelry_cpu.program.lengths import hint
 from kernelry_cpu.program.piecewise import Piecewise, padded, pieces_of
 from kernelry_cpu.program.views import View
 
@@ -50,9 +52,23 @@ def _joined(lowering: Lowering, node: Node, whole: Piecewise) -> View | Piecewis
     out, reader = lowering.place_for(node.output), lowering.graph.sole_consumer(node.output)
     is_nested = reader is not None and reader.op in ("Concat", "PadV2")
     in_place = sum(view.size for part, view in whole.places_in(out) if part.coincides_with(view))
-    if (2 * in_place >= whole.size and not is_nested) or len(whole.pieces) > _MOST_PIECES:
+    if (2 * hint(in_place) >= hint(whole.size) and not is_nested) or len(
+        whole.pieces
+    ) > _MOST_PIECES:
         return elementwise.copy(lowering.program, out, whole)
     return whole
+
+
+def _update_cache(lowering: Lowering, node: Node) -> View:
+    update, axis, program = node.inputs["update"], node.attrs["axis"], lowering.program
+    if is_in_place(lowering.graph, node):
+        out = lowering.place_for(node.output)
+    else:
+        out = elementwise.stored(program, lowering.in_pieces(node.inputs["cache"]))
+    part = out.along(axis, node.attrs["start"], update.shape[axis])
+    if part.size:
+        elementwise.copy(program, part, lowering.in_pieces(update))
+    return out
 
 
 LOWERINGS: dict[str, Callable[[Lowering, Node], View | Piecewise]] = {
@@ -62,4 +78,5 @@ LOWERINGS: dict[str, Callable[[Lowering, Node], View | Piecewise]] = {
     "Slice": _slice,
     "PadV2": _pad,
     "Concat": _concat,
+    "UpdateCache": _update_cache,
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from kernelry.graph import Graph, Node, Value
+from kernelry_cpu.lowering.support import op_of
 from kernelry_cpu.program.views import Buffer, View
 
 _ANY_STRIDES = ("Concat", "Slice")
@@ -16,12 +17,28 @@ def places_of(graph: Graph) -> dict[Value, View]:
         if node.op == "Reshape" and y in places:
             if (view := places[y].reshaped(node.inputs["x"].shape)) is not None:
                 _offer(graph, places, node, node.inputs["x"], view)
+        elif is_in_place(graph, node):
+            update, axis = node.inputs["update"], node.attrs["axis"]
+            places[y] = out = View.whole(Buffer(y.size, y.dtype, node.inputs["cache"]), y.shape)
+            _offer(
+                graph,
+                places,
+                node,
+                update,
+                out.along(axis, node.attrs["start"], update.shape[axis]),
+            )
         elif node.op in ("Concat", "PadV2") and y.spec.size:
             new = View.whole(Buffer(y.spec.size, y.dtype), y.shape)
             places[y] = out = places.get(y) or _joined(node, places) or new
             for value, part in _parts_of(node, out):
                 _offer(graph, places, node, value, part)
     return places
+
+
+def is_in_place(graph: Graph, node: Node) -> bool:
+    """Whether it updates a cache that the caller has donated."""
+    is_donated = op_of(node) == "UpdateCache" and node.attrs["donated"] and node.output.size > 0
+    return bool(is_donated and node.inputs["cache"] in graph.inputs)
 
 
 def _parts_of(node: Node, out: View) -> Iterator[tuple[Value, View]]:

@@ -7,6 +7,10 @@ from kernelry_cpu.kernels.operations import LONG
 from kernelry_cpu.kernels.reductions.choice import LONGEST_IN_A_LANE
 from kernelry_cpu.kernels.reductions.combining import REDUCTIONS
 from kernelry_cpu.lowering import support
+from kernelry_cpu.program.lengths import (
+    hint,
+    is_free,
+)
 from kernelry_cpu.simd.elements import FLOAT32
 
 # Longer code takes too long to compile, and runs out of registers.
@@ -30,7 +34,7 @@ class GeneratorPolicy(RegionPolicy):
     @override
     def in_rows(self, node: Node) -> bool:
         works_along_rows = node.op in REDUCTIONS or support.op_of(node) in support.NORMS
-        return works_along_rows and node.inputs["x"].shape[-1] in support.ROW_LENGTHS
+        return works_along_rows and support.suits_rows(node.inputs["x"].shape[-1])
 
     @override
     def may_repeat(self, region: Region, kind: str) -> bool:
@@ -38,7 +42,9 @@ class GeneratorPolicy(RegionPolicy):
             return not any(support.op_of(node) in LONG for node in region.nodes)
         # Centred values feed both a variance and the result. Subtracting twice beats storing them.
         node, *others = region.nodes
-        return not others and node.op == "Sub" and node.inputs["b"].size < node.output.size
+        return (
+            not others and node.op == "Sub" and hint(node.inputs["b"].size) < hint(node.output.size)
+        )
 
     @override
     def most_nodes(self, kind: str) -> int:
@@ -57,9 +63,13 @@ class GeneratorPolicy(RegionPolicy):
 def _suits_lanes(region: Region) -> bool:
     """Short rows that are all made by broadcasting, as for distances, are better reduced alone."""
     x = region.main.inputs["x"]
-    if x.shape[-1] > LONGEST_IN_A_LANE or sum(node.op in REDUCTIONS for node in region.nodes) != 1:
+    if (
+        is_free(x.shape[-1])
+        or x.shape[-1] > LONGEST_IN_A_LANE
+        or sum(node.op in REDUCTIONS for node in region.nodes) != 1
+    ):
         return False
-    return all(value.size < x.size for value in (*region.inputs, region.result))
+    return all(hint(value.size) < hint(x.size) for value in (*region.inputs, region.result))
 
 
 def _suits_attention(region: Region) -> bool:

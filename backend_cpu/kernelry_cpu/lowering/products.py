@@ -11,6 +11,9 @@ from kernelry_cpu.kernels.products.packing import RightSide
 from kernelry_cpu.kernels.products.product import LeftSide, Product, in_parts
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.support import CONVOLUTIONS, accumulator_of
+from kernelry_cpu.program.lengths import (
+    same,
+)
 from kernelry_cpu.program.piecewise import padded
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import FLOAT32, in_registers
@@ -23,7 +26,7 @@ _SWAPPED = (0, 2, 1)
 def bias_of(lowering: Lowering, node: Node) -> View:
     if "bias" in node.inputs:
         return elementwise.dense(lowering.program, lowering.widened(node.inputs["bias"]))
-    return lowering.program.filled(0, accumulator_of(node), node.output.shape[-1:])
+    return elementwise.zeros(lowering.program, node.output.shape[-1], accumulator_of(node))
 
 
 def matmul(lowering: Lowering, node: Node, destination: Destination) -> None:
@@ -106,7 +109,7 @@ def conv2d(lowering: Lowering, node: Node, destination: Destination) -> None:
 
 def is_pointwise(node: Node) -> bool:
     """Whether a convolution is a plain product of its pixels."""
-    same_size = node.output.shape[1:3] == node.inputs["x"].shape[1:3]
+    same_size = same(node.output.shape[1:3], node.inputs["x"].shape[1:3])
     is_padded = any(map(any, node.attrs["padding"]))
     return node.inputs["filter"].shape[:2] == (1, 1) and same_size and not is_padded
 

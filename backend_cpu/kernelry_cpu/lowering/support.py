@@ -7,6 +7,10 @@ from kernelry.graph import Node
 from kernelry_cpu.kernels.operations import OPS
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, REDUCTIONS
 from kernelry_cpu.kernels.reductions.cumulative import CUMULATIVE
+from kernelry_cpu.program.lengths import (
+    hint,
+    is_free,
+)
 from kernelry_cpu.simd.elements import FLOAT32, FLOAT64, INT32, DType, in_registers
 
 MATMULS = frozenset({"BatchMatMul", "_FusedMatMul"})
@@ -26,15 +30,15 @@ MOVEMENTS = frozenset({"Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", 
 GATHERS = frozenset({"GatherV2", "Resample"})
 NORMS = frozenset({"LayerNorm", "RMSNorm"})
 LAYERS = NORMS | {"Gelu", "Attention"}
-_OTHERS = {*CUMULATIVE, "Softmax", "TopK"}
+_OTHERS = {*CUMULATIVE, "Softmax", "TopK", "UpdateCache"}
 KERNELS = ANCHORS | ELEMENTWISE | REDUCING | MOVEMENTS | GATHERS | LAYERS | _OTHERS
 
 # For the kernel of rows. Shorter ones leave lanes idle. Longer ones leave the cache, and are too
 # few for all threads.
-ROW_LENGTHS = range(16, 16385)
+_ROW_LENGTHS = range(16, 16385)
 # For the kernel of attention. Plain products are better past this depth, which they block,
 _MOST_DEPTH = 512
-# and for fewer queries, as when a decoder adds a token: they do not repay packing keys and values.
+# and for fewer queries: they do not repay packing keys and values, and have a kernel of their own.
 _FEWEST_QUERIES = 4
 # Where heads share their keys, which a plain product packs only once.
 _FEWEST_SHARING_QUERIES = 32
@@ -49,13 +53,18 @@ def accumulator_of(anchor: Node) -> DType:
     return INT32 if anchor.op in INTEGER_PRODUCTS else in_registers(anchor.output.dtype)
 
 
+def suits_rows(length: int) -> bool:
+    return hint(length) in _ROW_LENGTHS or (is_free(length) and hint(length) < _ROW_LENGTHS.start)
+
+
 def attention_gains(
     heads: int, key_heads: int, queries: int, keys: int, depths: tuple[int, int]
 ) -> bool:
     """Whether one kernel beats two products. The heads are those of the whole batch."""
-    fewest = _FEWEST_SHARING_QUERIES if key_heads < heads else _FEWEST_QUERIES
+    fewest = _FEWEST_SHARING_QUERIES if hint(key_heads) < hint(heads) else _FEWEST_QUERIES
     is_empty = 0 in (heads, queries, keys, *depths)
-    return max(depths) <= _MOST_DEPTH and queries >= min(keys, fewest) and not is_empty
+    has_many = is_free(queries) or queries >= (fewest if is_free(keys) else min(keys, fewest))
+    return max(map(hint, depths)) <= _MOST_DEPTH and has_many and not is_empty
 
 
 def takes(op: str, dtypes: Sequence[DType]) -> bool:
@@ -73,15 +82,27 @@ def takes(op: str, dtypes: Sequence[DType]) -> bool:
 def suits(op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> bool:
     """Whether these shapes and attributes suit the op's kernel. If not, its pieces do better."""
     if op in NORMS:
-        return inputs["x"].shape[-1] in ROW_LENGTHS
+        return suits_rows(inputs["x"].shape[-1])
+    if op == "UpdateCache":
+        return "starts" not in inputs and attrs["length"] < 0
     if op != "Attention":
         return True
     batch, heads, queries, depth = inputs["query"].shape
     key_heads, keys, columns = inputs["value"].shape[1:]
-    is_rare = attrs["window"] or "lengths" in inputs or "sinks" in inputs
-    if is_rare or (attrs["causal"] and queries > keys):
+    if 0 in (batch, heads, queries, keys, depth, columns) or max(depth, columns) > _MOST_DEPTH:
         return False
-    return attention_gains(batch * heads, batch * key_heads, queries, keys, (depth, columns))
+    may_see_none = "lengths" in inputs or (attrs["causal"] and queries > keys)
+    if may_see_none and attrs["zero_rows"] != "masked":
+        return False
+    is_plain = not (
+        may_see_none or attrs["window"] or "sinks" in inputs or has_few_queries(queries)
+    )
+    sizes = batch * heads, batch * key_heads, queries, keys, (depth, columns)
+    return not is_plain or attention_gains(*sizes)
+
+
+def has_few_queries(queries: int) -> bool:
+    return not is_free(queries) and queries < _FEWEST_QUERIES
 
 
 def can_lower(node: Node) -> bool:

@@ -6,14 +6,12 @@ import time
 from collections.abc import Callable
 from itertools import pairwise
 
-import numpy as np
-
 from kernelry_cpu.native import loader
 from kernelry_cpu.native.threads import pool
 from kernelry_cpu.program.alignment import aligned_empty
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array
-from kernelry_cpu.program.words import Linker
+from kernelry_cpu.program.words import Linker, Sizes
 from kernelry_cpu.simd.elements import UINT8
 from kernelry_cpu.simd.runner import BUDGET, CallHeader, ThreadedRunner, call_words
 
@@ -33,23 +31,18 @@ class Executable:
     """Never changes once made, so any number of threads can run it at once."""
 
     def __init__(self, program: Program) -> None:
-        linker, cost = Linker(program), program.cost
+        linker = Linker(program)
         self.given = linker.given
         self.step_names = [step.name for step in program.steps]
-        self._results = [(view.shape, view.dtype) for view in program.results]
-        self._arena_size = linker.arena.size
-        self._cores = program.threads
-        self._threads = max(1, min(program.threads, cost // _WORTH_A_THREAD))
-        self._is_long = cost > BUDGET
+        self._cores, self._writes_inputs = program.threads, bool(program.donated)
         self._code = {kernel: loader.load(kernel) for kernel in program.kernels()}
-        self._words = np.array(linker.words(lambda kernel: self._code[kernel].address), np.int64)
-        self._words_address = self._words.ctypes.data
+        self._sizes = linker.sizer(lambda kernel: self._code[kernel].address)
         host = loader.host_target()
         assert host is not None
         self._runner_code = loader.load(ThreadedRunner(host))
         self._runner = _Runner(self._runner_code.address)
-        self._Call = ctypes.c_int64 * call_words(len(program.steps), self._threads)
-        self._Bases = ctypes.c_void_p * (1 + len(self._results) + len(self.given))
+        self._Bases = ctypes.c_void_p * (1 + len(program.results) + len(self.given))
+        self._Call = ctypes.c_int64 * call_words(len(program.steps), program.threads)
 
     @staticmethod
     def address_of(array: Array) -> int:
@@ -59,26 +52,32 @@ class Executable:
         self, addresses: list[int], owners: object, after_step: Callable[[], None] | None = None
     ) -> tuple[Array, ...]:
         """`addresses` are those of the `given` buffers, and `owners` keeps them valid."""
-        allocated = [aligned_empty(*result) for result in self._results]
+        sizes = self._sizes()
+        allocated = [aligned_empty(*result) for result in sizes.results]
         outputs = tuple([array for array, _ in allocated])
-        arena = _take_arena(self._arena_size)
+        arena = _take_arena(sizes.arena)
         bases = self._Bases(arena[1], *[address for _, address in allocated], *addresses)
-        header = (0, self._words_address, ctypes.addressof(bases), len(self.step_names))
-        if self._threads == 1:
-            self._lead(self._Call(*header, 1), after_step)
+        header = (0, sizes.address, ctypes.addressof(bases), len(self.step_names))
+        if self._cores == 1 or sizes.cost < 2 * _WORTH_A_THREAD:
+            self._lead(self._Call(*header, 1), sizes, after_step)
         else:
-            self._run_with_helpers(header, [self, bases, outputs, arena, owners], after_step)
+            self._run_with_helpers(header, sizes, [self, bases, outputs, arena, owners], after_step)
         if arena[0].size <= _LARGEST_KEPT_ARENA:
             _arenas.append(arena)
         return outputs
 
     def _lead(
-        self, call: "ctypes.Array[ctypes.c_int64]", after_step: Callable[[], None] | None
+        self,
+        call: "ctypes.Array[ctypes.c_int64]",
+        sizes: Sizes,
+        after_step: Callable[[], None] | None,
     ) -> None:
         """The caller's own part, which ends when the plan has."""
         steps = len(self.step_names)
         # Only the main thread handles signals. Another would wait for the GIL to no purpose.
-        interruptible = self._is_long and threading.current_thread() is threading.main_thread()
+        interruptible = (
+            sizes.cost > BUDGET and threading.current_thread() is threading.main_thread()
+        )
         while (reached := call[0]) < steps:
             end = steps if after_step is None else reached + 1
             self._runner(call, 0, end, BUDGET if interruptible else _ENDLESS)
@@ -86,29 +85,42 @@ class Executable:
                 after_step()
 
     def _run_with_helpers(
-        self, header: tuple[int, ...], in_use: list[object], after_step: Callable[[], None] | None
+        self,
+        header: tuple[int, ...],
+        sizes: Sizes,
+        in_use: list[object],
+        after_step: Callable[[], None] | None,
     ) -> None:
         """If the caller is interrupted, helpers finish their jobs, so they hold `in_use`."""
         runner, steps, caller = self._runner, len(self.step_names), object()
         call = self._Call(*header)
         # All that a helper touches once the plan has ended. It keeps no weights alive.
-        needed = (self._runner_code, self._words, pool)
+        needed = (self._runner_code, sizes.words, pool)
+
+        working: set[int] = set()
 
         def task(thread: int, needed: object = needed) -> None:
+            working.add(thread)
             if in_use:
                 runner(call, thread, steps, _ENDLESS)
+            working.discard(thread)
 
         try:
             pool.callers.add(caller)
             # Other callers already keep cores busy, and need no barriers to do so.
-            helpers = max(0, min(self._threads - 1, self._cores - len(pool.callers)))
+            helpers = max(
+                0, min(sizes.cost // _WORTH_A_THREAD - 1, self._cores - len(pool.callers))
+            )
             call[len(header) : len(CallHeader._fields)] = [1 + helpers, *pool.signals()]
             pool.offer(task, helpers)
-            self._lead(call, after_step)
+            self._lead(call, sizes, after_step)
         except BaseException:
             # Backwards, so that all jobs are taken before any step counts as finished.
             for counter in reversed(range(len(CallHeader._fields), len(call))):
                 call[counter] = _ENDLESS
+            # A job that ended late could write over the next call's entries of a cache.
+            while self._writes_inputs and working:
+                time.sleep(0)
             raise
         finally:
             pool.callers.discard(caller)

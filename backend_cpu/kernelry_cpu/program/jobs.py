@@ -1,5 +1,7 @@
 """Cutting a step into jobs. Costs are in multiply-adds, or the like for other work."""
 
+from kernelry_cpu.program.lengths import larger, smaller
+
 # What moving an element costs.
 MOVE_COST = 16
 # Enough jobs that a thread which falls behind can be helped.
@@ -13,8 +15,8 @@ _LARGEST_JOB = 1 << 32
 
 
 def wanted_jobs(cost: int, threads: int) -> int:
-    most = 1 if threads == 1 else max(threads * _JOBS_PER_THREAD, cost // _LONG_JOB)
-    return max(1, min(most, cost // _SMALLEST_JOB), cost // _LARGEST_JOB)
+    most = 1 if threads == 1 else larger(threads * _JOBS_PER_THREAD, cost // _LONG_JOB)
+    return larger(larger(1, smaller(most, cost // _SMALLEST_JOB)), cost // _LARGEST_JOB)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -27,4 +29,4 @@ def round_up(size: int, multiple: int) -> int:
 
 def even_share(length: int, most: int, multiple: int = 1) -> int:
     """The size of the fewest equal blocks, of about `most` at most, that cover `length`."""
-    return round_up(ceil_div(length, ceil_div(length, max(most, multiple))), multiple)
+    return round_up(ceil_div(length, ceil_div(length, larger(most, multiple))), multiple)

@@ -6,10 +6,12 @@ grid that their borders draw, and within a cell it reads plain views.
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernelry_cpu.program.jobs import ceil_div
+from kernelry_cpu.program.lengths import larger, smaller
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import DType
 
@@ -61,7 +63,7 @@ class Piecewise(NamedTuple):
 def _span(start: int, length: int, begin: int, size: int, step: int) -> tuple[int, int, int]:
     """Where a slice first meets a piece, counted in each of them, and for how many elements."""
     near, far = (start, start + length - 1)[:: 1 if step > 0 else -1]
-    first, last = max(0, ceil_div(near - begin, step)), min(size - 1, (far - begin) // step)
+    first, last = larger(0, ceil_div(near - begin, step)), smaller(size - 1, (far - begin) // step)
     return first, begin + first * step - start, last - first + 1
 
 
@@ -69,7 +71,7 @@ def pieces_of(part: View | Piecewise, start: Shape) -> list[Piece]:
     """Those of `part`, when it lies at `start` within something larger."""
     if isinstance(part, View):
         return [Piece(start, part)] if part.size else []
-    return [Piece(tuple(map(int.__add__, start, at)), view) for at, view in part.pieces]
+    return [Piece(tuple(map(operator.add, start, at)), view) for at, view in part.pieces]
 
 
 def padded(x: View | Piecewise, paddings: Sequence[tuple[int, int]], fill: View) -> Piecewise:

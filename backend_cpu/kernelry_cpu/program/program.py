@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelry_cpu.program import jobs
+from kernelry_cpu.program.lengths import is_free
 from kernelry_cpu.program.views import Array, Buffer, Shape, View
 from kernelry_cpu.simd.abi import REST, WORD, Called, Form, Given, Kernel, Record, Template
 from kernelry_cpu.simd.elements import INT64, DType
@@ -55,6 +56,8 @@ class Program:
         self.steps: list[Step] = []
         # Each is all of its buffer.
         self.outputs: list[View] = []
+        # The graph's other outputs, by their places: inputs that were updated where they lie.
+        self.donated: dict[int, Any] = {}
         self.checks: list[IndexCheck] = []
         # The row of the report that says whether a user's kernel has failed.
         self.failure_row: int | None = None
@@ -85,6 +88,7 @@ class Program:
     def filled(self, value: float, dtype: DType, shape: Shape = ()) -> View:
         """A dense constant."""
         # As text, -0.0 differs from 0.0, and NaN equals itself.
+        shape = tuple(map(int, shape))
         key = (size := math.prod(shape), dtype.char, repr(value))
         if key not in self._literals:
             with np.errstate(over="ignore"):
@@ -142,9 +146,9 @@ def _flatten(arguments: Iterable[Any], flat: list[int | View | Kernel]) -> tuple
     forms: list[Form] = []
     for given in arguments:
         kind = type(given)
-        if kind is int or kind is View:
+        if kind is int or kind is View or is_free(given):
             flat.append(given)
-            forms.append(WORD if kind is int else given.dtype.char)
+            forms.append(given.dtype.char if kind is View else WORD)
         elif kind is list or kind is tuple:
             forms.append(_flatten(given, flat))
         elif kind is Step:

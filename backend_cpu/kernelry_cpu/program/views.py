@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
+from kernelry_cpu.program.lengths import divides, same
 from kernelry_cpu.simd.elements import FLOAT32, FLOAT64, UINT8, UINT16, DType
 
 Array: TypeAlias = NDArray[Any]
@@ -68,10 +69,10 @@ class View(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        if self.strides == (wanted := dense_strides(self.shape)):
+        if same(self.strides, wanted := dense_strides(self.shape)):
             return True
         axes = zip(self.shape, self.strides, wanted, strict=True)
-        return self.size == 0 or all(length == 1 or have == need for length, have, need in axes)
+        return self.size == 0 or all(length == 1 or same(have, need) for length, have, need in axes)
 
     @property
     def has_even_rows(self) -> bool:
@@ -91,10 +92,12 @@ class View(NamedTuple):
 
     def coincides_with(self, other: "View") -> bool:
         """Whether each element is at the same address in both."""
-        if (self.buffer, self.offset, self.shape) != (other.buffer, other.offset, other.shape):
+        if not same(
+            (self.buffer, self.offset, self.shape), (other.buffer, other.offset, other.shape)
+        ):
             return False
         axes = zip(self.shape, self.strides, other.strides, strict=True)
-        return self.strides == other.strides or all(n == 1 or a == b for n, a, b in axes)
+        return all(same(a, b) or n == 1 for n, a, b in axes)
 
     def transposed(self, perm: Sequence[int]) -> "View":
         shape, strides = (tuple(old[axis] for axis in perm) for old in (self.shape, self.strides))
@@ -129,7 +132,7 @@ class View(NamedTuple):
         for wanted in reversed(shape):
             if length == 1 and wanted > 1:
                 length, stride = runs.pop()
-            if length % wanted:
+            if not divides(wanted, length):
                 return None
             strides.append(stride)
             length, stride = length // wanted, stride * wanted
@@ -143,7 +146,7 @@ def merged_axes(shape: Shape, views: Sequence[View]) -> list[Axis]:
     for length, strides in zip(shape, by_axis, strict=True):
         if length == 1:
             continue
-        if axes and axes[-1][1] == tuple([stride * length for stride in strides]):
+        if axes and same(axes[-1][1], tuple([stride * length for stride in strides])):
             length *= axes.pop()[0]
         axes.append((length, strides))
     return axes

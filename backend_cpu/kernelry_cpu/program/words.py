@@ -1,20 +1,37 @@
 """Writing a program as the words that the runner reads."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from kernelry_cpu.program.arena import Arena
+from kernelry_cpu.program.lengths import Dim, hint, is_free, larger, smaller
 from kernelry_cpu.program.program import Program
-from kernelry_cpu.program.views import View
+from kernelry_cpu.program.views import Array, Shape, View
 from kernelry_cpu.simd.abi import Kernel
-from kernelry_cpu.simd.runner import STEP_WORDS, job_cost
+from kernelry_cpu.simd.elements import DType
+from kernelry_cpu.simd.runner import BUDGET, STEP_WORDS
+
+_KEPT_SIZES = 4
+
+
+class Sizes(NamedTuple):
+    """All of a program that depends on its free lengths."""
+
+    words: Array
+    address: int
+    arena: int
+    cost: int
+    results: list[tuple[Shape, DType]]
 
 
 class Linker:
     """A call's `bases` are the arena, then the program's results, then the `given` buffers."""
 
     def __init__(self, program: Program) -> None:
-        self._steps = program.steps
+        self._steps, self._results, self._cost = program.steps, program.results, program.cost
         used = [[x.buffer for x in step.arguments if type(x) is View] for step in program.steps]
         self.given = list({buffer: None for each in used for buffer in each if buffer.is_given})
         own_base = [*(view.buffer for view in program.results), *self.given]
@@ -29,7 +46,7 @@ class Linker:
                 address_of(step.kernel),
                 step.jobs,
                 STEP_WORDS * len(self._steps) + len(arguments),
-                job_cost(step.cost, step.jobs),
+                smaller(step.cost // larger(step.jobs, 1), BUDGET),
             ]
             for x in step.arguments:
                 if type(x) is View:
@@ -38,3 +55,31 @@ class Linker:
                 else:
                     arguments.append(address_of(x) if type(x) is Kernel else x)
         return records + arguments
+
+    def sizer(self, address_of: Callable[[Kernel], int]) -> Callable[[], Sizes]:
+        """Gives the sizes for the call in progress. A new length only refills some words."""
+        words, shapes = self.words(address_of), [view.shape for view in self._results]
+        lengths = [self.arena.size, self._cost, *(n for shape in shapes for n in shape)]
+        places = [i for i, word in enumerate(words) if is_free(word)]
+        free = {x: i for i, x in enumerate(dict.fromkeys(filter(is_free, [*lengths, *words])))}
+        template = np.array([*map(hint, words)], np.int64)
+        at, which = np.array(places, np.intp), np.array([free[words[i]] for i in places], np.intp)
+        dtypes, arena, cost = [view.dtype for view in self._results], self.arena.size, self._cost
+
+        @lru_cache(maxsize=_KEPT_SIZES)
+        def sizes(numbers: tuple[int, ...]) -> Sizes:
+            def number(length: int) -> int:
+                return numbers[free[length]] if is_free(length) else length
+
+            filled = template.copy()
+            filled[at] = np.array(numbers, np.int64)[which]
+            known = {shape: tuple(map(number, shape)) for shape in distinct}
+            results = [(known[shape], dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+            return Sizes(filled, filled.ctypes.data, number(arena), number(cost), results)
+
+        distinct = dict.fromkeys(shapes)
+        if not free:
+            fixed = sizes(())
+            return lambda: fixed
+        evaluate = Dim.evaluator([*free])
+        return lambda: sizes(evaluate())

@@ -8,8 +8,9 @@ from typing_extensions import override
 import kernelry as kr
 from kernelry.graph import Graph, Value
 from kernelry_cpu.impl.movement import check_indices
+from kernelry_cpu.program.lengths import hint
 from kernelry_cpu.program.program import Program
-from kernelry_cpu.program.views import Buffer
+from kernelry_cpu.program.views import Buffer, View
 
 Handles = tuple[Any, ...]
 Upload = Callable[[Any], Any]
@@ -29,6 +30,16 @@ class Runtime(Protocol):
     ) -> tuple[Handles, list[tuple[str, float]]]: ...
 
 
+class Compiling:
+    """What the backends that run programs say of themselves."""
+
+    fixes_first_lengths = True
+
+    def __init_subclass__(cls) -> None:
+        # A user's subclass may have been written for numbers, and must ask for Dims itself.
+        cls.free_lengths = vars(cls).get("free_lengths", Compiling in cls.__bases__)  # type: ignore[attr-defined]
+
+
 class BoundProgram(kr.CompiledGraph):
     """A loaded program with its constants in place: a function of its inputs' handles."""
 
@@ -42,6 +53,7 @@ class BoundProgram(kr.CompiledGraph):
         self._failure_row = program.failure_row
         self._graph = None if program.failure_row is None else graph
         positions, upload = {value: i for i, value in enumerate(graph.inputs)}, backend.upload
+        self._donated = [(place, positions[x]) for place, x in sorted(program.donated.items())]
         # For each buffer that is an input: its place among the given, and among the inputs.
         self._inputs: list[tuple[int, int]] = []
         self._constants = []
@@ -69,7 +81,8 @@ class BoundProgram(kr.CompiledGraph):
         """For an eager call, whose operands keep their packed copies."""
         given, upload = self._runtime.given, self._backend.upload
         handles = [handle_of(given[slot], operands[at], upload) for slot, at in self._inputs]
-        return self._checked(self._runtime.run(*self._bind(handles)), operands)
+        results = self._runtime.run(*self._bind(handles))
+        return self._checked(results, [x.data for x in operands] if self._donated else operands)
 
     def _bind(self, handles: list[Any]) -> tuple[list[int], object]:
         addresses = self._addresses.copy()
@@ -79,15 +92,23 @@ class BoundProgram(kr.CompiledGraph):
 
     def _checked(self, results: Handles, inputs: Sequence[Any]) -> Handles:
         """The outputs, unless the program reports a failure, or an index that was out of range."""
-        if self._report is None:
+        if self._report is not None:
+            self._check(results[-1], self._report, inputs)
+            results = results[:-1]
+        if not self._donated:
             return results
-        report = self._backend.download(results[-1], self._report.shape, self._report.dtype)
+        merged = [*results]
+        for place, at in self._donated:
+            merged.insert(place, inputs[at])
+        return tuple(merged)
+
+    def _check(self, handle: Any, view: View, inputs: Sequence[Any]) -> None:
+        report = self._backend.download(handle, (int(view.shape[0]), view.shape[1]), view.dtype)
         if report[:, 0].any():
             if self._failure_row is not None and report[self._failure_row, 0]:
                 self._raise_from_kernel(inputs)
             for op, shape, axis, dtype, rows in self._checks:
-                check_indices(report[rows, 1:].astype(dtype), shape, axis, op)
-        return results[:-1]
+                check_indices(report[rows, 1:].astype(dtype), tuple(map(int, shape)), axis, op)
 
     def _raise_from_kernel(self, inputs: Sequence[Any]) -> None:
         """An exception cannot pass through generated code, so Python makes the calls again."""
@@ -101,7 +122,7 @@ class BoundProgram(kr.CompiledGraph):
 
 def largest_first(buffers: list[Buffer]) -> list[tuple[int, Buffer]]:
     """Each with its place. Packing takes temporaries, which later weights can then reuse."""
-    return sorted(enumerate(buffers), key=lambda pair: -pair[1].nbytes)
+    return sorted(enumerate(buffers), key=lambda pair: -hint(pair[1].nbytes))
 
 
 def handle_of(buffer: Buffer, source: Any, upload: Upload) -> Any:

@@ -29,10 +29,6 @@ _YIELDS_BEFORE_SLEEPING = 200
 _LINE_WORDS = 8
 
 
-def job_cost(step_cost: int, jobs: int) -> int:
-    return min(step_cost // max(jobs, 1), BUDGET)
-
-
 def _step(words: Pointer, index: Int) -> tuple[Pointer, Int, Pointer, Int]:
     record = words + index * STEP_WORDS
     return Pointer.at(record[0]), record[1], words + record[2], record[3]

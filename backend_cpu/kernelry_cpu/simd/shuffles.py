@@ -31,6 +31,16 @@ def transposed(vectors: Sequence[Vec], rows: int) -> list[Vec]:
     return [_picked(vectors, order[start : start + lanes]) for start in range(0, size, lanes)]
 
 
+def summed_pair(a: Vec, b: Vec, count: int) -> Vec:
+    """Each holds `count` sums, spread over as many groups of lanes. The result holds all of them.
+
+    So a tree of these sums as many vectors as there are lanes, in fewer steps than one by one.
+    """
+    group = a.f.lanes // count
+    firsts = [start + i for start in range(0, 2 * a.f.lanes, group) for i in range(group // 2)]
+    return a.shuffled(b, firsts) + a.shuffled(b, [lane + group // 2 for lane in firsts])
+
+
 def _square_transposed(rows: list[Vec]) -> list[Vec]:
     """Swap the quarters off the diagonal, then those of each quarter, and so on."""
     lanes, half = len(rows), len(rows) // 2

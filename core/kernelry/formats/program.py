@@ -1,6 +1,7 @@
 """What every loader makes of its file: steps over named values."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import difflib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -11,12 +12,13 @@ from typing_extensions import override
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dtypes import DType
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import KernelryError, ModelError
+from kernelry.engine.errors import KernelryError, ModelError, choices
 from kernelry.formats.noise import KEYS
 from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error, is_foreign
 from kernelry.graph.tracing import DataNeeded
 
 _MAX_FAULTS_LISTED = 5
+_MAX_NAMES_LISTED = 20
 
 
 class TensorInfo(NamedTuple):
@@ -96,10 +98,29 @@ class Program:
     source: Source | None = None
     # For values that stand for strings or dicts, what makes those of their arrays.
     decoders: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    # For each input, the names that the file gives its axes, or "".
+    axis_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def value_names(self) -> list[str]:
         made = [name for step in self.steps for name in step.outputs if name]
         return [*made, *(info.name for info in self.inputs), *self.weights]
+
+    def values_of(self, outputs: Sequence[str]) -> list[str]:
+        """The names of the values that a caller asks for."""
+        wanted, valid = (
+            [self.output_aliases.get(name, name) for name in outputs],
+            self.value_names(),
+        )
+        for name in sorted(set(wanted).difference(valid)):
+            listed = dict.fromkeys([*(info.name for info in self.outputs), *valid])
+            if len(listed) > _MAX_NAMES_LISTED:
+                close = difflib.get_close_matches(name, listed)
+                listed = dict.fromkeys([*(info.name for info in self.outputs), *close])
+            raise ModelError(
+                f"The model has no value {name!r}. {choices(name, listed)} "
+                "Any node's output may be named."
+            )
+        return wanted
 
     def steps_for(self, outputs: Iterable[str]) -> list[Step]:
         """The steps that `outputs` depend on."""
@@ -109,6 +130,19 @@ class Program:
                 needed.update(filter(None, step.inputs))
                 steps.append(step)
         return steps[::-1]
+
+
+def applied(
+    steps: Sequence[Step], values: dict[str, Tensor], kept: Collection[str]
+) -> Iterator[Step]:
+    """Yields each step and then applies it. A value goes after its last use, unless it is `kept`."""
+    last_use = {name: step for step in steps for name in (*step.outputs, *step.inputs)}
+    for step in steps:
+        yield step
+        step.apply(values)
+        for name in (*step.inputs, *step.outputs):
+            if last_use[name] is step and name not in kept:
+                values.pop(name, None)
 
 
 def first_random(steps: Iterable[Step]) -> Step | None:

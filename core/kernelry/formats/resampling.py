@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import lru_cache, partial, reduce
 
 from kernelry.engine.data.dtypes import Array, int64
-from kernelry.engine.data.length_tensors import table
 from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.tables import table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.formats.limits import count_steps
 from kernelry.ops.indexing import take

@@ -1,5 +1,6 @@
 """Typed dataflow graphs: tracing them, optimizing them, and finding the regions that fuse."""
 
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.registry.backend import CompiledGraph
 from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.optimizer import PIPELINE, optimize
@@ -14,6 +15,7 @@ __all__ = [
     "ACTIVATIONS",
     "PIPELINE",
     "CompiledGraph",
+    "Dim",
     "Graph",
     "Node",
     "Region",

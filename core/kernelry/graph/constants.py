@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 import numpy as np
 from typing_extensions import override
 
+from kernelry.engine.data.dims import has_dims
 from kernelry.engine.data.dtypes import Array
-from kernelry.engine.data.lengths import has_lengths
 from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
 from kernelry.engine.data.tensor import Tensor
@@ -125,9 +125,8 @@ def shared_copy(storage: Storage) -> Storage:
 
 def call_key(op: str, operands: Inputs, attrs: Attrs) -> Hashable:
     """Equal for calls that give the same result, if `operands` identify the inputs."""
-    # repr tells 0.0 from -0.0, and one free length from another.
-    values = tuple([value for value in attrs.values() if not has_lengths(value)])
-    return op, tuple(operands.items()), repr(attrs), values
+    # repr tells 0.0 from -0.0.
+    return op, tuple(operands.items()), repr(attrs), tuple(attrs.values())
 
 
 def peak(storage: Storage) -> float:
@@ -173,7 +172,7 @@ def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> li
 
 def can_evaluate(request: Request) -> bool:
     """False for an op that only some device can run, and for a call with free lengths."""
-    if has_lengths(tuple(request.attrs.values())):
+    if has_dims(tuple(request.attrs.values())):
         return False
     inputs, attrs = tuple(request.inputs.items()), tuple(request.attrs.items())
     return _has_route(request.op, inputs, attrs, revision.token)

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.spec import map_inputs
 from kernelry.engine.data.storage import Storage
 from kernelry.engine.errors import ArgumentError
@@ -23,7 +24,9 @@ def fingerprint(graph: "Graph") -> str:
     numbers = {value: i for i, value in enumerate([*graph.inputs, *made])}
 
     def known_as(value: "Value") -> int | str:
-        return numbers[value] if value._storage is None else _constant(value._storage)
+        if value._storage is not None:
+            return _constant(value._storage)
+        return numbers.setdefault(value, len(numbers))
 
     lines: list[Any] = [[str(value.spec) for value in graph.inputs]]
     for node in graph.nodes:
@@ -46,6 +49,8 @@ def _constant(storage: Storage) -> str:
 def _attribute(op: str, name: str, value: Any) -> Any:
     if type(value) in _PLAIN or isinstance(value, np.dtype):
         return value
+    if type(value) is Dim:
+        return "formula", repr(value)
     if isinstance(value, tuple | frozenset):
         items = [repr(_attribute(op, name, item)) for item in value]
         return items if isinstance(value, tuple) else ("set", sorted(items))

@@ -7,9 +7,11 @@ from typing import Any
 
 from typing_extensions import override
 
+from kernelry.engine.data.dims import current, has_dims, map_dims
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tables import Table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.data.weak import Weak
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
@@ -30,6 +32,7 @@ class Value:
     # Plain attributes, since passes and lowering read them all the time.
     __slots__ = {
         "_storage": None,
+        "_table": None,
         "dtype": "The type of its elements.",
         "is_constant": "Cheaper than `constant`, which may have to compute a folded weight.",
         "shape": "Its length along each axis.",
@@ -42,6 +45,17 @@ class Value:
         self.dtype: DType = spec.dtype
         self.is_constant = storage is not None
         self._storage = storage
+        # If it follows from free lengths. No node makes it, and `compile` gets it as an input.
+        self._table: Table | None = None
+
+    @staticmethod
+    def _of(storage: Storage) -> "Value":
+        if not isinstance(storage, Table):
+            return Value(storage.spec, storage)
+        if storage.value is None:
+            storage.value = Value(storage.spec)
+            storage.value._table = storage
+        return storage.value  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
@@ -295,23 +309,33 @@ class Schedule:
             self._steps.append((step, touched - needed))
             needed |= touched
         self._steps.reverse()
+        self._tables = [(v, v._table) for v in needed if v._table and v not in graph.inputs]
+        self._has_dims = {
+            s for s in steps if type(s) is not Compiled and has_dims((*s.attrs.values(),))
+        }
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         tensors = dict(zip(self._inputs, inputs, strict=True))
         backend = get_backend()
+        for value, table in self._tables:
+            tensors[value] = Tensor(table.converted(), backend)
 
         def tensor_of(value: Value) -> Tensor:
             return tensors[value] if value._storage is None else Tensor(value._storage, backend)
 
         for step, finished in self._steps:
-            tensors.update(zip(step.outputs, _run_step(step, tensor_of), strict=True))
+            tensors.update(zip(step.outputs, self._run_step(step, tensor_of), strict=True))
             for value in finished:
                 del tensors[value]
         # New Tensors, so that disposing of a result spares an input that it merely repeats.
         return [Tensor(tensor_of(value)._storage, backend) for value in self._outputs]
 
-
-def _run_step(step: Node | Compiled, tensor_of: Callable[[Value], Tensor]) -> Sequence[Tensor]:
-    if isinstance(step, Node):
-        return as_tuple(dispatch(step._name, map_inputs(tensor_of, step.inputs), step.attrs))
-    return step.function([tensor_of(value) for value in step.graph.inputs])
+    def _run_step(
+        self, step: Node | Compiled, tensor_of: Callable[[Value], Tensor]
+    ) -> Sequence[Tensor]:
+        if not isinstance(step, Node):
+            return step.function([tensor_of(value) for value in step.graph.inputs])
+        attrs = step.attrs
+        if step in self._has_dims:
+            attrs = {name: map_dims(current, given) for name, given in attrs.items()}
+        return as_tuple(dispatch(step._name, map_inputs(tensor_of, step.inputs), attrs))

@@ -15,6 +15,8 @@ def _names(graph: "Graph") -> "dict[Value, str]":
 
 
 def _constant(value: "Value") -> str:
+    if value._table:
+        return f"table {value.spec}"
     array = value.constant if value.shape == () else None
     return f"const {value.spec}" if array is None else str(array)
 
@@ -55,9 +57,9 @@ def to_dot(graph: "Graph") -> str:
     lines = [f"{name} [shape=ellipse, {_label(name)}];" for name in sources.values()]
 
     def draw(name: str, shape: str, text: list[str], inputs: "list[tuple[str, Value]]") -> None:
-        text += [f"{role}: {_constant(value)}" for role, value in inputs if value.is_constant]
+        text += [f"{role}: {_constant(value)}" for role, value in inputs if value not in sources]
         lines.append(f"{name} [shape={shape}, {_label(*text)}];")
-        flowing = (value for _, value in inputs if not value.is_constant)
+        flowing = (value for _, value in inputs if value in sources)
         lines.extend(f"{sources[value]} -> {name} [{_label(value.spec)}];" for value in flowing)
 
     for i, node in enumerate(graph.nodes):

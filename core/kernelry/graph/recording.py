@@ -9,7 +9,7 @@ from weakref import ref
 from typing_extensions import override
 
 from kernelry.engine.data.conversion import StandIn, as_tensor
-from kernelry.engine.data.spec import Inputs, map_inputs
+from kernelry.engine.data.spec import Inputs, Spec, map_inputs
 from kernelry.engine.data.storage import Storage
 from kernelry.engine.data.tensor import Tensor, assignments
 from kernelry.engine.data.weak import Weak, exact_of
@@ -48,16 +48,18 @@ def record(
     arguments: Arguments,
     *,
     exact: bool,
+    specs: Sequence[Spec] | None = None,
     lent: Sequence[Tensor] = (),
     reachable: Callable[[list[Any]], Iterable[Tensor]] = lambda statics: (),
 ) -> Recording:
     """`lent` are tensors that `f` finds by itself, and that are to be inputs all the same.
 
     `reachable` lists the tensors in objects once `f` has returned, given the result's static parts.
-    If `exact`, a result that is a Python number keeps its digits.
+    If `exact`, a result that is a Python number keeps its digits. `specs` replace the arguments'.
     """
     trace = _FunctionTrace()
-    inputs = [Value(x._storage.spec) for x in (*arguments.tensors, *lent)]
+    specs = specs or [x._storage.spec for x in arguments.tensors]
+    inputs = [*map(Value, specs), *(Value(x._storage.spec) for x in lent)]
     count = len(arguments.tensors)
     with _leaving_outer_tensors_alone() as log:
         with _lending(trace, lent, inputs[count:]), trace.recording():

@@ -1,6 +1,6 @@
 """Recording kernel calls as a graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from operator import attrgetter
@@ -8,9 +8,11 @@ from typing import Any
 
 from typing_extensions import override
 
+from kernelry.engine.data.dims import has_dims
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.data.storage import Absent, Storage
+from kernelry.engine.data.tables import Table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import TraceError
 from kernelry.engine.execution.routing import Request
@@ -18,6 +20,7 @@ from kernelry.engine.execution.scope import current_scope, intercept
 from kernelry.engine.registry.backends import get_backend
 from kernelry.graph import constants
 from kernelry.graph.ir import Node, Value
+from kernelry.graph.shape_arithmetic import deferred, on_shapes
 
 _NO_DATA = (
     "is being traced, so it has a shape and a dtype but no data: Python cannot branch on it or "
@@ -30,7 +33,11 @@ _spec_of = attrgetter("_storage.spec")
 class DataNeeded(TraceError):
     """Python read a traced tensor whose data depends on the graph's inputs."""
 
-    symbol: "Symbol"
+
+class Owner:
+    """Stands for a trace. `provide` may give a symbol that Python reads its `derived` data."""
+
+    provide: "Callable[[Symbol, bool], None] | None" = None
 
 
 class Symbol(Absent):
@@ -38,22 +45,26 @@ class Symbol(Absent):
 
     __slots__ = ("derived", "owner", "value", "was_read")
 
-    def __init__(self, value: Value, owner: object, derived: Storage | None = None) -> None:
+    def __init__(self, value: Value, owner: "Owner", derived: Storage | None = None) -> None:
         super().__init__(value.spec, DataNeeded, _NO_DATA)
         self.value, self.owner, self.derived = value, owner, derived
         self.was_read = False
 
     @override
     def fetch(self) -> Array:
-        if self.derived is None:
-            raise self._data_needed()
-        self.was_read = True
-        return self.derived.read()
+        return self._data(as_lengths=False).read()
 
-    def _data_needed(self) -> DataNeeded:
-        error = DataNeeded(f"This {self.spec} tensor {self.message}")
-        error.symbol = self
-        return error
+    @override
+    def items(self) -> list[Any]:
+        return self._data(as_lengths=True).items()
+
+    def _data(self, as_lengths: bool) -> Storage:
+        if self.derived is None and self.owner.provide:
+            self.owner.provide(self, as_lengths)
+        if self.derived is None:
+            raise DataNeeded(f"This {self.spec} tensor {self.message}")
+        self.was_read = True
+        return self.derived
 
 
 def constant_storage(tensor: Tensor) -> Storage | None:
@@ -67,7 +78,7 @@ class Trace:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self._token = object()
+        self._token = Owner()
         self._backend = get_backend()
         self._constants: dict[Storage, Value] = {}
 
@@ -78,6 +89,8 @@ class Trace:
 
     def tensor_of(self, value: Value, derived: Storage | None = None) -> Tensor:
         """The tensor that stands for `value` in ops."""
+        if value._table is not None:
+            return Tensor(value._table, self._backend)
         if value._storage is None:
             return Tensor(Symbol(value, self._token, derived), self._backend)
         self._constants.setdefault(value._storage, value)
@@ -94,7 +107,7 @@ class Trace:
         if isinstance(storage, Absent):
             storage.fetch()  # raises: it was disposed, or belongs to another trace
         if storage not in self._constants:
-            self._constants[storage] = Value(storage.spec, storage)
+            self._constants[storage] = Value._of(storage)
         return self._constants[storage]
 
     def _intercept(self, name: str, inputs: Inputs, attrs: Attrs) -> Any:
@@ -104,21 +117,19 @@ class Trace:
 
     def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
         """Record one kernel call, and return its outputs."""
+        derived: Sequence[Storage] = ()
+        if None not in each_input(storages := map_inputs(constant_storage, inputs)):
+            has_tables = any(isinstance(x, Table) for x in each_input(storages))
+            if has_tables and (result := on_shapes(request, storages)) is not None:
+                return [result]
+            if has_tables or has_dims((*request.attrs.values(),)):
+                derived = deferred(request, storages)
+            elif constants.can_evaluate(request):
+                derived = constants.fold(request.op.name, storages, request.attrs, request.outputs)
         values = map_inputs(self.value_of, inputs)
         node = Node(request.op.name, values, request.attrs, tuple(map(Value, request.outputs)))
         self.nodes.append(node)
-        derived = self.folded(request, inputs) or ()
         return [self.tensor_of(*pair) for pair in zip_longest(node.outputs, derived)]
-
-    @staticmethod
-    def folded(request: Request, inputs: Inputs) -> Sequence[Storage] | None:
-        """The lazy results of a call on constants alone; None for any other call."""
-        if any(constant_storage(tensor) is None for tensor in each_input(inputs)):
-            return None
-        if not constants.can_evaluate(request):
-            return None
-        storages = map_inputs(constant_storage, inputs)
-        return constants.fold(request.op.name, storages, request.attrs, request.outputs)
 
 
 def is_tracing() -> bool:

@@ -23,7 +23,7 @@ def _faults(before: Graph, after: Graph) -> Iterator[str]:
     for index, node in enumerate(after.nodes):
         label = f"node {index} ({node.op})"
         for value in node.operands():
-            if not isinstance(value, Value) or not (value.is_constant or value in defined):
+            if not isinstance(value, Value) or not _is_at_hand(value, defined):
                 yield f"{label} uses {value!r}, which is not made before it. Keep its producer."
         if fault := _shape_fault(node):
             yield f"{label} {fault}"
@@ -32,8 +32,12 @@ def _faults(before: Graph, after: Graph) -> Iterator[str]:
                 yield f"{label} makes {value!r}, which already exists. Give it a new Value."
             defined.add(value)
     for index, value in enumerate(after.outputs):
-        if not value.is_constant and value not in defined:
+        if not _is_at_hand(value, defined):
             yield f"no node makes output {index}, {value!r}. Keep its producer."
+
+
+def _is_at_hand(value: Value, defined: set[Value]) -> bool:
+    return value.is_constant or value._table is not None or value in defined
 
 
 def _shape_fault(node: Node) -> str | None:

@@ -1,6 +1,6 @@
 """Checking and converting what a caller passes to a model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,17 +25,17 @@ class InputDTypeError(ModelError, DTypeError):
 
 
 class Signature:
-    """The inputs that a program takes."""
+    """The inputs that a program takes. Those that are `state` need not be given."""
 
-    def __init__(self, program: Program) -> None:
-        self.required = tuple(info.name for info in program.inputs)
-        self._infos = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
+    def __init__(self, program: Program, state: Collection[str] = ()) -> None:
+        self.required = tuple(info.name for info in program.inputs if info.name not in state)
+        self.infos = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
         self._aliases = program.input_aliases
 
     @override
     def __str__(self) -> str:
-        listed = ", ".join(str(self._infos[name]) for name in self.required) or "no inputs"
-        optional = len(self._infos) - len(self.required)
+        listed = ", ".join(str(self.infos[name]) for name in self.required) or "no inputs"
+        optional = len(self.infos) - len(self.required)
         return (
             f"The model takes {listed}" + f", and {optional} with defaults" * bool(optional) + "."
         )
@@ -47,12 +47,12 @@ class Signature:
         names = tuple(feeds)
         if names != self.required:
             feeds = self._by_own_names(feeds)
-            wrong = [f"There is no input {n!r}." for n in feeds if n not in self._infos]
+            wrong = [f"There is no input {n!r}." for n in feeds if n not in self.infos]
             wrong += [f"The input {n!r} is missing." for n in self.required if n not in feeds]
             if wrong:
                 raise ModelError(f"{' '.join(wrong)} {self}")
-            names = tuple(name for name in self._infos if name in feeds)
-        return names, [self._convert(self._infos[name], feeds[name], copy) for name in names]
+            names = tuple(name for name in self.infos if name in feeds)
+        return names, [self._convert(self.infos[name], feeds[name], copy) for name in names]
 
     def _by_own_names(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         renamed = {}
@@ -64,17 +64,17 @@ class Signature:
 
     def check_shapes(self, names: tuple[str, ...], tensors: list[Tensor]) -> None:
         for name, tensor in zip(names, tensors, strict=True):
-            have, need = tensor.shape, None if name == KEYS else self._infos[name].shape
+            have, need = tensor.shape, None if name == KEYS else self.infos[name].shape
             if need is not None and not _fits(have, need):
                 hint = " Add a batch axis." if _fits((1, *have), need) else ""
                 raise InputShapeError(
-                    f"The input {name!r} has shape {have}, but must be {self._infos[name]}."
+                    f"The input {name!r} has shape {have}, but must be {self.infos[name]}."
                     f"{hint}{f' {self}' * (len(self.required) > 1)}"
                 )
 
     def _convert(self, info: TensorInfo, given: Any, copy: bool) -> Tensor:
-        if type(given) is np.ndarray and given.dtype is info.dtype and not copy:
-            return borrow("run", given)
+        if type(given) is np.ndarray and given.dtype is info.dtype:
+            return borrow("run", given.copy() if copy else given)
         if info.dtype is None:
             return as_tensor(f"input {info.name!r}", given)
         if isinstance(given, Tensor) and _always_converts(given.dtype, info.dtype):

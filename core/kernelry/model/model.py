@@ -1,42 +1,36 @@
 """A loaded model."""
 
-import difflib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from typing_extensions import override
 
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import ModelError, TraceError, choices
+from kernelry.engine.errors import ModelError, TraceError
 from kernelry.engine.execution.scope import changed, current_scope
 from kernelry.engine.registry.backends import get_backend
 from kernelry.formats.noise import KEYS, keys_of_run
 from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error, is_foreign
-from kernelry.graph import optimizer
-from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.optimizer import Pass, resolve_passes
-from kernelry.graph.plans.cache import PlanCache
-from kernelry.graph.tracing import DataNeeded, Trace, is_tracing
+from kernelry.graph.tracing import Trace, is_tracing
 from kernelry.model.feeds import Signature
-from kernelry.model.stages import Pause, Stage, Work, build_stage, stage_of
-from kernelry.model.templates import GraphTemplates, awaits_counts, later_templates
+from kernelry.model.plans import Plans, Task
+from kernelry.model.stages import Break
 
-_MAX_CONTINUATIONS = 256
-_MAX_NAMES_LISTED = 20
+if TYPE_CHECKING:
+    from kernelry.model.session import Session
 
 
 class Model:
-    """Made by `kr.load`. It is traced, optimized and compiled once for each set of input shapes.
+    """Made by `kr.load`. It is traced, optimized and compiled when it is first run.
 
     Any number of threads may run it at once.
     """
@@ -55,16 +49,11 @@ class Model:
         self.inputs: list[TensorInfo] = list(program.inputs)
         self.outputs: list[TensorInfo] = list(program.outputs)
         self.metadata: dict[str, Any] = dict(program.metadata)
-        self._program: Program | None = program
+        self._plans: Plans | None = Plans(program, bool(optimize), self._passes)
         self._signature = Signature(program)
         self._output_names = tuple(info.name for info in program.outputs)
         self._decoders = program.decoders
         self._backend, self._optimize = backend, bool(optimize)
-        self._improve: Callable[[Graph], Graph] = _optimized if optimize else lambda g: g
-        self._templates = PlanCache[tuple[Work, GraphTemplates]]()
-        self._later_templates = PlanCache[GraphTemplates](_MAX_CONTINUATIONS)
-        self._first_stages = PlanCache[Stage]()
-        self._continuations = PlanCache[Stage](_MAX_CONTINUATIONS)
         self._is_random = first_random(program.steps) is not None
         self._runs = itertools.count()
 
@@ -75,12 +64,16 @@ class Model:
 
         Strings come in an array of objects, and a ZipMap's result as a list of dicts.
         """
-        wanted = self._output_names if outputs is None else _names(outputs)
+        wanted = self._output_names if outputs is None else output_names(outputs)
         # A trace would keep its inputs beyond this call.
         bound = self._signature.bind(inputs, copy=bool(current_scope().interceptors))
-        results = self._evaluate(*bound, wanted)
+        return self._arrays(wanted, *self._evaluate(*bound, wanted))
+
+    def _arrays(
+        self, wanted: Sequence[str], results: list[Tensor], unshared: Sequence[bool]
+    ) -> dict[str, Any]:
         try:
-            arrays = dict(zip(wanted, map(_handed_over, *results), strict=True))
+            arrays = dict(zip(wanted, map(_handed_over, results, unshared), strict=True))
         except MODEL_FAULTS as error:  # a constant result is only computed now
             if is_foreign(error):
                 raise
@@ -130,7 +123,7 @@ class Model:
         if self._is_random:
             names, tensors = (*names, KEYS), [*tensors, keys_of_run(0)]
         with changed(backend=self._backend or get_backend()):
-            graphs = list(self._graphs(names, tensors))
+            graphs = self._live_plans().graphs(Task(names, self._output_names), tensors)
         return graphs[0][0] if len(graphs) == 1 else _joined(graphs)
 
     def save(
@@ -151,27 +144,39 @@ class Model:
             raise ModelError(f"save: folder is {folder!r}. Pass the path of a folder.")
         save(self._live_program(), Path(folder), input_shapes, quantize, self._passes)
 
-    def _live_program(self) -> Program:
-        if self._program is None:
+    def session(self, state: Mapping[str, str] | None = None) -> "Session":
+        """For runs that pass state on, such as a decoder's cache: `{input name: output name}`.
+
+        None pairs each `past_key_values.*` with its `present.*`.
+        """
+        from kernelry.model.session import Session
+
+        return Session(self, state)
+
+    def _live_plans(self) -> Plans:
+        if self._plans is None:
             raise ModelError("This model was disposed. Load it again.")
-        return self._program
+        return self._plans
+
+    def _live_program(self) -> Program:
+        return self._live_plans().program
 
     def _evaluate(
-        self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...]
+        self,
+        names: tuple[str, ...],
+        tensors: list[Tensor],
+        wanted: tuple[str, ...],
+        state: tuple[str, ...] | None = None,
     ) -> tuple[list[Tensor], Sequence[bool]]:
         """The results, and which of them share their memory with nothing."""
         if self._backend is not None and self._backend != get_backend():
             with changed(backend=self._backend):
-                return self._evaluate(names, tensors, wanted)
-        # Under jit or grad the ops are dispatched one by one, so that those see them.
-        compiled = not current_scope().interceptors
+                return self._evaluate(names, tensors, wanted, state)
         if self._is_random:
             names, tensors = (*names, KEYS), [*tensors, self._next_keys(wanted)]
+        task = Task(names, wanted, not current_scope().interceptors, state)
         try:
-            stage = self._first_stage(names, tensors, wanted, compiled)
-            while stage.pause is not None:
-                stage, tensors = self._next_stage(stage.pause, stage.run(tensors), compiled)
-            return stage.run(tensors), stage.unshared
+            return self._live_plans().run(task, tensors)
         except MODEL_FAULTS as error:
             if isinstance(error, ModelError) or is_foreign(error):
                 raise
@@ -184,78 +189,6 @@ class Model:
                 "the model outside jit, or call the graph of model.trace, which takes keys."
             )
         return keys_of_run(next(self._runs))
-
-    def _graphs(self, names: tuple[str, ...], tensors: list[Tensor]) -> Iterator[tuple[Graph, int]]:
-        """Each stage's graph, and how many of its results the next one does not take."""
-        stage = self._first_stage(names, tensors, self._output_names, False)
-        while stage.pause is not None:
-            yield stage.graph, len(stage.pause.awaited)
-            stage, tensors = self._next_stage(stage.pause, stage.run(tensors), False)
-        yield stage.graph, 0
-
-    def _first_stage(
-        self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...], compiled: bool
-    ) -> Stage:
-        specs = tuple([tensor._storage.spec for tensor in tensors])
-        build = partial(self._new_stage, names, tensors, wanted, compiled)
-        return self._first_stages.get((names, specs, wanted, compiled), build)
-
-    @collector_paused()
-    def _new_stage(
-        self, names: tuple[str, ...], tensors: list[Tensor], wanted: tuple[str, ...], compiled: bool
-    ) -> Stage:
-        program = self._live_program()
-        self._signature.check_shapes(names, tensors)
-        variables = {name: x._storage.spec for name, x in zip(names, tensors, strict=True)}
-
-        def start() -> tuple[Work, GraphTemplates]:
-            values = [program.output_aliases.get(name, name) for name in wanted]
-            _check_outputs(program, values)
-            work = Work(program.steps_for(values), values, variables, program.weights)
-            return work, GraphTemplates(work, self._improve, fold=self._optimize)
-
-        kinds = tuple((x.ndim, x.dtype) for x in tensors)
-        work, templates = self._templates.get((names, kinds, wanted), start)
-        build = partial(templates.stage_for, replace(work, variables=variables))
-        return self._with_passes(build, compiled)
-
-    def _with_passes(self, build: Callable[[bool], Stage], compiled: bool) -> Stage:
-        """The user's passes see each graph with its lengths filled in, never a template."""
-        if not self._passes:
-            return build(compiled)
-        stage = build(False)
-        return stage_of(optimizer.optimize(stage.graph, self._passes), compiled, stage.pause)
-
-    def _next_stage(
-        self, pause: Pause, results: list[Tensor], compiled: bool
-    ) -> tuple[Stage, list[Tensor]]:
-        count = len(pause.awaited)
-        try:
-            # Through NumPy, so that a tensor which is being differentiated is refused.
-            data = tuple([np.asarray(tensor).tobytes() for tensor in results[:count]])
-        except DataNeeded as error:
-            error.args = (
-                f"The model takes a shape from its inputs' values, at {pause.work.steps[0].label}, "
-                "and a traced tensor has none. Call it outside jit, or make that input static.",
-            )
-            raise
-        except TraceError as error:
-            raise TraceError(
-                f"grad: {pause.work.steps[0].label} reads a value that is being differentiated, "
-                "and the rest of the model would treat it as a constant and drop its gradient. "
-                "Differentiate only by inputs that this node does not depend on."
-            ) from error
-        build = partial(self._new_continuation, pause, data, compiled)
-        return self._continuations.get((pause, data), build), results[count:]
-
-    @collector_paused()
-    def _new_continuation(self, pause: Pause, data: Sequence[bytes], compiled: bool) -> Stage:
-        if not awaits_counts(pause):
-            build = partial(build_stage, pause.resume(data), self._improve)
-            return self._with_passes(build, compiled)
-        start = partial(later_templates, pause, data, self._improve, self._optimize)
-        templates = self._later_templates.get(pause.origin or pause, start)
-        return self._with_passes(partial(templates.stage_for, pause.resume(data)), compiled)
 
     @override
     def __reduce__(self) -> tuple[Any, ...]:
@@ -280,21 +213,13 @@ class Model:
         return model
 
     def _dispose(self) -> None:
-        self._program = None
-        self._first_stages.clear()
-        self._templates.clear()
-        self._later_templates.clear()
-        self._continuations.clear()
+        self._plans = None
 
     @override
     def __repr__(self) -> str:
         return (
             f"<Model of {', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}>"
         )
-
-
-def _optimized(graph: Graph) -> Graph:
-    return optimizer.optimize(graph, optimizer.MODEL_PIPELINE)
 
 
 def _handed_over(result: Tensor, unshared: bool) -> Array:
@@ -309,31 +234,18 @@ def _handed_over(result: Tensor, unshared: bool) -> Array:
     return array
 
 
-def _names(outputs: Any) -> tuple[str, ...]:
+def output_names(outputs: Any) -> tuple[str, ...]:
     names = tuple(outputs) if isinstance(outputs, list | tuple | set) else (outputs,)
     if not all(isinstance(name, str) for name in names):
         raise ModelError(f"outputs is {outputs!r}. Pass a list of names.")
     return names
 
 
-def _check_outputs(program: Program, wanted: Sequence[str]) -> None:
-    valid = program.value_names()
-    for name in sorted(set(wanted).difference(valid)):
-        listed = dict.fromkeys([*(info.name for info in program.outputs), *valid])
-        if len(listed) > _MAX_NAMES_LISTED:
-            close = difflib.get_close_matches(name, listed)
-            listed = dict.fromkeys([*(info.name for info in program.outputs), *close])
-        raise ModelError(
-            f"The model has no value {name!r}. {choices(name, listed)} "
-            "Any node's output may be named."
-        )
-
-
-def _joined(graphs: Sequence[tuple[Graph, int]]) -> Graph:
+def _joined(graphs: Sequence[tuple[Graph, Break | None]]) -> Graph:
     trace = Trace()
     inputs = [Value(value.spec) for value in graphs[0][0].inputs]
     tensors = [trace.tensor_of(value) for value in inputs]
     with trace.recording():
-        for graph, dropped in graphs:
-            tensors = list(graph(*tensors))[dropped:]
+        for graph, end in graphs:
+            tensors = list(graph(*tensors))[len(end.read) if end else 0 :]
     return Graph(inputs, trace.nodes, [trace.value_of(tensor) for tensor in tensors])

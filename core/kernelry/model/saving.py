@@ -2,22 +2,22 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from kernelry.engine.data import dtypes
+from kernelry.engine.data.dims import Symbols
 from kernelry.engine.data.spec import Spec
 from kernelry.engine.errors import ModelError, choices
 from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import QUANTIZATIONS, write_tfjs
-from kernelry.graph.ir import Value
+from kernelry.graph.ir import Graph, Value
 from kernelry.graph.optimizer import PIPELINE, Pass, optimize
 from kernelry.graph.tracing import Trace
 from kernelry.model.feeds import Signature
-from kernelry.model.stages import Work, build_stage
+from kernelry.model.stages import Break, StageTrace
 from kernelry.ops.arguments import one_of
 
 
@@ -35,20 +35,16 @@ def save(
                 f"its output {name!r} holds strings or dicts, and only numbers can be written. "
                 "Export it with integer labels and no ZipMap."
             )
-        work = Work(program.steps_for(outputs), list(outputs), specs, program.weights)
-        if drawing := first_random(work.steps):
+        if drawing := first_random(program.steps_for(outputs)):
             raise ModelError(
                 f"{drawing.label} draws random numbers, which a saved model would repeat on every "
                 "run. Export the model with its noise as an input."
             )
-        stage = build_stage(work, partial(optimize, passes=[*PIPELINE, *passes]), compiled=False)
-        if stage.pause is not None:
-            raise ModelError(
-                f"{stage.pause.work.steps[0].label} depends on the values of the inputs, "
-                "and only a graph of fixed shapes can be written."
-            )
+        values = {name: Value(spec) for name, spec in specs.items()}
+        graph = StageTrace(Symbols(), False, _refuse_break).last_graph(program, values, [*outputs])
+        graph = optimize(graph, [*PIPELINE, *passes])
         metadata = program.metadata.get("userDefinedMetadata")
-        document, weights = write_tfjs(stage.graph, inputs, outputs, quantize, metadata)
+        document, weights = write_tfjs(graph, inputs, outputs, quantize, metadata)
         write_folder(
             folder, {**document, "convertedBy": f"kernelry {version('kernelry')}"}, weights
         )
@@ -57,6 +53,13 @@ def save(
     except OSError as error:
         reason = error.strerror or error
         raise ModelError(f"Cannot save the model to {str(folder)!r}: {reason}.") from None
+
+
+def _refuse_break(graph: Graph, end: Break) -> NoReturn:
+    raise ModelError(
+        f"{end.label} depends on the values of the inputs, "
+        "and only a graph of fixed shapes can be written."
+    )
 
 
 def _keys(infos: Sequence[TensorInfo], aliases: Mapping[str, str]) -> dict[str, str]:

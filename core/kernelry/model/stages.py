@@ -1,215 +1,198 @@
 """Tracing a model into stages: one graph, or more where a shape depends on the inputs' values.
 
     mask = Greater(x, 0)        stage 1: x -> (count, mask)
-    at = NonZero(mask)          pause: the shape of `at` needs count
-    y = Mul(at, 2)              stage 2, for count = 3: mask -> y
+    at = NonZero(mask)          reads count, which becomes a symbol like the inputs' lengths
+    y = Mul(at, 2)              stage 2, for any count over 1: mask -> y
 
-Tracing has no data, so an importer that reads some raises `DataNeeded`. The graph so far becomes
-a `Stage`. Its results are the awaited value and all that later steps read, and the steps that
-remain become the `Work` of a `Pause`. The model runs the stage, resumes the pause with the number
-that it got, and traces on from the same step.
+When an importer reads a traced tensor, the graph so far becomes a stage, and runs. Its results are
+that tensor and the others that Python still holds. A few integers become symbols, and any other
+data a constant, for which alone the next stage holds. PyTorch calls this a graph break.
 
-The count has no name in the file, so it is known by its `Place` among that step's kernel calls.
-When the step makes that call again it is handed the number, its "answer", and so gets past the
-read. The call's other results, such as the boxes that it counted, are passed on by their places,
-so it does not run twice. PyTorch calls such a pause a graph break.
+A later call goes from stage to stage while their guards hold. Where none does, the model is traced
+from its start, with the answers so far, and only the remaining stages are built.
 """
 
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from typing_extensions import override
 
 from kernelry.engine.data.conversion import borrow
-from kernelry.engine.data.length_tensors import Table
-from kernelry.engine.data.spec import Inputs, Spec
+from kernelry.engine.data.dims import Numbers, Symbols, map_dims
+from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.tables import LONGEST_SHAPE, shape_tensor
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.execution.routing import Request
-from kernelry.formats.program import Step
-from kernelry.graph import constants
-from kernelry.graph.ir import Graph, Schedule, Value
-from kernelry.graph.plans.plan import Plan
+from kernelry.engine.errors import TraceError
+from kernelry.engine.execution.scope import changed, current_scope
+from kernelry.formats.program import Program, applied
+from kernelry.graph.ir import Graph, Value
+from kernelry.graph.plans.free_plan import FreePlan
 from kernelry.graph.rewriting import live_nodes
-from kernelry.graph.tracing import DataNeeded, Trace, constant_storage
+from kernelry.graph.tracing import DataNeeded, Symbol, Trace
 
-Runner: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
-# A value inside a step: the number of its kernel call within the step, and of the output.
-Place: TypeAlias = tuple[int, int]
-
-# Each answer costs another run of the step so far. Past this many, its inputs are awaited.
-_MAX_ANSWERS = 8
+# After so many reads in one step, such as a loop, all that the step holds is read at once.
+_MOST_READS = 8
 
 
-@dataclass(frozen=True, eq=False)
-class Work:
-    """What remains to be done. `variables` are passed in order when it runs.
+class Break(NamedTuple):
+    """A stage's results are the tensors that are `read`, and then the `live` ones, by number."""
 
-    `answers` are values that the first step computes and then reads, such as a count.
-    """
+    read: list[int]
+    live: list[int]
+    as_lengths: bool
+    label: str
 
-    steps: Sequence[Step]
-    outputs: Sequence[str]
-    variables: Mapping[Any, Spec]  # by name or by Place
-    constants: Mapping[str, Tensor]
-    answers: Mapping[Place, Tensor] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class Pause:
-    """Work that waits for data. A stage's results are the `awaited` values, then the variables."""
-
-    awaited: Mapping[str | Place, Spec]
-    work: Work
-    # The pause with free lengths that this one was filled in from, if any.
-    origin: "Pause | None" = None
-
-    def resume(self, data: Sequence[bytes]) -> Work:
-        known, answers = dict(self.work.constants), dict(self.work.answers)
-        for (key, spec), raw in zip(self.awaited.items(), data, strict=True):
-            tensor = borrow("run", np.frombuffer(raw, spec.dtype).reshape(spec.shape))
-            # A new constant may change the calls that follow it, and so their places.
-            if isinstance(key, str):
-                known[key], answers = tensor, {}
-            else:
-                answers = {place: old for place, old in answers.items() if place[0] <= key[0]}
-                answers[key] = tensor
-        return replace(self.work, constants=known, answers=answers)
+    def answers(self, results: list[Tensor]) -> list[Array]:
+        try:
+            # Through NumPy, so that a tensor which is being differentiated is refused.
+            return [np.array(x) for x in results[: len(self.read)]]
+        except DataNeeded as error:
+            error.args = (
+                f"The model takes a shape from its inputs' values, at {self.label}, "
+                "and a traced tensor has none. Call it outside jit, or make that input static.",
+            )
+            raise
+        except TraceError as error:
+            raise TraceError(
+                f"grad: {self.label} reads a value that is being differentiated, "
+                "and the rest of the model would treat it as a constant and drop its gradient. "
+                "Differentiate only by inputs that this node does not depend on."
+            ) from error
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A graph whose results are the program's outputs, or else what `pause` needs."""
-
-    graph: Graph
-    run: Runner
-    pause: Pause | None
-    # For each result, whether nothing else can refer to its memory.
-    unshared: Sequence[bool]
+    plan: FreePlan
+    # None for the last.
+    ends_at: Break | None
+    # For each of the inputs' lengths, the key of its symbol. None if nothing could be free.
+    keys: Sequence[Hashable] | None
 
 
-class StepTrace(Trace):
-    """Gives the current step its answers in place of the values that they stand for."""
+class Run:
+    """One call of a model, as far as it has come."""
 
-    start = 0
-    answers: Mapping[Place, Tensor] = {}
+    def __init__(self, key: Hashable, numbers: Numbers, tensors: list[Tensor]) -> None:
+        # The next stage is one of those under this key that holds for these numbers.
+        self.key, self.numbers, self.tensors = key, numbers, tensors
+        self.path: list[tuple[Stage, list[Array]]] = []
+        self.unshared: Sequence[bool] | None = None
+
+    def through(self, stage: Stage) -> None:
+        results, unshared = stage.plan.run(self.numbers, self.tensors)
+        if (end := stage.ends_at) is None:
+            self.tensors, self.unshared = results, unshared
+            return
+        answers, self.label = end.answers(results), end.label
+        self.path.append((stage, answers))
+        self.tensors = results[len(end.read) :]
+        if end.as_lengths:
+            self.key, self.numbers = stage, (*self.numbers, *answers[0].ravel().tolist())
+        else:
+            self.key = stage, *(answer.tobytes() for answer in answers)
+
+
+class _Failure(Exception):
+    """Carries an earlier stage's error past the step that reads, which is not at fault."""
+
+
+class StageTrace(Trace):
+    """`stop(graph, where)` makes a stage and runs it. The `earlier` ones have run already."""
+
+    def __init__(
+        self,
+        symbols: Symbols,
+        frees_counts: bool,
+        stop: Callable[[Graph, Break], list[Array]],
+        earlier: Sequence[tuple[Stage, list[Array]]] = (),
+    ) -> None:
+        super().__init__()
+        self._symbols, self._frees_counts, self._stop = symbols, frees_counts, stop
+        self._earlier, self._outer = iter(earlier), current_scope().interceptors
+        # The tensors without data that Python holds, by number, and the values that have data.
+        self._live, self._numbers = WeakValueDictionary[int, Symbol](), count()
+        self._derived: set[Value] = set()
 
     @override
-    def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
-        number, results = len(self.nodes) - self.start, super().call(request, inputs)
-        return [self.answers.get((number, i), y) for i, y in enumerate(results)]
+    def tensor_of(self, value: Value, derived: Storage | None = None) -> Tensor:
+        tensor = super().tensor_of(value, derived)
+        if derived is not None:
+            self._derived.add(value)
+        elif isinstance(tensor._storage, Symbol):
+            self._live[next(self._numbers)] = tensor._storage
+        return tensor
 
-    def results_beside(self, places: Sequence[Place]) -> dict[Place, Value]:
-        """The other results of the current step's calls that give the values at `places`."""
-        last = places[-1][0]
-        return {
-            (number, i): value
-            for number in sorted({number for number, _ in places if number <= last})
-            for i, value in enumerate(self.nodes[self.start + number].outputs)
-            if (number, i) not in places
-        }
+    def last_graph(
+        self, program: Program, inputs: Mapping[str, Value], wanted: Sequence[str]
+    ) -> Graph:
+        outputs = program.values_of(wanted)
+        self._inputs, self._token.provide = [*inputs.values()], self._provide
+        values = {**program.weights, **{name: self.tensor_of(x) for name, x in inputs.items()}}
+        try:
+            with self.recording():
+                for step in applied(program.steps_for(outputs), values, set(outputs)):
+                    self._symbols.asker, self._reads = step.label, 0
+                    # What tells the step's own tensors from the others.
+                    self._own: tuple[int, Any] = (
+                        next(self._numbers),
+                        {id(values[x]._storage) for x in step.inputs if x},
+                    )
+        except _Failure as failure:
+            raise failure.args[0] from failure.args[0].__cause__
+        finally:
+            self._token.provide = None
+        return self._graph([self.value_of(values[name]) for name in outputs])
 
-    def reuse(self, given: Mapping[str | Place, Value], answered: Collection[Place]) -> list[Value]:
-        """Drop the first step's calls that an earlier stage has made. Gives the graph's inputs."""
-        made = {number: self.nodes[number] for number, _ in answered}
-        self.nodes[:] = [node for number, node in enumerate(self.nodes) if number not in made]
-        return [
-            made[key[0]].outputs[key[1]] if isinstance(key, tuple) and key[0] in made else value
-            for key, value in given.items()
-        ]
+    def _graph(self, results: list[Value]) -> Graph:
+        return Graph(self._inputs, live_nodes(self.nodes, results), results)
 
-    def graph(self, inputs: Sequence[Value], results: Sequence[Value]) -> Graph:
-        return Graph(inputs, live_nodes(self.nodes, results), results)
-
-    def check_wait(self, awaited: Sequence[Value], inputs: Sequence[Value]) -> None:
-        """May refuse to pause for these values."""
-
-
-def stage_of(graph: Graph, compiled: bool, pause: Pause | None = None) -> Stage:
-    """Uncompiled, it runs op by op."""
-    if not compiled:
-        return Stage(graph, Schedule(graph, graph.nodes).run, pause, [False] * len(graph.outputs))
-    plan = Plan(graph)
-    return Stage(graph, plan.run, pause, plan.unshared)
-
-
-def build_stage(work: Work, improve: Callable[[Graph], Graph], compiled: bool) -> Stage:
-    """As much of `work` as can be traced without data."""
-    graph, pause = traced(work, improve, StepTrace())
-    return stage_of(graph, compiled, pause)
-
-
-def traced(
-    work: Work, improve: Callable[[Graph], Graph], trace: StepTrace
-) -> tuple[Graph, Pause | None]:
-    inputs = [Value(spec) for spec in work.variables.values()]
-    given = dict(zip(work.variables, inputs, strict=True))
-    named = {name: trace.tensor_of(x) for name, x in given.items() if isinstance(name, str)}
-    values, answered = {**work.constants, **named}, work.answers
-    awaited: dict[str | Place, Value] = {}
-    with trace.recording():
-        for position, step in enumerate(work.steps):
-            trace.start, trace.answers = len(trace.nodes), {} if position else work.answers
+    def _provide(self, wanted: Symbol, as_lengths: bool) -> None:
+        held, label = dict(self._live), self._symbols.asker
+        if stage_and_answers := next(self._earlier, None):
+            stage, answers = stage_and_answers
+            end = stage.ends_at
+            assert end
+        else:
+            end = self._break_at(wanted, as_lengths, held)
             try:
-                step.apply(values)
-            except DataNeeded as error:
-                if not (awaited := _awaited(error.symbol.value, step, values, trace)):
-                    raise
-                trace.check_wait([*awaited.values()], inputs)
-                work = replace(work, steps=work.steps[position:], answers=trace.answers)
-                break
-    live = _live_names(work, values, awaited) if awaited else []
-    # A step with answers must make the same calls again, so its constants stay just what they are.
-    places = [key for key in awaited if isinstance(key, tuple)]
-    pinned = work.steps[0].inputs if places else ()
-    known = {}
-    for name in live:
-        # Shape arithmetic must stay readable in the next stage, optimized or not.
-        storage = constant_storage(values[name])
-        if storage is None or isinstance(storage, Table):
-            continue
-        if storage.spec.size <= constants.SMALL or name in pinned:
-            known[name] = Tensor(storage, values[name].device)
-    passed = [name for name in live if name not in known]
-    results = [
-        *awaited.values(),
-        *(trace.value_of(values[name]) for name in (passed if awaited else work.outputs)),
-    ]
-    beside = trace.results_beside([*work.answers, *places]) if places else {}
-    inputs = trace.reuse(given, answered)
-    graph = improve(trace.graph(inputs, [*results, *beside.values()]))
-    pause = None
-    if awaited:
-        # Folding decides which larger values are worth keeping as constants.
-        heads, variables = graph.outputs[: len(awaited)], {}
-        for key, value in zip([*passed, *beside], graph.outputs[len(awaited) :], strict=True):
-            if value.is_constant and isinstance(key, str) and key not in pinned:
-                known[key] = trace.tensor_of(value)
-            else:
-                variables[key] = value
-        graph = Graph(graph.inputs, graph.nodes, [*heads, *variables.values()])
-        specs = {name: value.spec for name, value in variables.items()}
-        pause = Pause(
-            {key: value.spec for key, value in awaited.items()},
-            replace(work, variables=specs, constants=known),
-        )
-    return graph, pause
+                with changed(interceptors=self._outer):
+                    answers = self._stop(
+                        self._graph([held[i].value for i in end.read + end.live]), end
+                    )
+            except Exception as error:
+                raise _Failure(error) from None
+        self._symbols.asker = label
+        for number, answer in zip(end.read, answers, strict=True):
+            data = borrow("run", answer)
+            if end.as_lengths:
+                items = (
+                    self._symbols.add(f"a count at {label}", n) for n in answer.ravel().tolist()
+                )
+                data = shape_tensor((*items,), answer.dtype, answer.shape)
+            if symbol := self._live.pop(number, None):
+                symbol.value, symbol.derived = self.value_of(data), data._storage
+        # What only a cycle held in an earlier trace is gone in this one, and is not used again.
+        self._inputs = [
+            held[i].value if i in held else Value(Spec((), np.dtype(bool))) for i in end.live
+        ]
+        self._live = WeakValueDictionary({i: held[i] for i in end.live if i in held})
+        self.nodes[:] = [node for node in self.nodes if node.output in self._derived]
+        self._reads += 1
 
-
-def _awaited(
-    needed: Value, step: Step, values: Mapping[str, Tensor], trace: StepTrace
-) -> dict[str | Place, Value]:
-    """What to wait for, so that `step` can read `needed`: that value, or the inputs behind it."""
-    nodes = trace.nodes[trace.start :]
-    for number, node in enumerate(nodes):
-        if needed in node.outputs and len(trace.answers) < _MAX_ANSWERS:
-            return {(number, node.outputs.index(needed)): needed}
-    sources = {needed, *(value for n in live_nodes(nodes, [needed]) for value in n.operands())}
-    variable = [name for name in step.inputs if name and constant_storage(values[name]) is None]
-    return {name: value for name in variable if (value := trace.value_of(values[name])) in sources}
-
-
-def _live_names(work: Work, values: Mapping[str, Tensor], awaited: Container[object]) -> list[str]:
-    used = dict.fromkeys([*(name for step in work.steps for name in step.inputs), *work.outputs])
-    return [name for name in used if name and name in values and name not in awaited]
+    def _break_at(self, wanted: Symbol, as_lengths: bool, held: dict[int, Symbol]) -> Break:
+        first, given = self._own
+        is_late = self._reads >= _MOST_READS
+        read = [
+            i for i, x in held.items() if x is wanted or (is_late and (i > first or id(x) in given))
+        ]
+        for number in read:
+            map_dims(int, held[number].spec.shape)  # an answer has one shape
+        is_short = wanted.spec.dtype.kind in "iu" and wanted.spec.size <= LONGEST_SHAPE
+        as_lengths = as_lengths and self._frees_counts and not is_late and is_short
+        return Break(read, [i for i in held if i not in read], as_lengths, self._symbols.asker)

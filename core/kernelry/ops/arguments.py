@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.data.lengths import integer
+from kernelry.engine.data.dims import integer
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, TraceError, choices

@@ -9,9 +9,9 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor, borrow
-from kernelry.engine.data.length_tensors import table
-from kernelry.engine.data.lengths import Length, integer
+from kernelry.engine.data.dims import Dim, integer
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
+from kernelry.engine.data.tables import table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
 from kernelry.engine.registry.ops import register_op
@@ -148,12 +148,10 @@ def arange(
     start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: str | None = None
 ) -> Tensor:
     """The numbers from `start` up to but without `stop`, `step` apart; from 0, given one bound."""
-    if type(start) is Length and (stop, step, dtype, device) == (None, 1, None, None):
-        return numbered((integer(start) if start > 0 else 0,))
     given = (0, start, step) if stop is None else (start, stop, step)
     with shape_from_data("arange"):
         start, stop, step = bounds = [_python_number("arange", number) for number in given]
-    if step == 0 or not all(map(math.isfinite, bounds)):
+    if step == 0 or not all(math.isfinite(x) for x in bounds if type(x) is float):
         raise ArgumentError(
             f"arange: start, stop and step are {bounds}. "
             "Use finite numbers, and a step other than 0."
@@ -164,16 +162,23 @@ def arange(
     count = max(0, -((start - stop) // step) if whole else math.ceil((stop - start) / step))
     if count > sys.maxsize // 8:
         raise ShapeError(f"arange: {bounds} would give {count} elements. Use a larger step.")
-    numbers: dtypes.Array
-    if whole and dtype.kind in "iu" and count:
+    y = counted(start, step, count, dtype)
+    return y if device is None else y.to_device(device)
+
+
+def counted(start: float, step: float, count: int, dtype: dtypes.DType) -> Tensor:
+    """`start + step * i`. Whole numbers may be free lengths."""
+    return table(_steps, (start, step, count, dtype), Spec((count,), dtype))
+
+
+def _steps(start: float, step: float, count: int, dtype: dtypes.DType) -> dtypes.Array:
+    if isinstance(start, int) and isinstance(step, int) and dtype.kind in "iu" and count:
         as_tensor("arange", [start, start + (count - 1) * step], dtype)  # refuses what overflows
         # Wrapping arithmetic is exact for every result that fits.
-        numbers = np.arange(count, dtype=np.uint64) * np.uint64(step % 2**64) + np.uint64(
-            start % 2**64
-        )
-    else:
-        numbers = np.arange(count) * float(step) + float(start)
-    return asarray(numbers, dtype, device)
+        first, gap = np.uint64(start % 2**64), np.uint64(step % 2**64)
+        return (np.arange(count, dtype=np.uint64) * gap + first).astype(dtype)
+    with np.errstate(all="ignore"):
+        return (np.arange(count) * float(step) + float(start)).astype(dtype)
 
 
 def numbered(shape: Shape) -> Tensor:
@@ -186,6 +191,8 @@ def _places(*shape: int) -> dtypes.Array:
 
 
 def _python_number(op: str, given: Any) -> int | float:
+    if type(given) is Dim:
+        return integer(given)
     is_whole = isinstance(given, int) or getattr(given, "dtype", dtypes.float32).kind in "iu"
     number = real_number(op, "a bound", given)
     return int(given) if is_whole else number

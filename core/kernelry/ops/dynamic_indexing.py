@@ -4,7 +4,7 @@ from typing import Any
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.lengths import integer
+from kernelry.engine.data.dims import Dim, integer
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
@@ -85,7 +85,7 @@ def _clamped(op: str, start: Any, length: int, shape: Shape, axis: int) -> Tenso
         raise ShapeError(
             f"{op}: {length} entries do not fit axis {axis} of x {shape}. Use at most {whole}."
         )
-    if isinstance(start, int):
+    if isinstance(start, int | Dim):
         return max(0, min(start + whole if start < 0 else start, whole - length))
     start = _indices(op, "start", start)
     if start.ndim:
@@ -105,7 +105,7 @@ def _indices(op: str, name: str, given: Any) -> Tensor:
 
 
 def _count(op: str, name: str, given: Any) -> int:
-    is_whole = isinstance(given, int) or getattr(given, "dtype", dtypes.float32).kind in "iu"
+    is_whole = isinstance(given, int | Dim) or getattr(given, "dtype", dtypes.float32).kind in "iu"
     with shape_from_data(op):
         if not is_whole or getattr(given, "ndim", 0) != 0 or integer(given) < 0:
             raise ArgumentError(f"{op}: {name} is {given!r}. Use an int of 0 or more.")

@@ -6,6 +6,7 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import PYTHON_DEFAULTS, PYTHON_NUMBERS, as_tensor, lend
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.dtypes import DType
 from kernelry.engine.data.spec import Inputs, each_input
 from kernelry.engine.data.tensor import Tensor
@@ -51,7 +52,9 @@ def promote(op: str, *operands: Any, inexact: bool = False) -> list[Tensor]:
 
 def common_dtype(op: str, strong: set[DType], numbers: list[Any], inexact: bool = False) -> DType:
     """The dtype for arrays of the `strong` dtypes together with Python `numbers`."""
-    weak = [x.dtype.type(0).item() if type(x) is Weak else x for x in numbers]
+    weak = [
+        x.dtype.type(0).item() if type(x) is Weak else 0 if type(x) is Dim else x for x in numbers
+    ]
     if not strong:
         dtype = as_tensor(op, weak).dtype
         return dtypes.float32 if inexact and dtype.kind not in "fc" else dtype

@@ -7,8 +7,8 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.length_tensors import listed, shape_tensor
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.tables import listed, shape_tensor
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     ShapeError,

@@ -7,9 +7,8 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.length_tensors import table
-from kernelry.engine.data.lengths import integer
-from kernelry.engine.data.spec import Shape, Spec
+from kernelry.engine.data.dims import Dim, integer
+from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.storage import Absent
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
@@ -22,7 +21,7 @@ from kernelry.ops.arguments import (
     require_broadcasts_to,
 )
 from kernelry.ops.arrangement import moveaxis
-from kernelry.ops.creation import arange
+from kernelry.ops.creation import counted, numbered
 from kernelry.ops.elementwise import where
 from kernelry.ops.indexing import Pick, scatter, sliced, take
 from kernelry.ops.manipulation import (
@@ -52,12 +51,12 @@ class _Part(NamedTuple):
         length = math.prod(self.lengths)
         if self.item is None or isinstance(self.item, Tensor):
             return Pick(0, length)
-        if isinstance(self.item, int) and not -length <= self.item < length:
+        if isinstance(self.item, int | Dim) and not -length <= self.item < length:
             raise IndexingError(
                 f"Slice: index {self.item} is out of range for axis {self.axis} of length "
                 f"{length}. Use {-length} to {length - 1}."
             )
-        if isinstance(self.item, int):
+        if isinstance(self.item, int | Dim):
             return Pick(self.item + length if self.item < 0 else self.item, 1)
         try:
             return _picked(self.item, length)
@@ -141,7 +140,7 @@ def _with_block(x: Tensor, block: list[Pick], value: Tensor) -> Tensor:
 def _positions(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
     """Where the selected elements lie in the flattened `x`."""
     if any(isinstance(item, Tensor) for item in items):
-        return _gathered(reshape(arange(x.size), x.shape), items, parts)
+        return _gathered(numbered(x.shape), items, parts)
     positions = np.zeros((), np.int64)
     for part in parts:
         start, size, step = part.pick
@@ -159,7 +158,7 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
 
 
 def _sliced_shape(parts: list[_Part]) -> Shape:
-    return tuple(part.pick.size for part in parts if not isinstance(part.item, int))
+    return tuple(part.pick.size for part in parts if not isinstance(part.item, int | Dim))
 
 
 def _items(index: Any) -> list[Any]:
@@ -226,8 +225,8 @@ def _gathered(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
     x = result_as(x, tuple(math.prod(part.lengths) for part in parts))
     if any(part.pick != Pick(0, length) for part, length in zip(parts, x.shape, strict=True)):
         x = sliced(x, [part.pick for part in parts])
-    axes = [i for i, part in enumerate(parts) if isinstance(part.item, Tensor | int)]
-    places = [i for i, item in enumerate(items) if isinstance(item, Tensor | int)]
+    axes = [i for i, part in enumerate(parts) if isinstance(part.item, Tensor | int | Dim)]
+    places = [i for i, item in enumerate(items) if isinstance(item, Tensor | int | Dim)]
     # The gathered axes stay where they are if they are neighbours, and else come first.
     first = axes[0] if places[-1] - places[0] < len(places) else 0
     if axes != list(range(first, first + len(axes))):
@@ -242,7 +241,7 @@ def _gathered(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
 
 
 def _multiples(count: int, step: int) -> Tensor:
-    return table(lambda n, step: np.arange(n) * step, (count, step), Spec((count,), dtypes.int64))
+    return counted(0, step, count, dtypes.int64)
 
 
 def _merged_indices(parts: list[_Part], lengths: Shape) -> Tensor:

@@ -6,9 +6,9 @@ import operator
 
 import numpy as np
 import pytest
+from kernelry.engine.data.lengths import LengthTape, NumberNeeded
 
 import kernelry as kr
-from kernelry.engine.data.lengths import LengthTape, NumberNeeded
 from kernelry.formats.onnx import registry
 from kernelry.formats.program import Step
 from kernelry.ops.subscripts import _picked

@@ -20,10 +20,17 @@ from typing_extensions import override
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.formula import Formula
 from kernelry_cpu.kernels.products import microkernel
+from kernelry_cpu.kernels.products.reach import Reach, Span
 from kernelry_cpu.kernels.reductions import softmax
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share, round_up
+from kernelry_cpu.program.lengths import (
+    divides,
+    larger,
+    smaller,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Shape, View, merged_axes
+from kernelry_cpu.simd import vector_math
 from kernelry_cpu.simd.abi import Ptr, Template, Word
 from kernelry_cpu.simd.elements import FLOAT32
 from kernelry_cpu.simd.function import Function
@@ -43,9 +50,12 @@ _SKEW = LINE_BYTES // FLOAT32.itemsize
 # Over more keys than the first, sums are taken in parts of the second, to keep their digits.
 _MANY_KEYS, _PART = 8192, 1024
 # Which queries get weights of 0, as exporters arrange for those that may see no key: none, those
-# whose weights are NaN, or those marked by one more view. With "masked", the last operand is a
-# mask, and a query gets a result of 0 if that is false or -inf for all of its keys.
+# whose weights are NaN, or those marked by one more view. With "masked", a query gets a result
+# of 0 if it has no key, or the mask is false or -inf for all of them.
 Blanks = Literal["none", "nan", "marked", "masked"]
+
+
+_WHOLE: Reach[View, int] = Reach()
 
 
 class Arguments(NamedTuple, Generic[Ptr, Word]):
@@ -65,6 +75,8 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
     columns: Word
     job_rows: Word
     parts: Word
+    reach: Reach[Ptr, Word]
+    heads: Word
 
 
 _Code = Arguments[Pointer, Int]
@@ -82,9 +94,11 @@ class Attention(Template[Arguments[View, int], _Code]):
     # Whether the rows of q and k, and those of v, end within a vector.
     ragged_depth: bool
     ragged_values: bool
-    # The last query lines up with the last key, and none sees a later one. Keys are not fewer.
+    # The last query lines up with the last key, and none sees a later one.
     causal: bool = False
     many_keys: bool = False
+    # Whether the last operand is a mask.
+    has_mask: bool = False
 
     @override
     def emit(self, f: Function, a: _Code, job: Int, thread: Int) -> None:
@@ -97,10 +111,10 @@ class Attention(Template[Arguments[View, int], _Code]):
         end, block = (first + a.job_rows).at_most(a.queries), _block_rows(self.tile)
         with f.loop(first, end, block) as loop:
             count = (end - loop.index).at_most(block)
-            keys = head.keys_seen_by(loop.index + count - 1)
-            head.score(loop.index, count, keys)
-            head.weigh(loop.index, count, keys)
-            head.mix(loop.index, count, keys)
+            stop = head.span.stop(loop.index + count - 1).at_least(1)
+            start = head.span.start(loop.index).at_most(stop - 1) // head.width * head.width
+            for phase in (head.score, head.weigh, head.mix):
+                phase(loop.index, count, f.integer(0) if a.reach.window is None else start, stop)
 
 
 class _Head:
@@ -122,19 +136,19 @@ class _Head:
         self.scores = _Matrix(self.keys + a.scores_offset, a.padded + _SKEW)
         # For each row of the block: its largest score, and later the reciprocal of its sum.
         self.factors = f.stack(_block_rows(kernel.tile), FLOAT32)
-
-    def keys_seen_by(self, query: Int) -> Int:
-        return query + 1 + (self.a.keys - self.a.queries) if self.kernel.causal else self.a.keys
+        row, self.index = divmod(batch, a.heads)
+        self.span = Span.of(a.reach, kernel.causal, row, a.queries, a.keys)
+        self.last_key = (self.span.filled - 1).at_least(0)
 
     def _filled(self, keys: Int) -> Int:
         return (keys + (self.f.lanes - 1)) // self.f.lanes * self.f.lanes
 
     def pack_keys(self) -> None:
         f, a = self.f, self.a
-        with f.loop(0, a.padded, f.lanes) as keys:
+        with f.loop(0, (self.last_key // self.width + 1) * self.width, f.lanes) as keys:
             panel, lane = divmod(keys.index, self.width)
             into = self.keys + (panel * self.width * a.padded_depth + lane)
-            rows = [self.k[(keys.index + i).at_most(a.keys - 1)] for i in range(f.lanes)]
+            rows = [self.k[(keys.index + i).at_most(self.last_key)] for i in range(f.lanes)]
             with f.loop(0, a.depth, f.lanes) as depth:
                 mask = (a.depth - depth.index).first_lanes() if self.kernel.ragged_depth else None
                 square = into + depth.index * self.width
@@ -144,11 +158,16 @@ class _Head:
 
     def pack_values(self) -> None:
         f, a = self.f, self.a
-        with f.loop(0, self._filled(a.keys)) as key, f.loop(0, a.columns, self.width) as column:
-            source = self.v[key.index.at_most(a.keys - 1)] + column.index
+        with (
+            f.loop(0, self._filled(self.last_key + 1)) as key,
+            f.loop(0, a.columns, self.width) as column,
+        ):
+            source = self.v[key.index.at_most(self.last_key)] + column.index
             into = self.values + (column.index * a.padded + key.index * self.width)
             for at, mask in self._vectors(column.index):
-                y = (key.index < a.keys).select((source + at).load(mask), f.vec(0.0, FLOAT32))
+                y = (key.index < self.span.filled).select(
+                    (source + at).load(mask), f.vec(0.0, FLOAT32)
+                )
                 (into + at).store(y)
 
     def _vectors(self, column: Int) -> list[tuple[int, Condition | None]]:
@@ -188,9 +207,10 @@ class _Head:
             for r, row in enumerate(rows):
                 store(row, sums[r * vectors :][:vectors])
 
-    def score(self, first: Int, count: Int, keys: Int) -> None:
+    def score(self, first: Int, count: Int, skipped: Int, keys: Int) -> None:
+        """The block's queries see no key before `skipped`, which starts a panel."""
         f, a = self.f, self.a
-        with f.loop(0, keys, self.width) as key:
+        with f.loop(skipped, keys, self.width) as key:
 
             def store(row: Int, sums: list[Vec]) -> None:
                 start = self.scores[row] + key.index
@@ -201,11 +221,13 @@ class _Head:
             unroll = 1 if self.kernel.ragged_depth else f.target.unroll
             self._multiply(count, lambda row: self.q[first + row], panel, a.depth, unroll, store)
 
-    def weigh(self, first: Int, count: Int, keys: Int) -> None:
-        f, blanks = self.f, self.kernel.blanks
+    def weigh(self, first: Int, count: Int, skipped: Int, keys: Int) -> None:
+        f, blanks, sinks = self.f, self.kernel.blanks, self.a.reach.sinks
         # In two loops, so that one row's powers need not wait for its largest score.
         with f.loop(0, count) as row:
-            top = self._finish_scores(self.scores[row.index], first + row.index)
+            top = self._finish_scores(self.scores[row.index], first + row.index, skipped)
+            if sinks is not None:
+                top = top.at_least((sinks + self.index).broadcast())
             (self.factors + row.index).store_first(top)
         with f.loop(0, count) as row:
             scores, factor, query = (
@@ -213,14 +235,16 @@ class _Head:
                 self.factors + row.index,
                 first + row.index,
             )
-            seen = self._filled(self.keys_seen_by(query))
-            total = softmax.store_powers(seen, scores, factor.broadcast(), scores)
+            seen, top = self._filled(self.span.stop(query)), factor.broadcast()
+            total = softmax.store_powers(seen - skipped, scores + skipped, top, scores + skipped)
+            if sinks is not None:
+                total += vector_math.exp_of_negative((sinks + self.index).broadcast() - top)
             factor.store_first(1.0 / total)
-            if self.kernel.causal:
+            if self.kernel.causal or self.a.reach.lengths is not None:
                 self._clear(scores, seen, self._filled(keys))
             if blanks == "masked":
-                # A row with no key is all -inf, which has made its sum NaN.
-                with f.when(total.is_nan().first()):
+                # A row with no key is empty, or all -inf, which has made its sum NaN.
+                with f.when(~(total > 0).first()):
                     factor.store_first(self._has_a_key(query).select(total, total.like(0)))
             elif blanks != "none":
                 with f.when(self._is_blank(query, total)):
@@ -237,33 +261,39 @@ class _Head:
         return self.operands[-1][query].broadcast().is_true().first()
 
     def _has_a_key(self, query: Int) -> Condition:
-        row, zero = self.operands[-1][query], self.f.vec(0.0, FLOAT32)
+        start, stop, zero = self.span.start(query), self.span.stop(query), self.f.vec(0.0, FLOAT32)
+        if not self.kernel.has_mask:
+            return Vec.of_int(stop - start, FLOAT32) > 0
+        row = self.operands[-1][query] + (start if self.kernel.along[-1] else 0)
 
         def counts(at: Int, mask: Condition | None) -> Vec:
             x = (row + at).load(mask) if self.kernel.along[-1] else row.broadcast()
-            is_kept = x.is_true() if x.dtype.kind != "f" else x.differs(-math.inf)
-            return is_kept.select(zero.like(1), zero)
+            return is_kept(x).select(zero.like(1), zero)
 
-        return fold_row(self.keys_seen_by(query), counts, Vec.at_least, zero) > 0
+        return fold_row(stop - start, counts, Vec.at_least, zero) > 0
 
-    def _finish_scores(self, scores: Pointer, query: Int) -> Vec:
+    def _finish_scores(self, scores: Pointer, query: Int, skipped: Int) -> Vec:
         """Apply the formula, fill the last vector up with -inf, and return the largest."""
-        f, kernel = self.f, self.kernel
+        f, kernel, start = self.f, self.kernel, self.span.start(query)
+        has_window = self.a.reach.window is not None
         pairs = zip(self.operands, kernel.along, strict=False)
         sources = [matrix[query] if along else matrix[query].broadcast() for matrix, along in pairs]
 
         def score(at: Int, mask: Condition | None) -> Vec:
+            at += skipped
             operands = [(s + at).load(mask, 1) if isinstance(s, Pointer) else s for s in sources]
             y = kernel.formula.apply(operands, (scores + at).load())
-            if mask is not None or kernel.formula.lines:
+            if has_window:
+                y = (start - at).at_least(0).first_lanes().select(y.like(-math.inf), y)
+            if mask is not None or kernel.formula.lines or has_window:
                 (scores + at).store(
                     y if mask is None else mask.select(y, f.vec(-math.inf, FLOAT32))
                 )
             return y
 
-        return softmax.largest(self.keys_seen_by(query), score, FLOAT32)
+        return softmax.largest(self.span.stop(query) - skipped, score, FLOAT32)
 
-    def mix(self, first: Int, count: Int, keys: Int) -> None:
+    def mix(self, first: Int, count: Int, skipped: Int, keys: Int) -> None:
         f, a, kernel = self.f, self.a, self.kernel
         with f.loop(0, a.columns, self.width) as column:
 
@@ -279,8 +309,11 @@ class _Head:
                     (start + at).store(y, mask)
 
             # Unrolled, this goes a few keys too far, where the weights are 0.
-            panel, weights = self.values + column.index * a.padded, self.scores.__getitem__
-            self._multiply(count, weights, panel, keys, f.target.unroll, store, kernel.many_keys)
+            panel = self.values + (column.index * a.padded + skipped * self.width)
+            weights = _Matrix(self.scores.start + skipped, self.scores.row_stride).__getitem__
+            self._multiply(
+                count, weights, panel, keys - skipped, f.target.unroll, store, kernel.many_keys
+            )
 
 
 @dataclass
@@ -290,6 +323,10 @@ class _Matrix:
 
     def __getitem__(self, row: Int) -> Pointer:
         return self.start + row * self.row_stride
+
+
+def is_kept(mask: Vec) -> Condition:
+    return mask.is_true() if mask.dtype.kind != "f" else mask.differs(-math.inf)
 
 
 def _block_rows(tile: Tile) -> int:
@@ -304,6 +341,8 @@ def attend(
     operands: Sequence[View],
     blanks: Blanks | View,
     causal: bool = False,
+    reach: Reach[View, int] = _WHOLE,
+    has_mask: bool = False,
 ) -> None:
     """q is [..., queries, depth], k [..., keys, depth] and v [..., keys, columns].
 
@@ -320,12 +359,12 @@ def attend(
     padded, padded_depth = round_up(keys, width), round_up(depth, target.lanes)
     scores_offset = padded * (padded_depth + round_up(columns, width))
     scratch = program.per_thread(scores_offset + _block_rows(tile) * (padded + _SKEW), FLOAT32)
-    scores = batch * (queries * keys - causal * queries * (queries - 1) // 2)
+    scores = batch * (queries * keys - causal * smaller(queries, keys) * (queries - 1) // 2)
     multiply_adds = scores * (depth + columns)
     cost = multiply_adds + scores * MOVE_COST
     # Each part of a head packs it again, so the parts are few.
-    parts = ceil_div(min(program.wanted_jobs(cost), 4 * program.threads), batch)
-    job_rows = even_share(queries, max(ceil_div(queries, parts), 2 * _BLOCK_ROWS), tile.rows)
+    parts = ceil_div(smaller(program.wanted_jobs(cost), 4 * program.threads), batch)
+    job_rows = even_share(queries, larger(ceil_div(queries, parts), 2 * _BLOCK_ROWS), tile.rows)
     parts = ceil_div(queries, job_rows)
     along = tuple(view.strides[-1] != 0 for view in views[4:])
     if isinstance(blanks, View):
@@ -346,9 +385,11 @@ def attend(
         columns=columns,
         job_rows=job_rows,
         parts=parts,
+        reach=reach,
+        heads=out.shape[-3] if len(out.shape) > 2 else 1,
     )
-    ragged = depth != padded_depth, columns % width != 0
-    template = Attention(tile, formula, along, blanks, *ragged, causal, keys > _MANY_KEYS)
+    ragged = not divides(target.lanes, depth), not divides(width, columns)
+    template = Attention(tile, formula, along, blanks, *ragged, causal, keys > _MANY_KEYS, has_mask)
     step = program.launch(template, arguments, lanes=target.lanes, jobs=batch * parts, cost=cost)
     step.multiply_adds = multiply_adds
     step.detail = f"attention, {batch} x {queries} x {keys} x {depth}"

@@ -8,6 +8,10 @@ from typing_extensions import override
 
 from kernelry_cpu.kernels.epilogue import Destination, Epilogue, Output
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    is_free,
+    smaller,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -118,8 +122,9 @@ def _by_columns(
 
 
 def suits(rows: int, b: View) -> bool:
-    accurate = b.shape[1] <= _DEEPEST or b.dtype.itemsize > 4
-    return rows <= _MOST_ROWS and accurate and 1 in b.strides[1:]
+    if is_free(rows) or rows > _MOST_ROWS or 1 not in {*b.strides[1:]}:
+        return False
+    return b.dtype.itemsize > 4 or b.shape[1] <= _DEEPEST
 
 
 def multiply(program: Program, a: View, b: View, bias: View, destination: Destination) -> None:
@@ -129,7 +134,7 @@ def multiply(program: Program, a: View, b: View, bias: View, destination: Destin
     cost = work * MOVE_COST // 2
     most = ceil_div(columns, ceil_div(program.wanted_jobs(cost), 4 * batch * rows))
     lanes = program.target.lanes_for(b.dtype.itemsize)
-    job_columns = even_share(columns, min(most, _MOST_COLUMNS), lanes)
+    job_columns = even_share(columns, smaller(most, _MOST_COLUMNS), lanes)
     blocks = ceil_div(columns, job_columns)
     arguments = Arguments(
         a=a,

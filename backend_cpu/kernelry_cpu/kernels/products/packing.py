@@ -17,6 +17,9 @@ import numpy as np
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.program.alignment import aligned_empty
 from kernelry_cpu.program.jobs import ceil_div
+from kernelry_cpu.program.lengths import (
+    smaller,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array, Shape, View
 from kernelry_cpu.simd.elements import DType
@@ -45,8 +48,9 @@ def packed(
     """Each part of the depth as [batch, panels, taps, depth, width], with zeros past the end."""
     view, is_weight, shape, perm, encoding = right
     batch, taps, depth, columns = (shape[axis] for axis in perm)
-    outer, starts = (batch, ceil_div(columns, width), taps), range(0, depth, part_depth)
-    parts: list[Shape] = [(*outer, min(part_depth, depth - start), width) for start in starts]
+    outer = batch, ceil_div(columns, width), taps
+    starts = [i * part_depth for i in range(ceil_div(depth, part_depth))]
+    parts: list[Shape] = [(*outer, smaller(part_depth, depth - start), width) for start in starts]
     if is_weight:
         key = ("panels", shape, perm, parts[0], encoding)
 
@@ -66,7 +70,7 @@ def packed(
 def _pack_view(program: Program, source: View, panels: View) -> View:
     width, by_row = panels.shape[4], panels.transposed((0, 2, 3, 1, 4))
     whole, rest = divmod(source.shape[3], width)
-    for start, count, used in ((0, whole, width), (whole, min(rest, 1), rest)):
+    for start, count, used in ((0, whole, width), (whole, int(rest > 0), rest)):
         if count:
             into = by_row.along(3, start, count).along(4, 0, used)
             part = source.along(3, start * width, count * used)

@@ -3,11 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.epilogue import Destination
 from kernelry_cpu.kernels.products import few_columns, gemm, tiling
 from kernelry_cpu.kernels.products.arithmetic import MULTIPLY_ADD, PLAIN, BFloat16, Dot, Format
 from kernelry_cpu.kernels.products.packing import RightSide, packed
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    divides,
+    hint,
+    larger,
+    smaller,
+)
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.elements import FLOAT16, FLOAT32, UINT16
@@ -70,15 +77,15 @@ class Product:
         left, (_, panel_count, _, tap_depth, width) = self.left, self.panels.shape
         jobs = ceil_div(program.wanted_jobs(self.multiply_adds // self.dot.depth), left.batch)
         itemsize, height = self.panels.dtype.itemsize, self.tile.rows
-        if self.depth * self.columns * itemsize <= gemm.RESIDENT_WEIGHTS:
+        if hint(self.depth * self.columns) * itemsize <= gemm.RESIDENT_WEIGHTS:
             block, shares = _SMALL_ROW_BLOCK, jobs
         else:
             block = int(_LARGE_ROW_BLOCK * program.target.cache)
             shares = ceil_div(jobs, 2 * panel_count)
         row_bytes = tap_depth * self.line_terms * left.footprint * left.start.dtype.itemsize
-        most = max(block // row_bytes, 8 * height)
-        most = min(most, gemm.MAX_WINDOW_ROWS) if left.convolution else most
-        job_rows = even_share(left.rows, min(most, ceil_div(left.rows, shares)), height)
+        most = larger(block // row_bytes, 8 * height)
+        most = smaller(most, gemm.MAX_WINDOW_ROWS) if left.convolution else most
+        job_rows = even_share(left.rows, smaller(most, ceil_div(left.rows, shares)), height)
         column_shares = ceil_div(jobs, ceil_div(left.rows, job_rows))
         job_columns = even_share(self.columns, ceil_div(self.columns, column_shares), width)
         program.steps.append(self.step(program, job_rows, job_columns))
@@ -92,12 +99,14 @@ class Product:
         run = panels.shape[3] * left.joined_taps
         template: gemm.Gemm
         if width == 1:
-            ragged = run % lanes != 0
+            ragged = not divides(lanes, run)
             template = few_columns.FewColumns(self.tile, epilogue, left.kind, ragged_depth=ragged)
         else:
-            unroll = next(n for n in (target.unroll, 3, 1) if n <= target.unroll and run % n == 0)
+            unroll = next(
+                n for n in (target.unroll, 3, 1) if n <= target.unroll and divides(n, run)
+            )
             lead = tiling.lead_for(target, self.depth * width * panels.dtype.itemsize)
-            ragged = self.columns % width != 0
+            ragged = not divides(width, self.columns)
             template = self.template(
                 self.tile, epilogue, left.kind, unroll, ragged, lead, self.dot, self.format
             )
@@ -155,4 +164,4 @@ def in_parts(
         )
         if depth:
             left = replace(left, start=left.start._replace(offset=left.start.offset + part_depth))
-            bias, so_far = program.filled(0, dtype, bias.shape), stage.out
+            bias, so_far = elementwise.zeros(program, bias.size, dtype), stage.out

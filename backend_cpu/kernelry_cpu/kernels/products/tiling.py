@@ -4,6 +4,10 @@ from functools import lru_cache
 
 from kernelry_cpu.kernels.products.gemm import FEW_ROWS
 from kernelry_cpu.program.jobs import ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    hint,
+    is_free,
+)
 from kernelry_cpu.simd.elements import DType
 from kernelry_cpu.simd.targets import Target, Tile
 
@@ -15,9 +19,9 @@ _SMALL_PANEL = 16 << 10
 
 def choose_tile(target: Target, dtype: DType, rows: int, columns: int) -> Tile:
     """The width depends on the columns alone, so that all input shapes share packed weights."""
-    tallest = _tallest_tile(target, target.lanes_for(dtype.itemsize), columns)
+    tallest = _tallest_tile(target, target.lanes_for(dtype.itemsize), hint(columns))
     # Few heights, since each is compiled.
-    return Tile(FEW_ROWS, tallest.vectors) if rows <= FEW_ROWS else tallest
+    return Tile(FEW_ROWS, tallest.vectors) if not is_free(rows) and rows <= FEW_ROWS else tallest
 
 
 @lru_cache(maxsize=1024)
@@ -32,17 +36,17 @@ def _tallest_tile(target: Target, lanes: int, columns: int) -> Tile:
 
 
 def lead_for(target: Target, panel_bytes: int) -> int:
-    return target.panel_lead if panel_bytes > _SMALL_PANEL else 0
+    return target.panel_lead if hint(panel_bytes) > _SMALL_PANEL else 0
 
 
 def part_depth(target: Target, dtype: DType, columns: int, taps: int, depth: int) -> int:
     """Parts of this depth (BLIS's KC) have panels that fit the cache, and accurate sums."""
     lanes = target.lanes_for(dtype.itemsize)
-    width = _tallest_tile(target, lanes, columns).vectors * lanes
+    width = _tallest_tile(target, lanes, hint(columns)).vectors * lanes
     most = _LARGEST_PANEL // (taps * width * dtype.itemsize)
     return depth if depth <= most else even_share(depth, most, lanes)
 
 
 def has_few_columns(lanes: int, depth: int, columns: int) -> bool:
     """Whether vectors along a tap's depth waste less than vectors along the columns."""
-    return columns * (ceil_div(depth, lanes) + 4) < depth
+    return not is_free(columns) and columns * (ceil_div(hint(depth), lanes) + 4) < hint(depth)

@@ -27,7 +27,13 @@ from kernelry_cpu.kernels.products import gemm, tiling
 from kernelry_cpu.kernels.products.arithmetic import MULTIPLY_ADD, Dot, Format, ShortDot, fitted
 from kernelry_cpu.kernels.products.toom_cook import TRANSFORMS, Transform, WholeTransform
 from kernelry_cpu.program.alignment import aligned_empty
-from kernelry_cpu.program.jobs import ceil_div, even_share
+from kernelry_cpu.program.jobs import ceil_div, even_share, round_up
+from kernelry_cpu.program.lengths import (
+    hint,
+    larger,
+    smaller,
+    typical,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array, Shape, View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -47,6 +53,8 @@ _SKEW = 16
 _PATCHES_AHEAD = 2
 # In multiply-adds: what transforming a float costs.
 _TRANSFORM_COST = 12
+# A choice is kept for images with so many times more or fewer pixels.
+_SPREAD = 6
 
 
 class Arguments(NamedTuple, Generic[Ptr, Word]):
@@ -230,14 +238,17 @@ def choose(
     if channels % program.target.lanes + shape[3] % program.target.lanes:
         return None
     transforms = (WholeTransform(),) if in_integers else TRANSFORMS
-    best = min(_estimate(program, shape, channels, dilations, each) for each in transforms)
-    return best if best.cost < 0.8 * math.prod(shape) * 9 * channels else None
+    estimates = (_estimate(program, shape, channels, dilations, each) for each in transforms)
+    best = min(estimates, key=lambda each: hint(each.cost))
+    return (
+        best if hint(best.cost) < 0.8 * typical(math.prod(shape), _SPREAD) * 9 * channels else None
+    )
 
 
 def _patches_along(length: int, outputs: int, dilation: int) -> int:
     """A dilated patch takes every so many pixels, and the next patches take those between."""
     whole, rest = divmod(length, outputs * dilation)
-    return whole * dilation + min(rest, dilation)
+    return whole * dilation + smaller(rest, dilation)
 
 
 def _estimate(
@@ -256,14 +267,14 @@ def _estimate(
     block = _SMALL_BLOCK if positions * channels * columns <= 1.2 * _SMALL_BLOCK else _BLOCK
     most = block // (positions * (channels + tallest.vectors * target.lanes))
     blocks = ceil_div(patches, max(most, 16))
-    if blocks > 1:
-        blocks = ceil_div(blocks, program.threads) * program.threads
-    job_patches = ceil_div(patches, min(blocks, ceil_div(patches, 2 * tallest.rows)))
+    # More than one go to all threads evenly.
+    blocks = smaller(round_up(blocks, program.threads), 1 + (blocks - 1) * program.threads)
+    job_patches = ceil_div(patches, smaller(blocks, ceil_div(patches, 2 * tallest.rows)))
     tile = tiling.choose_tile(target, FLOAT32, job_patches, columns)
     if isinstance(transform, WholeTransform):
         tile = fitted(tile, target, ShortDot(), Format())
     # Every block streams all the weights, which wide vectors can use up faster than they come.
-    rows = ceil_div(patches, job_patches) * max(job_patches, target.lanes * 5 // 4)
+    rows = ceil_div(patches, job_patches) * larger(job_patches, target.lanes * 5 // 4)
     cost = positions * (
         rows * channels * columns + patches * (channels + columns) * _TRANSFORM_COST
     )

@@ -10,10 +10,15 @@ from collections.abc import Sequence
 
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.formula import COPY, Formula
+from kernelry_cpu.kernels.number import number
 from kernelry_cpu.kernels.operations import LONG
 from kernelry_cpu.kernels.reductions import columns, lanes, rows
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, neutral
 from kernelry_cpu.program.jobs import ceil_div
+from kernelry_cpu.program.lengths import (
+    hint,
+    is_free,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Axis, Shape, View, merged_axes
 from kernelry_cpu.simd.elements import DType, in_registers
@@ -69,7 +74,9 @@ def reduce(program: Program, op: str, out: View, terms: Terms, axes: Sequence[in
     reduced = terms.merged(axes) or [unit]
     terms = terms.along([*kept, *reduced])
     out = elementwise.reshaped(program, out, terms.shape[: len(kept)])
-    is_long = count >= _PART * _MANY_PARTS and out.size < _MANY_PARTS and _is_in_rows(terms)
+    is_long = (
+        hint(count) >= _PART * _MANY_PARTS and hint(out.size) < _MANY_PARTS and _is_in_rows(terms)
+    )
     if op in ARG_REDUCTIONS and len(reduced) > 1:
         in_order = elementwise.reshaped(program, terms.stored(program), (*out.shape, count))
         _reduce_last(program, op, out, Terms.of(in_order))
@@ -93,7 +100,7 @@ def _in_stages(program: Program, op: str, out: View, terms: Terms, count: int) -
     reduce(program, partial_op, totals, Terms.of(partials), rest)
     if op == "Mean":
         quotient = COPY.then("RealDiv", wide, ("operand", 1))
-        elementwise.compute(program, out, quotient, [totals, program.filled(count, wide)])
+        elementwise.compute(program, out, quotient, [totals, number(program, count, wide)])
 
 
 def _reduce_parts(program: Program, op: str, partials: View, terms: Terms) -> None:
@@ -108,7 +115,7 @@ def _reduce_parts(program: Program, op: str, partials: View, terms: Terms) -> No
             for step in x.strides[-1:]
         ]
         out = partials.strided((*shape[:-1], 1), (*partials.strides, 0), first)
-        if length:
+        if length and parts:
             rows.compute(program, out, shape, formula, views)
 
 
@@ -123,12 +130,12 @@ def _reduce_last(program: Program, op: str, out: View, terms: Terms) -> None:
     in_columns &= len(out.shape) <= 2 and op not in ARG_REDUCTIONS
     if _suits_lanes(op, out, terms, width):
         lanes.reduce(program, op, out, formula, terms.dtype, views)
-    elif _is_in_rows(terms) and (length >= width or not in_columns):
+    elif _is_in_rows(terms) and (hint(length) >= width or not in_columns):
         column = out.strided((*out.shape, 1), (*out.strides, 0))
         rows.compute(program, column, terms.shape, formula.then(op, out.dtype), views)
     elif in_columns:
         # Narrow rows would leave most lanes of a long formula idle.
-        if 2 * out.shape[-1] <= width and any(line.op in LONG for line in formula.lines):
+        if 2 * hint(out.shape[-1]) <= width and any(line.op in LONG for line in formula.lines):
             formula, views = COPY, [_stored_by_columns(program, terms)]
         shape = (out.size // out.shape[-1], out.shape[-1], length)
         views = [elementwise.reshaped(program, x, shape).transposed((0, 2, 1)) for x in views]
@@ -147,11 +154,11 @@ def _stored_by_columns(program: Program, terms: Terms) -> View:
 
 def _suits_lanes(op: str, out: View, terms: Terms, width: int) -> bool:
     axis, length = lanes.lane_axis(out, width), terms.shape[-1]
-    if out.shape[axis] < width:
+    if hint(out.shape[axis]) < width or (is_free(length) and op not in ARG_REDUCTIONS):
         return False
     large = [view for view in terms.views if not lanes.is_reused(view)]
     if any(view.strides[axis] not in (0, 1) for view in large):
-        return length <= _SHORT_LINE or (op in ARG_REDUCTIONS and not _is_in_rows(terms))
+        return hint(length) <= _SHORT_LINE or (op in ARG_REDUCTIONS and not _is_in_rows(terms))
     if op in ARG_REDUCTIONS:
         return True
     return length <= (_FEW_ROWS if large else LONGEST_IN_A_LANE)

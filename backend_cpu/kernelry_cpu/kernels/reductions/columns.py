@@ -9,6 +9,10 @@ from typing_extensions import override
 from kernelry_cpu.kernels.formula import COPY, Formula
 from kernelry_cpu.kernels.reductions.combining import REDUCTIONS, neutral
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    is_free,
+    smaller,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -112,13 +116,13 @@ def reduce(program: Program, op: str, out: View, formula: Formula, operands: lis
     divisor = length
     while operands[0] is not out:
         parts = ceil_div(length, _MOST_ROWS)
+        # A free length gets one stage more than it needs, and so suits far longer columns too.
+        is_last = parts == 1 if not is_free(length) or length is not divisor else False
         cost = outer * length * columns * (MOVE_COST + formula.length)
-        totals = (
-            out if parts == 1 else program.new((outer, parts, columns), in_registers(out.dtype))
-        )
+        totals = out if is_last else program.new((outer, parts, columns), in_registers(out.dtype))
         lanes = program.target.lanes_for(formula.widest(operands))
         wanted = ceil_div(columns, ceil_div(program.wanted_jobs(cost), outer * parts))
-        block_columns = even_share(columns, min(wanted, _MOST_COLUMNS), lanes)
+        block_columns = even_share(columns, smaller(wanted, _MOST_COLUMNS), lanes)
         column_blocks = ceil_div(columns, block_columns)
         blocks = outer * parts * column_blocks
         job_blocks = even_share(blocks, blocks // program.wanted_jobs(cost))
@@ -133,7 +137,7 @@ def reduce(program: Program, op: str, out: View, formula: Formula, operands: lis
             job_blocks=job_blocks,
             block_columns=block_columns,
             column_blocks=column_blocks,
-            divisor=divisor if parts == 1 else 1,
+            divisor=divisor if is_last else 1,
         )
         template = ReduceColumns(op, formula, tuple(view.strides[2] != 0 for view in operands))
         jobs = ceil_div(blocks, job_blocks)

@@ -6,6 +6,11 @@ from typing import Generic, NamedTuple
 from typing_extensions import override
 
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    hint,
+    larger,
+    smaller,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd import storage
@@ -83,13 +88,13 @@ class Cumulative(Template[Arguments[View, int], Arguments[Pointer, Int]]):
 def accumulate(program: Program, op: str, x: View) -> View:
     """Along the middle axis of a dense `x`."""
     (outer, length, columns), out = x.shape, program.new(x.shape, x.dtype)
-    lanes = 1 if columns <= 2 else program.target.lanes_for(x.dtype.itemsize)
+    lanes = 1 if hint(columns) <= 2 else program.target.lanes_for(x.dtype.itemsize)
     cost = x.size * MOVE_COST * 2
     jobs = program.wanted_jobs(cost)
     job_outer = even_share(outer, outer // jobs)
     # Threads that wrote narrow strips side by side would share cache lines.
-    widest = max(ceil_div(columns, ceil_div(jobs, outer)), 256)
-    job_columns = even_share(columns, min(widest, _MOST_COLUMNS), lanes)
+    widest = larger(ceil_div(columns, ceil_div(jobs, outer)), 256)
+    job_columns = even_share(columns, smaller(widest, _MOST_COLUMNS), lanes)
     blocks = ceil_div(columns, job_columns)
     arguments = Arguments(x, out, outer, length, columns, job_outer, job_columns, blocks)
     jobs = ceil_div(outer, job_outer) * blocks

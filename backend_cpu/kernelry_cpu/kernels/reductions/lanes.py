@@ -20,6 +20,11 @@ from kernelry_cpu.kernels.formula import Formula
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, REDUCTIONS, beats, neutral
 from kernelry_cpu.kernels.traversal import ALONG, Access, Block, Grid, grid_of
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    hint,
+    reaches,
+    smaller,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -82,12 +87,15 @@ class ReduceLanes(Template[Arguments[View, int], Arguments[Pointer, Int]]):
 
 def lane_axis(out: View, lanes: int) -> int:
     """The axis of `out` along which the lanes should lie."""
-    longest = max(range(len(out.shape)), key=out.shape.__getitem__)
-    return len(out.shape) - 1 if out.shape[-1] >= 4 * lanes else longest
+    longest = max(range(len(out.shape)), key=lambda axis: hint(out.shape[axis]))
+    return len(out.shape) - 1 if hint(out.shape[-1]) >= 4 * lanes else longest
 
 
 def is_reused(view: View) -> bool:
-    return math.prod(n for n, s in zip(view.shape, view.strides, strict=True) if not s) >= _REUSED
+    return (
+        math.prod(hint(n) for n, s in zip(view.shape, view.strides, strict=True) if not s)
+        >= _REUSED
+    )
 
 
 def _contiguous_along(program: Program, view: View, axis: int) -> View:
@@ -114,16 +122,18 @@ def reduce(
     columns = axes.pop(axis)
     axes = [*(axes or [(1, (0,) * len(views))]), columns]
     accesses = tuple(
-        ALONG.get(s, "scattered") if columns[0] >= lanes else "scattered" for s in columns[1]
+        ALONG.get(s, "scattered") if reaches(columns[0], lanes) else "scattered" for s in columns[1]
     )
     # Scattered loads are a long stretch of code, and keep the core busy by themselves.
-    vectors = 1 if "scattered" in accesses[1:] or columns[0] < 2 * lanes else formula.interleave
+    vectors = (
+        1 if "scattered" in accesses[1:] or hint(columns[0]) < 2 * lanes else formula.interleave
+    )
 
     cost = out.size * length * (MOVE_COST + formula.length)
     job_width = job_size = ceil_div(out.size, program.wanted_jobs(cost))
     if any(stride == 0 != along for stride, along in zip(axes[-2][1], columns[1], strict=True)):
         job_width = job_size if axes[-2][0] == 1 else _SHARED_BLOCK // (length * widest)
-    job_columns = even_share(columns[0], min(job_width, job_size), vectors * lanes)
+    job_columns = even_share(columns[0], smaller(job_width, job_size), vectors * lanes)
     grid, jobs = grid_of(views, axes, even_share(axes[-2][0], job_size // job_columns), job_columns)
     index_dtype = INT32 if widest <= 4 and length < 1 << 31 else INT64
     template = ReduceLanes(op, formula, in_registers(dtype), index_dtype, accesses, vectors)

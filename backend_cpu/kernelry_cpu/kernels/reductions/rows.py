@@ -18,6 +18,9 @@ from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.formula import Formula, Line, Reference
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, REDUCTIONS, beats, neutral
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import (
+    hint,
+)
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Shape, View, merged_axes
 from kernelry_cpu.simd import storage
@@ -166,7 +169,7 @@ def compute(
     # An argmax's result is in no loop, so it does not narrow the vectors.
     in_loops = Formula(tuple(line for line in formula.lines if line.op not in ARG_REDUCTIONS))
     widest, target = in_loops.widest(operands), program.target
-    lanes = target.lanes * 4 // widest if shape[-1] >= _LONG_ROW else target.lanes_for(widest)
+    lanes = target.lanes * 4 // widest if hint(shape[-1]) >= _LONG_ROW else target.lanes_for(widest)
     program.launch(
         RowFormula(formula, tuple(view.strides[-1] != 0 for view in views)),
         Arguments(views, lengths, strides, shape[-1], job_rows, row_blocks),

@@ -6,15 +6,17 @@ import numpy as np
 from typing_extensions import override
 
 from kernelry.engine.data import dtypes
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.storage import Lent, Storage
+from kernelry.engine.data.tables import table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, KernelryError, ShapeError, TraceError
 from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.registry.backends import current_device, get_backend
 
-PYTHON_NUMBERS = frozenset({bool, int, float, complex})
+PYTHON_NUMBERS = frozenset({bool, int, float, complex, Dim})
 PYTHON_DEFAULTS = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
 
 
@@ -46,6 +48,8 @@ def as_tensor(op: str, data: Any, dtype: DType | None = None) -> Tensor:
         return data
     if type(data) is StandIn:
         return data._tensor if dtype is None else data._tensor.astype(dtype)
+    if type(data) is Dim:
+        return table(int, (data,), Spec((), dtypes.int64 if dtype is None else dtype))
     if isinstance(data, list | tuple) and _holds_tensors(data):
         return Tensor._from_nested(op, data, dtype)
     try:

@@ -41,6 +41,10 @@ class Storage:
             host = self.host = self.fetch()
         return host
 
+    def items(self) -> list[Any]:
+        """The elements as Python numbers, for code that can take Dims in their place."""
+        return self.read().ravel().tolist()
+
     def release(self) -> None:
         """Let go of the host copy, if there is another way to get it."""
 

@@ -32,9 +32,19 @@ class Record:
 
 @dataclass
 class Profile:
-    """The records of a `kr.profile()` block. Prints as a table."""
+    """The records of a `kr.profile()` block. Prints as a table.
+
+    `traces` says why a model or a function had to be traced again for new lengths, each time.
+    """
 
     records: list[Record] = field(default_factory=list)
+    traces: list[str] = field(default_factory=list)
+
+    def _add(self, record: Record) -> None:
+        if record.route == "traced":
+            self.traces.append(record.reason)
+        else:
+            self.records.append(record)
 
     @override
     def __str__(self) -> str:
@@ -47,7 +57,8 @@ class Profile:
         rows.append(("total", "", "", *_totals(self.records), ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         layout = "  ".join(f"{{:{side}{w}}}" for side, w in zip("<<<>>><", widths, strict=True))
-        return "\n".join(layout.format(*row).rstrip() for row in rows)
+        notes = [f"Traced again: {reason}." for reason in self.traces]
+        return "\n".join([*(layout.format(*row).rstrip() for row in rows), *notes])
 
 
 def _seconds(records: list[Record]) -> float:
@@ -63,7 +74,7 @@ def _totals(records: list[Record]) -> tuple[str, str, str]:
 def profile() -> Iterator[Profile]:
     """Record the kernels that this thread or task runs inside a `with` block."""
     result = Profile()
-    with changed(recorders=(*current_scope().recorders, result.records.append)):
+    with changed(recorders=(*current_scope().recorders, result._add)):
         yield result
 
 

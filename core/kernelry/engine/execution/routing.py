@@ -56,10 +56,6 @@ class Request:
     def remembered(name: str, inputs: Inputs, attrs: Attrs) -> "Request":
         """For traced calls: layers repeat, and checks are slow."""
         key = (op_named(name), tuple(inputs.items()), tuple(attrs.items()))
-        try:
-            hash(key)
-        except TypeError:  # it has free lengths
-            return Request(name, inputs, attrs)
         return Request(name, inputs, attrs, _outputs(*key, repr(attrs)))
 
     @staticmethod

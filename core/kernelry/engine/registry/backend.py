@@ -64,6 +64,10 @@ class Backend(_OfHandles[Handle]):
     computes_float16: bool = True
     #: Functions from a graph to a graph, or passes' names, that each of its plans goes through.
     passes: Sequence["str | Callable[[Graph], Graph]"] = ()
+    #: If True, `compile` sees a `kr.graph.Dim` for each free length, and is called once for all.
+    free_lengths: bool = False
+    #: With `free_lengths`: a model's first shapes get numbers all the same, as most see no others.
+    fixes_first_lengths: bool = False
 
     def upload(self, array: Array) -> Handle:
         """Turn a read-only C-contiguous array into a handle of your own."""

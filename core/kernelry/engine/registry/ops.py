@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import integer
 from kernelry.engine.data.dtypes import as_dtype
-from kernelry.engine.data.lengths import Length, integer
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, ShapeError, choices, guess
 from kernelry.engine.execution.scope import revision
@@ -121,7 +121,7 @@ class Op:
         if type(value) in (list, tuple):
             return tuple(self._hashable(name, item) for item in value)
         try:
-            hash(None if type(value) is Length else value)
+            hash(value)
         except TypeError:
             raise ArgumentError(
                 f"{self.name}: attribute {name} is a {type(value).__name__}, which is not "

@@ -67,6 +67,10 @@ def _read(stream: BinaryIO, shelf: Shelf) -> Program:
             "opset": opsets.get(""),
             **{entry.key: entry.value for entry in model.metadata_props},
         },
+        axis_names={
+            value.name: [str(dim.dim_param) for dim in value.type.tensor_type.shape.dim]
+            for value in graph.input
+        },
         decoders=labels.decoders,
         source=Source("onnx", model.SerializeToString(), shelf.tensors),
     )

@@ -25,7 +25,6 @@ EXPANDED = {
     ("", "LogCumSumExp"): 29,
     ("", "NegativeLogLikelihoodLoss"): 12,
     ("", "Pack"): 29,
-    ("", "RotaryEmbedding"): 23,
     ("", "SoftmaxCrossEntropyLoss"): 12,
     ("", "SwiGLU"): 28,
     ("", "Unpack"): 29,

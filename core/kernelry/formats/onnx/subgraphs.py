@@ -9,7 +9,7 @@ from typing import Any
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.noise import KEYS, keys_of_call
-from kernelry.formats.program import Step, TensorInfo, in_running_order
+from kernelry.formats.program import Step, TensorInfo, applied, in_running_order
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +47,10 @@ class Body:
         values = {**self.outer, **self.weights, **dict(zip(self.inputs, inputs, strict=False))}
         if self.keys is not None:
             values[KEYS] = next(self.keys)
-        for step in self.steps:
-            step.apply(values)
-        return [values[info.name] for info in self.outputs]
+        results = [info.name for info in self.outputs]
+        for _ in applied(self.steps, values, set(results)):
+            pass
+        return [values[name] for name in results]
 
 
 def with_subgraphs(

@@ -11,6 +11,7 @@ from kernelry.engine.execution.scope import current_scope, revision
 from kernelry.engine.registry.backends import get_backend
 
 Item = TypeVar("Item")
+Place = tuple[object, Hashable]
 
 
 class PlanCache(Generic[Item]):
@@ -18,27 +19,34 @@ class PlanCache(Generic[Item]):
 
     def __init__(self, capacity: int = 64) -> None:
         self._capacity = capacity
-        self._items: OrderedDict[tuple[object, Hashable], Item] = OrderedDict()
+        self._items: OrderedDict[Place, Item] = OrderedDict()
         self._building = threading.RLock()
         _caches.add(self)
 
     def get(self, key: Hashable, build: Callable[[], Item]) -> Item:
-        token = revision.token
-        full_key = (token, (key, get_backend(), current_scope().flags))
+        if (item := self.find(place := self.place_of(key))) is None:
+            with self._building:
+                if (item := self.find(place)) is None:
+                    self.put(place, item := build())
+        return item
+
+    @staticmethod
+    def place_of(key: Hashable) -> Place:
+        return revision.token, (key, get_backend(), current_scope().flags)
+
+    def find(self, place: Place) -> Item | None:
         try:
-            self._items.move_to_end(full_key)
-            return self._items[full_key]
+            self._items.move_to_end(place)
+            return self._items[place]
         except KeyError:
-            pass
-        with self._building:
-            if full_key in self._items:
-                return self._items[full_key]
-            item = self._items[full_key] = build()
-            # Only now, so that the new item could take over the old ones' packed weights.
-            for age, old in enumerate(reversed(list(self._items))):
-                if age >= self._capacity or old[0] is not token:
-                    del self._items[old]
-            return item
+            return None
+
+    def put(self, place: Place, item: Item) -> None:
+        """Under `lock`. Old items go only now, so that this one could take over their weights."""
+        self._items[place] = item
+        for age, old in enumerate(reversed(list(self._items))):
+            if age >= self._capacity or old[0] is not place[0]:
+                del self._items[old]
 
     @property
     def lock(self) -> "threading.RLock":

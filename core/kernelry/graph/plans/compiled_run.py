@@ -5,7 +5,9 @@ from typing import Any
 
 from typing_extensions import override
 
+from kernelry.engine.data.dims import Dim, has_dims
 from kernelry.engine.data.reshapes import stage_reshapes
+from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import BackendError
 from kernelry.engine.execution.device import Device
@@ -14,6 +16,7 @@ from kernelry.engine.execution.results import adopt_results
 from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.registry.backend import CompiledGraph
 from kernelry.graph.ir import Graph
+from kernelry.ops.layers.cache import UPDATE_CACHE
 
 
 def compile_run(graph: Graph, device: Device) -> "CompiledRun | None":
@@ -52,27 +55,63 @@ class _PlainFunction(CompiledGraph):
         return self._timed(*handles) if self._timed else super().timed(*handles)
 
 
+def _current(specs: Sequence[Spec]) -> Callable[[], tuple[Spec, ...]]:
+    """Gives them with the numbers of the call in progress."""
+    if not has_dims(fixed := tuple(specs)):
+        return lambda: fixed
+    places = {spec: i for i, spec in enumerate(dict.fromkeys(specs))}
+    shapes, order = (
+        [(Dim.evaluator(shape), dtype) for shape, dtype in places],
+        [places[x] for x in specs],
+    )
+
+    def current() -> tuple[Spec, ...]:
+        distinct = [Spec(shape(), dtype) for shape, dtype in shapes]
+        return tuple([distinct[i] for i in order])
+
+    return current
+
+
 class CompiledRun:
     """Calls what `Backend.compile` returned, on tensors."""
 
     def __init__(self, graph: Graph, device: Device, compiled: CompiledGraph) -> None:
         self._device = device
-        self._specs = tuple(value.spec for value in graph.outputs)
+        specs = tuple(value.spec for value in graph.outputs)
+        # Where an input is donated: its place, by that of the output which may be the same handle.
+        self._donations = {
+            graph.outputs.index(node.output): graph.inputs.index(node.inputs["cache"])
+            for node in graph.nodes
+            if node.op == UPDATE_CACHE and node.attrs["donated"]
+            if node.output in graph.outputs and node.inputs["cache"] in graph.inputs
+        }
+        self._others = [i for i in range(len(specs)) if i not in self._donations]
+        self._specs, self._other_specs = _current(specs), _current([specs[i] for i in self._others])
         products = (node for node in graph.nodes if node.traits.kind == "product")
         self._name = next(products, graph.nodes[0])._name
         self._compiled = compiled
         # For each output, whether nothing else can refer to its memory.
-        self.unshared = [device.host_memory and compiled.gives_new_arrays] * len(self._specs)
+        self.unshared = [device.host_memory and compiled.gives_new_arrays] * len(specs)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         device = self._device
         if current_scope().recorders:
             return self._observed(inputs)
         handles = [tensor._storage.handle_on(device) for tensor in inputs]
-        return device.call(lambda: self._adopted(self._compiled(*handles)))
+        return device.call(lambda: self._adopted(self._compiled(*handles), inputs, handles))
 
-    def _adopted(self, results: Any) -> list[Tensor]:
-        storages = adopt_results("A compiled graph", self._device, results, self._specs)
+    def _adopted(self, results: Any, inputs: Sequence[Tensor], handles: list[Any]) -> list[Tensor]:
+        donations = self._donations
+        if not donations or not all(results[i] is handles[at] for i, at in donations.items()):
+            return self._tensors(results, self._specs())
+        # A decoder has dozens, and they keep their tensors.
+        others = iter(self._tensors(tuple([results[i] for i in self._others]), self._other_specs()))
+        return [
+            inputs[donations[i]] if i in donations else next(others) for i in range(len(results))
+        ]
+
+    def _tensors(self, results: Any, specs: tuple[Spec, ...]) -> list[Tensor]:
+        storages = adopt_results("A compiled graph", self._device, results, specs)
         return [Tensor(storage, self._device.name) for storage in storages]
 
     def _observed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -83,7 +122,7 @@ class CompiledRun:
 
         def run() -> tuple[list[Tensor], list[tuple[str, float]]]:
             results, steps = self._compiled.timed(*handles)
-            return self._adopted(results), steps
+            return self._adopted(results, inputs, handles), steps
 
         tensors, steps = device.call(run)
         seconds, moved, start = stopwatch.stop()

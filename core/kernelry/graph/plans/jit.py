@@ -16,6 +16,7 @@ from kernelry.engine.lazy import lazy
 from kernelry.graph.arguments import OPENED, RESULTS, UNOPENED, Arguments
 from kernelry.graph.attributes import has_identity
 from kernelry.graph.plans.cache import PlanCache
+from kernelry.graph.plans.free_axes import FreeAxes, GivenAxes
 from kernelry.graph.plans.variants import UNCOMPILED, JitCall, NeedsOriginals, Variants
 from kernelry.graph.statics import hashable
 from kernelry.graph.trees import Flat, Leaves, holds, is_array, is_record, unflatten
@@ -24,14 +25,19 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-def jit(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def jit(
+    f: Callable[Parameters, Result], *, free_axes: GivenAxes | None = None
+) -> Callable[Parameters, Result]:
     """`f`, traced and optimized once for each combination of shapes, dtypes and static values.
 
     Arrays and Python floats are traced, also inside lists, tuples and dicts, as are the arrays of a
     dataclass. Anything else is static. Objects are watched, so a change to one takes effect. Arrays
     that `f` closes over are read when it is traced.
+
+    One trace serves all lengths along `free_axes`: an axis or a tuple of them, for every array, or
+    a dict of those by the arguments' positions or names.
     """
-    return Jitted(f)
+    return Jitted(f, free_axes)
 
 
 def _own(leaf: Any) -> Any:
@@ -76,9 +82,9 @@ def _call(rules: Leaves, given: Any) -> JitCall:
 
 
 class Jitted:
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Callable[..., Any], free_axes: GivenAxes | None = None) -> None:
         functools.update_wrapper(self, f, updated=())
-        self._f = f
+        self._f, self._free = f, None if free_axes is None else FreeAxes(f, free_axes)
         self._plans = PlanCache[Variants]()
         self._new_variants = functools.partial(Variants, f)
         self._rules = OPENED._replace(keeps=functools.partial(_is_only_one, {}))
@@ -103,7 +109,11 @@ class Jitted:
         except TypeError:
             call = call._replace(key=hashable(call.key))
             number = hash(call.key)
-        specs = tuple([tensor._storage.spec for tensor in call.arguments.tensors])
+        if self._free is None:
+            specs = tuple([tensor._storage.spec for tensor in call.arguments.tensors])
+        else:
+            lengths = self._free.of_call(rules, args, kwargs, call.arguments.tensors)
+            call, specs = call._replace(lengths=lengths), lengths.specs
         key = number, specs, call.arguments.kinds, call.arguments.ties
         variants = self._plans.get(key, self._new_variants)
         result = variants.run(call, self._plans.lock)
@@ -127,10 +137,11 @@ class Jitted:
         found: Any = sys.modules.get(module)
         for part in name.split("."):
             found = getattr(found, part, None)
+        make = functools.partial(jit, free_axes=self._free.given) if self._free else jit
         if found is not self:
-            return jit, (self._f,)
+            return make, (self._f,)
         if module == "__main__" and isinstance(self._f, types.FunctionType):
-            return jit, (self._undecorated,)
+            return make, (self._undecorated,)
         return name
 
     @lazy

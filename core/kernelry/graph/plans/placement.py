@@ -76,7 +76,9 @@ class Placement:
 
     def _host_compiles(self) -> bool:
         name = self.device.backend.forward_to
-        return name is not None and has_hook(device_of(name)) and not flags.check_numerics
+        if name is None or not has_hook(host := device_of(name)) or flags.check_numerics:
+            return False
+        return host.backend.free_lengths or not self.device.backend.free_lengths
 
     def _is_forwarded(self, node: Node) -> bool:
         route = self.route(node)

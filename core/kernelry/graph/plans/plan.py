@@ -17,7 +17,7 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.dispatch import mention_float64
 from kernelry.engine.execution.scope import changed
-from kernelry.engine.registry.backends import current_device
+from kernelry.engine.registry.backends import current_device, get_backend
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
 from kernelry.graph.optimizer import PASSES, optimize
 from kernelry.graph.plans.compiled_run import CompiledRun, compile_run
@@ -41,10 +41,10 @@ class Plan:
         self.run: Runner = Schedule(graph, steps).run
         # One compiled run needs no schedule, which would add a seventh to a small jitted call
         # (benchmarks/eager.py).
-        if len(steps) == 1 and isinstance(only := steps[0], Compiled):
-            ends = (only.graph.inputs, only.outputs)
-            if isinstance(only.function, CompiledRun) and ends == (graph.inputs, graph.outputs):
-                self.run = only.function
+        only = steps[0] if len(steps) == 1 else None
+        if isinstance(only, Compiled) and only.outputs == graph.outputs:
+            is_whole = only.graph.inputs == graph.inputs and isinstance(only.function, CompiledRun)
+            self.run = only.function if is_whole else _on_own_inputs(only, graph)
         if origins:
             self.run = partial(grouping, device.name, self.run)
         # For each output, whether nothing else can refer to its memory.
@@ -52,6 +52,21 @@ class Plan:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.run(inputs)
+
+
+def _on_own_inputs(step: Compiled, graph: Graph) -> Runner:
+    tables = [x for x in step.graph.inputs if x._table and x not in graph.inputs]
+    places = {value: i for i, value in enumerate([*graph.inputs, *tables])}
+    order, function = [places[value] for value in step.graph.inputs], step.function
+
+    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        given = [
+            *inputs,
+            *[Tensor(x._table.converted(), get_backend()) for x in tables if x._table],
+        ]
+        return [*function([given[i] for i in order])]
+
+    return run
 
 
 def _after_passes(graph: Graph, device: Device) -> Graph:

@@ -8,9 +8,13 @@ plan would not repeat that.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple
 
+from kernelry.engine.data.dims import Symbols, with_numbers
+from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.storage import Absent
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.data.weak import Weak, weakened
@@ -20,6 +24,8 @@ from kernelry.graph.attributes import has_identity
 from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Schedule
 from kernelry.graph.optimizer import optimize
+from kernelry.graph.plans.free_axes import Lengths, free_plan, has_lengths, with_ints
+from kernelry.graph.plans.free_plan import FreePlan, report_trace
 from kernelry.graph.python_floats import Runner, plan_with_floats
 from kernelry.graph.recording import Recording, record
 from kernelry.graph.snapshot import Reach, Snapshot
@@ -46,6 +52,8 @@ class JitCall(NamedTuple):
     statics: list[Any]
     # The objects of which the function gets copies.
     opened: list[Any]
+    # If it has free axes.
+    lengths: Lengths | None = None
 
 
 class _Variant(NamedTuple):
@@ -54,18 +62,31 @@ class _Variant(NamedTuple):
     # Places among a snapshot's tensors: those that are inputs, and which of these may change.
     lent: list[int]
     free: set[int]
-    run: Runner
+    plan: Runner | FreePlan
     result: Tree
     weak: list[bool] | None
+    returns_lengths: bool
 
-    def fits(self, key: Tree, now: Snapshot) -> bool:
+    def takes(self, call: JitCall) -> bool:
+        if call.lengths and isinstance(self.plan, FreePlan):
+            return self.key == call.key and self.plan.holds(call.lengths.numbers)
+        return self.key == call.key
+
+    def fits(self, call: JitCall, now: Snapshot) -> bool:
         changed = self.state.changed_tensors(now)
-        return changed is not None and changed <= self.free and key == self.key
+        return changed is not None and changed <= self.free and self.takes(call)
 
-    def __call__(self, tensors: list[Tensor], now: Snapshot) -> Any:
+    def __call__(self, call: JitCall, now: Snapshot) -> Any:
+        tensors, plan = call.arguments.tensors, self.plan
         if self.lent:
             tensors = [*tensors, *(now.tensors[i] for i in self.lent)]
-        results = self.run(tensors)
+        if not isinstance(plan, FreePlan):
+            return self._result(plan(tensors))
+        numbers = call.lengths.numbers if call.lengths else ()
+        result = self._result(plan.run(numbers, tensors)[0])
+        return with_ints(plan.symbols, numbers, result) if self.returns_lengths else result
+
+    def _result(self, results: list[Tensor]) -> Any:
         return unflatten(self.result, weakened(results, self.weak) if self.weak else results)
 
 
@@ -82,21 +103,21 @@ class Variants:
         """The result, or UNCOMPILED."""
         if self._latest:
             variant, statics, now = self._latest
-            is_same = variant.key == call.key and all(map(is_, statics, call.statics))
+            is_same = variant.takes(call) and all(map(is_, statics, call.statics))
             if is_same and now.guards.hold() and variant.state.has_arrays_of(now):
                 self._require_no_aliases(call, now)
                 self._misses = 0
-                return variant(call.arguments.tensors, now)
+                return variant(call, now)
         if self._effects >= _MAX_EFFECTS:
             return UNCOMPILED
         with lock:
             now = Snapshot([self._f, *call.statics], self._reach)
-            found = next((v for v in self._variants if v.fits(call.key, now)), None)
+            found = next((v for v in self._variants if v.fits(call, now)), None)
             if not found or not now.is_whole:
                 return self._first_run(call) if self._is_worth_tracing(now) else UNCOMPILED
             self._require_no_aliases(call, now)
             self._latest, self._misses = (found, call.statics, now), 0
-        return found(call.arguments.tensors, now)
+        return found(call, now)
 
     def _is_worth_tracing(self, now: Snapshot) -> bool:
         self._misses += 1
@@ -117,33 +138,62 @@ class Variants:
         if not now.is_whole:
             self._effects = _MAX_EFFECTS
             return UNCOMPILED
+        if call.lengths is None:
+            return self._compiled(call, now, None, None)
+        for variant in self._variants[:1]:
+            if isinstance(variant.plan, FreePlan):
+                variant.plan.explain(call.lengths.numbers)
+        undo, state, symbols = Undo(now), State(now), Symbols()
+        try:
+            return self._compiled(call, now, symbols, call.lengths.symbolic(symbols, True))
+        except Exception as error:
+            undo()
+            if isinstance(error, NeedsOriginals) or not self._still_holds(state, call):
+                raise
+            report_trace(f"its lengths cannot be free: {error}".rstrip("."))
+        # If the fault is real, this raises it, with the numbers in its message.
+        return self._compiled(
+            call, now, symbols := Symbols(), call.lengths.symbolic(symbols, False)
+        )
+
+    def _compiled(
+        self, call: JitCall, now: Snapshot, symbols: Symbols | None, specs: list[Spec] | None
+    ) -> Any:
         arguments, state = call.arguments, State(now)
         lent = {i: now.tensors[i].copy() for i in self._changing_tensors(now)}
-        recording = self._traced(call, state, Undo(now), [now.tensors[i] for i in lent])
+        recording = self._traced(call, state, Undo(now), [now.tensors[i] for i in lent], specs)
         tensors, graph = [*arguments.tensors, *lent.values()], recording.graph
         if recording.kept or not self._still_holds(state, call):
             self._effects += 1
-            results, count = Schedule(graph, graph.nodes).run(tensors), len(recording.weak)
+            bound = symbols or Symbols(), call.lengths.numbers if call.lengths else ()
+            results = with_numbers(*bound, Schedule(graph, graph.nodes).run, tensors)
+            count = len(recording.weak)
             for x, y in zip(recording.kept, results[count:], strict=True):
                 x._storage = y._storage
-            return unflatten(graph._trees[1], weakened(results[:count], recording.weak))
+            result = unflatten(graph._trees[1], weakened(results[:count], recording.weak))
+            return with_ints(*bound, result) if symbols and has_lengths(result) else result
         floats = [kind is Weak for kind in arguments.kinds] + [False] * len(lent)
+        build = partial(plan_with_floats, given=floats, returned=recording.weak)
         with collector_paused():
-            run = plan_with_floats(optimize(graph), floats, recording.weak)
+            plan = free_plan(graph, symbols, build) if symbols else build(optimize(graph))
         free = {place for i, place in enumerate(lent) if i not in recording.read}
         weak = recording.weak if any(recording.weak) else None
-        variant = _Variant(call.key, state, list(lent), free, run, graph._trees[1], weak)
+        tree = graph._trees[1]
+        returns_lengths = bool(symbols) and has_lengths(unflatten(tree, repeat(None)))
+        variant = _Variant(call.key, state, list(lent), free, plan, tree, weak, returns_lengths)
         others = [
-            v for v in self._variants if v.key != call.key or v.state.changed_tensors(now) is None
+            v for v in self._variants if not v.takes(call) or v.state.changed_tensors(now) is None
         ]
         self._variants, self._latest = [variant, *others[: _MAX_VARIANTS - 1]], None
         self._effects = 0
-        return variant(arguments.tensors, now)
+        return variant(call, now)
 
     def _still_holds(self, state: State, call: JitCall) -> bool:
         return state.holds_for(Snapshot([self._f, *call.statics], self._reach))
 
-    def _traced(self, call: JitCall, state: State, undo: Undo, lent: list[Tensor]) -> Recording:
+    def _traced(
+        self, call: JitCall, state: State, undo: Undo, lent: list[Tensor], specs: list[Spec] | None
+    ) -> Recording:
         roots = [self._f, *call.statics]
 
         def reachable(returned: list[Any]) -> list[Tensor]:
@@ -153,7 +203,9 @@ class Variants:
 
         try:
             f = self._on_copies if call.opened else self._called
-            return record(f, call.arguments, exact=True, lent=lent, reachable=reachable)
+            return record(
+                f, call.arguments, exact=True, specs=specs, lent=lent, reachable=reachable
+            )
         except Exception as error:
             has_stand_ins = not {Tensor, Weak}.issuperset(call.arguments.kinds)
             if not call.opened and not has_stand_ins:

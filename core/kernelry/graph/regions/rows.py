@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping
 
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.spec import Shape
 from kernelry.graph.ir import Graph, Node
 from kernelry.graph.regions.policy import RegionPolicy
@@ -52,13 +53,15 @@ def _may_work_along_rows(region: Region, roles: Mapping[Node, str]) -> bool:
         return False
     if region.kind == "reduction":
         return bool(node.attrs.get("axes") == (x.ndim - 1,))
-    return region.kind == "single" and roles[node] == "other" and node.output.shape == x.shape
+    return (
+        region.kind == "single" and roles[node] == "other" and Dim.same(node.output.shape, x.shape)
+    )
 
 
 def _fits(region: Region, row_wise: Mapping[Node, Shape], shape: Shape) -> bool:
     if region.kind != "formula":
-        return row_wise.get(region.main) == shape
-    return region.result.shape in (shape, (*shape[:-1], 1)) and not region.has_reshapes
+        return Dim.same(row_wise.get(region.main), shape)
+    return region.result.shape in {shape, (*shape[:-1], 1)} and not region.has_reshapes
 
 
 def _can_move(
@@ -72,8 +75,8 @@ def _can_move(
     result = region.result
     if not all(reader in inside for reader in graph.consumers(result)):
         return False
-    if result.shape != shape:
-        return result.shape == (*shape[:-1], 1)
+    if not Dim.same(result.shape, shape):
+        return Dim.same(result.shape, (*shape[:-1], 1))
     # Each pass over the row computes its terms afresh.
     reader = graph.sole_consumer(result)
     is_read_once = reader is not None and roles[reader] == "reduction"

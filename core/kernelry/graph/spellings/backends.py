@@ -6,23 +6,22 @@ spelling stays as it is if a kernel that a device or a user has for it would go 
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.dtypes import float16
-from kernelry.engine.data.lengths import Length, lengths_in, with_numbers
-from kernelry.engine.data.spec import Spec, map_inputs
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.routing import forward_chain, native_kernel
 from kernelry.engine.registry.backends import current_device, entry_of
 from kernelry.engine.registry.kernels import kernels_for
 from kernelry.engine.registry.ops import op_named
-from kernelry.graph.ir import Graph, Node, Value
+from kernelry.graph.ir import Graph, Node
 from kernelry.graph.passes.collapse_batch_norm import collapse_batch_norm
 from kernelry.graph.passes.fuse import fuse
 from kernelry.graph.passes.inline import pieces_of
 from kernelry.graph.rewriting import Rewriter
 from kernelry.graph.spellings.spelling import Spelling
 from kernelry.graph.spellings.views import MOVES
+from kernelry.graph.substitution import substituted
 from kernelry.graph.support import can_compile, is_users, request_of
 
 
@@ -101,26 +100,9 @@ def _users(nodes: Iterable[Node], chain: list[Device]) -> set[str]:
 
 
 def _with_numbers(nodes: list[Node]) -> Graph:
-    """These nodes at the lengths of the present trace: backends never see a free one.
-
-    Either verdict gives right results, so a template need not depend on those numbers.
-    """
-    values = [value for node in nodes for value in (*node.operands(), *node.outputs)]
-    length: Length | None = next(lengths_in(tuple(value.shape for value in values)), None)
-
-    def plain(given: Any) -> Any:
-        return given if length is None else with_numbers(given, length.tape.numbers)
-
-    new = {v: v if v.is_constant else Value(Spec(plain(v.shape), v.dtype)) for v in values}
+    """These nodes at the hints of their lengths. Either verdict gives right results at others."""
     made = {value for node in nodes for value in node.outputs}
-    copies = [
-        Node(
-            node.op,
-            map_inputs(new.__getitem__, node.inputs),
-            {name: plain(given) for name, given in node.attrs.items()},
-            (new[node.output],),
-        )
-        for node in nodes
-    ]
-    inputs = [new[value] for value in new if not (value.is_constant or value in made)]
-    return Graph(inputs, copies, [node.output for node in copies[-1:]])
+    used = dict.fromkeys(value for node in nodes for value in node.operands())
+    inputs = [value for value in used if not (value.is_constant or value in made)]
+    graph = Graph(inputs, nodes, [node.output for node in nodes[-1:]])
+    return substituted(graph, Dim.hint, fold=False)

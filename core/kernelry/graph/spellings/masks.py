@@ -13,8 +13,8 @@ from functools import reduce
 
 import numpy as np
 
+from kernelry.engine.data.dims import has_dims
 from kernelry.engine.data.dtypes import Array
-from kernelry.engine.data.lengths import has_lengths
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.graph.analysis.operands import small_constant
@@ -123,7 +123,7 @@ def _leaves_keys(mask: Mask) -> bool:
 
 
 def _is_causal(mask: Mask) -> bool:
-    if (kept := _kept(mask)) is None or has_lengths(mask.frame[-2:]):
+    if (kept := _kept(mask)) is None or has_dims(mask.frame[-2:]):
         return False
     queries, keys = kept.shape[-2:]
     is_whole = with_rank(mask.value.shape, len(mask.frame))[-2:] == mask.frame[-2:]

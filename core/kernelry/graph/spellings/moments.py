@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelry.engine.data.lengths import has_lengths
+from kernelry.engine.data.dims import has_dims
 from kernelry.engine.data.spec import Shape
 from kernelry.graph.analysis.operands import either_order, uniform_value
 from kernelry.graph.ir import Graph, Value
@@ -84,7 +84,7 @@ def averaged(graph: Graph, value: Value) -> Rows | None:
     if any(axis not in node.attrs["axes"] and x.shape[axis] != 1 for axis in range(first, x.ndim)):
         return None
     count = math.prod(x.shape[first:]) if node.op == "Sum" else 1
-    if first == x.ndim or has_lengths(count) or 0 in x.shape:
+    if first == x.ndim or has_dims(count) or 0 in x.shape:
         return None
     return Rows(x, first) if factor.stands_for(1 / count) else None
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.dtypes import FLOATING, INTEGER, bool_, require_dtype
-from kernelry.engine.data.lengths import Length
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
@@ -158,7 +158,7 @@ def _check_attrs(attrs: Attrs) -> None:
     arguments.require_float(op, "softcap", attrs["softcap"])
     arguments.require_bool(op, "causal", attrs["causal"])
     arguments.one_of(op, "zero_rows", attrs["zero_rows"], ZERO_ROWS)
-    is_count = type(window) in (int, Length) and 0 <= window <= WIDEST_WINDOW
+    is_count = type(window) in (int, Dim) and 0 <= window <= WIDEST_WINDOW
     if not is_count or not 0 <= attrs["softcap"] < math.inf:
         raise ArgumentError(
             f"{op}: window is {window!r} and softcap {attrs['softcap']}. Pass a count of keys and "

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data.dtypes import FLOATING, int64
-from kernelry.engine.data.length_tensors import listed
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.tables import listed
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
 from kernelry.engine.execution.dispatch import as_tuple, dispatch

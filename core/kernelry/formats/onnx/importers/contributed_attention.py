@@ -5,7 +5,6 @@ whose keys are all padding still has weights.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,13 @@ from kernelry.engine.data.spec import Attrs, Inputs
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.engine.execution.dispatch import dispatch
-from kernelry.formats.onnx.importers.heads import after_past, by_heads, heads_first, heads_joined
+from kernelry.formats.onnx.importers.heads import (
+    after_past,
+    by_heads,
+    heads_first,
+    heads_joined,
+    side_by_side,
+)
 from kernelry.formats.onnx.importers.operands import Ints, per_axis, wide
 from kernelry.formats.onnx.registry import imports_microsoft
 from kernelry.ops.arrangement import stack, unstack
@@ -87,13 +92,6 @@ def _result(inputs: Inputs, attrs: Attrs, like: Tensor) -> Tensor:
     return astype(heads_joined(dispatch(ATTENTION, inputs, attrs)), like.dtype)
 
 
-def _parts(name: str, x: Tensor, widths: Ints) -> list[Tensor]:
-    """Those of the query, the key and the value, along the last axis."""
-    if sum(widths) != x.shape[-1] or min(widths) < 0:
-        raise ModelError(f"{name} {x.shape} does not split into widths of {list(widths)}.")
-    return [x[..., start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
-
-
 def _refuse_shared_buffer(**inputs: Tensor | None) -> None:
     if given := [name for name, x in inputs.items() if x is not None]:
         raise ModelError(
@@ -144,7 +142,7 @@ def attend_to_projection(
     if past is not None and (past.ndim != 5 or len(past) != 2):
         raise ModelError(f"past is {past.shape}, but must be [2, batch, heads, length, depth].")
     widths = per_axis("qkv_hidden_sizes", widths, 3, x.shape[-1] // 3)
-    parts = _parts("the projected input", x, widths)
+    parts = side_by_side("the projected input", x, widths)
     query, key, value = (by_heads("a projection", part, heads) for part in parts)
     halves = (None, None) if past is None else unstack(past)
     inputs, settings, present = _call(query, key, value, halves, mask, attention_bias, **attrs)
@@ -174,7 +172,7 @@ def multi_head_attention(
     )
     operands = _unpacked(query, key, value, num_heads)
     if bias is not None:
-        parts = _parts("bias", bias, [num_heads * x.shape[3] for x in operands])
+        parts = side_by_side("bias", bias, [num_heads * x.shape[3] for x in operands])
         # Keys and values that come by heads are a cache, and have had their bias.
         for i in range(1 if key is not None and key.ndim == 4 else 3):
             operands[i] = operands[i] + reshape(parts[i], (num_heads, 1, operands[i].shape[3]))

@@ -2,18 +2,15 @@
 
 import math
 
-import numpy as np
-
-from kernelry.engine.data.dtypes import Array, float32, int64
-from kernelry.engine.data.length_tensors import listed, shape_tensor, table
-from kernelry.engine.data.lengths import has_lengths
-from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.dims import has_dims
+from kernelry.engine.data.dtypes import float32, int64
+from kernelry.engine.data.tables import listed, shape_tensor
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.operands import Ints, ints
 from kernelry.formats.onnx.registry import imports
 from kernelry.formats.onnx.tensors import BFLOAT16, DTYPES
-from kernelry.ops.creation import asarray, astype, eye, full
+from kernelry.ops.creation import asarray, astype, counted, eye, full
 from kernelry.ops.elementwise import clip, floor
 from kernelry.ops.rounding import round
 from kernelry.ops.transcendental import log2
@@ -64,15 +61,11 @@ def size(x: Tensor) -> Tensor:
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     (first,), (last,), (step,) = map(listed, (start, limit, delta))
     whole = start.dtype.kind != "f"
-    if has_lengths(bounds := (first, last, step)) and not whole:
+    if has_dims(bounds := (first, last, step)) and not whole:
         whole = not any(isinstance(n, float) and not n.is_integer() for n in bounds)
         first, last, step = (int(n) if whole and isinstance(n, float) else n for n in bounds)
     count = max(-((first - last) // step) if whole else math.ceil((last - first) / step), 0)
-    return table(_series, (first, count, step), Spec((count,), start.dtype))
-
-
-def _series(first: float, count: int, step: float) -> Array:
-    return first + np.arange(count) * step
+    return counted(first, step, count, start.dtype)
 
 
 # saturate and round_mode concern the 8-bit floats only, which are refused.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from kernelry.engine.data.dtypes import float16, float32, float64
-from kernelry.engine.data.length_tensors import listed
+from kernelry.engine.data.tables import listed
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.ops.creation import astype

@@ -15,6 +15,7 @@ from kernelry.ops.arrangement import moveaxis, unstack
 from kernelry.ops.creation import arange, asarray, astype, numbered, ones, zeros
 from kernelry.ops.elementwise import maximum, minimum, multiply, where
 from kernelry.ops.indexing import scatter, take
+from kernelry.ops.layers.cache import update_cache
 from kernelry.ops.manipulation import broadcast_to, concat, expand_dims, reshape
 from kernelry.ops.sorting import argsort, take_along_axis
 
@@ -109,10 +110,13 @@ def tensor_scatter(
     axis: int = -2,
     mode: str = "linear",
 ) -> Tensor:
+    if mode == "linear":
+        return update_cache(
+            cache, update, starts, axis=normalize_axis("TensorScatter", axis, cache.ndim)
+        )
     rows, new = moveaxis(cache, axis, 1), moveaxis(update, axis, 1)
     starts = zeros(len(cache), dtype=int64) if starts is None else starts
-    steps = starts[:, None] + arange(new.shape[1])
-    steps = steps % rows.shape[1] if mode == "circular" else steps
+    steps = (starts[:, None] + arange(new.shape[1])) % rows.shape[1]
     places = take_along_axis(numbered(rows.shape[:2]), steps, axis=1)
     return moveaxis(_scatter_at(rows, 2, places, new, "none"), 1, axis)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.dtypes import DType
-from kernelry.engine.data.length_tensors import shape_tensor
+from kernelry.engine.data.tables import shape_tensor
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.tfjs.importers.operands import as_declared, ints, matched, number

@@ -4,7 +4,7 @@ from typing import Any
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.dtypes import DType
-from kernelry.engine.data.length_tensors import listed
+from kernelry.engine.data.tables import listed
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.tfjs.nodes import narrowed

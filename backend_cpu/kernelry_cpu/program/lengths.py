@@ -1,0 +1,36 @@
+"""Lowering with free lengths. A size, a stride or a count of jobs may be a `Dim`.
+
+Each comparison of one is a guard, and a length that fails it builds the plan again. So sizes are
+computed with `smaller` and `larger`, and what only affects speed is chosen by the `hint`.
+"""
+
+from kernelry.graph import Dim
+
+__all__ = ["Dim", "divides", "hint", "is_free", "larger", "reaches", "same", "smaller", "typical"]
+
+hint, same, smaller, larger = Dim.hint, Dim.same, Dim.min, Dim.max
+
+
+def is_free(length: int) -> bool:
+    return type(length) is Dim
+
+
+def divides(divisor: int, length: int) -> bool:
+    """Whether it does at every length."""
+    return same(length % divisor, 0)
+
+
+def reaches(length: int, least: int) -> bool:
+    """Whether to take a faster way that needs `length >= least`. The other must suit any length.
+
+    The two ranges overlap, so that lengths near the limit do not each build a plan.
+    """
+    if is_free(length) and hint(length) < 2 * least:
+        return not length < 16 * least
+    return length >= least
+
+
+def typical(length: int, spread: int) -> int:
+    """The hint, for a choice that is good for lengths up to `spread` times smaller or larger."""
+    number = hint(length)
+    return number if number // spread <= length <= number * spread else 0

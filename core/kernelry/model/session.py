@@ -1,0 +1,197 @@
+"""Runs of a model that pass state on from one to the next."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from typing_extensions import override
+
+from kernelry.engine.data.conversion import borrow
+from kernelry.engine.data.dtypes import Array, float32
+from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.errors import ModelError, ShapeError, TraceError, choices
+from kernelry.engine.execution.scope import current_scope
+from kernelry.formats.program import Program
+from kernelry.model.caches import NotAppended
+from kernelry.model.feeds import Signature
+from kernelry.model.model import Model, output_names
+
+_PAST, _PRESENT = "past_key_values.", "present."
+
+
+class Session:
+    """Made by `Model.session`. It shares its model's weights and plans.
+
+    One thread at a time may use it.
+    """
+
+    def __init__(self, model: Model, state: Mapping[str, str] | None) -> None:
+        program = model._live_program()
+        pairs = _checked(program, _cache_pairs(program) if state is None else state)
+        self._model, self._names, self._next = model, tuple(pairs), tuple(pairs.values())
+        self._signature = Signature(program, self._names)
+        taken = set(program.values_of(self._next))
+        names = model._output_names
+        self._outputs = tuple(
+            x for x, own in zip(names, program.values_of(names), strict=True) if own not in taken
+        )
+        # In the order of the names, or None before the first run.
+        self._state: list[Tensor] | None = None
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """As `Model.run`, but the state is neither asked for nor returned.
+
+        To pass an input that is state sets it. A run that fails leaves the state as it was.
+        """
+        if current_scope().interceptors:
+            raise TraceError(
+                "A session changes its state, which jit and grad cannot follow. Call the model itself there."
+            )
+        wanted = self._outputs if outputs is None else output_names(outputs)
+        # Copies, since the next state may be a view of an input.
+        names, tensors = self._signature.bind(inputs, copy=True)
+        if self._state is not None and names == self._signature.required:
+            results, unshared = self._evaluate(names, tensors, self._state, wanted)
+        else:
+            results, unshared = self._start(dict(zip(names, tensors, strict=True)), wanted)
+        count = len(self._names)
+        arrays = self._model._arrays(wanted, results[count:], unshared[count:])
+        self._state = results[:count]
+        return arrays
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy, by the names of the inputs."""
+        if self._state is None:
+            *_, shapes = self._first_shapes({})
+            return {name: self._zeros(name, shape) for name, shape in shapes.items()}
+        return {
+            name: np.array(x._storage.peek())
+            for name, x in zip(self._names, self._state, strict=True)
+        }
+
+    def reset(self) -> None:
+        """Back to the state before the first run."""
+        self._state = None
+
+    def _evaluate(
+        self,
+        names: tuple[str, ...],
+        tensors: list[Tensor],
+        state: list[Tensor],
+        wanted: tuple[str, ...],
+    ) -> tuple[list[Tensor], Sequence[bool]]:
+        call = names + self._names, tensors + state, self._next + wanted
+        with suppress(NotAppended):
+            return self._model._evaluate(*call, self._names)
+        return self._model._evaluate(*call, ())
+
+    def _start(
+        self, given: dict[str, Tensor], wanted: tuple[str, ...]
+    ) -> tuple[list[Tensor], Sequence[bool]]:
+        """For a run that sets some state, or has none yet."""
+        known = dict(zip(self._names, self._state or (), strict=False)) | given
+        names = tuple(name for name in given if name not in self._names)
+
+        def run(shapes: Mapping[str, Shape]) -> tuple[list[Tensor], Sequence[bool]]:
+            state = {
+                name: borrow("run", self._zeros(name, x)) for name, x in shapes.items()
+            } | known
+            return self._evaluate(
+                names, [given[x] for x in names], [state[x] for x in self._names], wanted
+            )
+
+        *guesses, last = self._first_shapes(known)
+        for shapes in guesses:
+            with suppress(ModelError, ShapeError):
+                results, unshared = run(shapes)
+                if all(
+                    y.shape == shapes.get(x, y.shape)
+                    for x, y in zip(self._names, results, strict=False)
+                ):
+                    return results, unshared
+        return run(last)
+
+    def _first_shapes(self, known: Mapping[str, Tensor]) -> Iterator[dict[str, Shape]]:
+        """A free axis is as long as others of its name. If there are none, it may be the batch,
+        which the next state then has too. Otherwise it grows, and starts empty."""
+        program = self._model._live_program()
+        named = {
+            axis: length
+            for name, x in known.items()
+            for axis, length in zip(program.axis_names.get(name, ()), x.shape, strict=False)
+            if axis and name not in self._names
+        }
+        batch = next(
+            (x.shape[0] for name, x in known.items() if x.ndim and name not in self._names), 1
+        )
+        shapes: dict[str, list[int | None]] = {}
+        for name in self._names:
+            if name not in known:
+                if (shape := self._signature.infos[name].shape) is None:
+                    raise ModelError(
+                        f"The file gives the state {name!r} no shape. Pass it in the first run."
+                    )
+                axes = program.axis_names.get(name) or [""] * len(shape)
+                own = [
+                    n or named.get(axis, batch if "batch" in axis.lower() else None)
+                    for n, axis in zip(shape, axes, strict=True)
+                ]
+                shapes[name] = [batch, *own[1:]] if own[:1] == [None] and None in own[1:] else own
+        if any(None in shape for name, shape in shapes.items() if not name.startswith(_PAST)):
+            yield {
+                name: tuple(batch if n is None else n for n in shape)
+                for name, shape in shapes.items()
+            }
+        yield {name: tuple(n or 0 for n in shape) for name, shape in shapes.items()}
+
+    def _zeros(self, name: str, shape: Shape) -> Array:
+        return np.zeros(shape, self._signature.infos[name].dtype or float32)
+
+    @override
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, too, gets a state of its own."""
+        pairs = dict(zip(self._names, self._next, strict=True))
+        return restore, (self._model, pairs, self._state and [*self.state.values()])
+
+
+def restore(model: Model, pairs: Mapping[str, str], state: list[Array] | None) -> Session:
+    """Pickles name this."""
+    session = Session(model, pairs)
+    session._state = state and [borrow("unpickle", array) for array in state]
+    return session
+
+
+def _cache_pairs(program: Program) -> dict[str, str]:
+    names = [info.name for info in program.inputs if info.name.startswith(_PAST)]
+    if not names:
+        raise ModelError(
+            f"session: the model has no input named {_PAST}*. Pass state={{input name: output "
+            f"name}}. {Signature(program)}"
+        )
+    return {name: _PRESENT + name.removeprefix(_PAST) for name in names}
+
+
+def _checked(program: Program, state: Any) -> dict[str, str]:
+    if not isinstance(state, Mapping) or not all(
+        isinstance(x, str) for pair in state.items() for x in pair
+    ):
+        raise ModelError(f"session: state is {state!r}. Pass a dict of output names by input name.")
+    inputs = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
+    outputs = {info.name: info for info in program.outputs}
+    pairs = {program.input_aliases.get(name, name): output for name, output in state.items()}
+    for name, output in zip(pairs, program.values_of([*pairs.values()]), strict=True):
+        if name not in inputs:
+            raise ModelError(f"session: the model has no input {name!r}. {choices(name, inputs)}")
+        given, made = inputs[name], outputs.get(output)
+        if output in program.decoders or (
+            made and made.dtype and given.dtype not in (None, made.dtype)
+        ):
+            raise ModelError(
+                f"session: the output {made} cannot be the next {given}. Pair values of one type."
+            )
+    return pairs
