@@ -57,22 +57,32 @@ def _runner(reads: bool, data: np.ndarray, turns: int) -> Callable[[], object]:
     return lambda: signature(code.address)(data.ctypes.data, turns)
 
 
-def multiply_adds(threads: int = 1) -> Probe:
-    """On several threads at once, since two of them may share a core's units."""
-    lanes, pool = instruction_set().lanes, ThreadPoolExecutor(threads)
-    run = _runner(False, np.zeros((_SUMS + 1) * lanes, np.float32), _TURNS)
+def _together(runs: list[Callable[[], object]]) -> Callable[[], None]:
+    pool = ThreadPoolExecutor(len(runs))
 
     def on_all_threads() -> None:
-        others = [pool.submit(run) for _ in range(threads - 1)]
-        run()
+        others = [pool.submit(run) for run in runs[1:]]
+        runs[0]()
         wait(others)
 
-    return Probe(on_all_threads, threads * _TURNS * _SUMS * lanes)
+    return on_all_threads
 
 
-def memory_reads() -> Probe:
-    data = np.full(_BEYOND_CACHES, 0, np.float32)
-    return Probe(_runner(True, data, data.size // (_SUMS * instruction_set().lanes)), data.nbytes)
+def multiply_adds(threads: int = 1) -> Probe:
+    """On several threads at once, since two of them may share a core's units."""
+    lanes = instruction_set().lanes
+    run = _runner(False, np.zeros((_SUMS + 1) * lanes, np.float32), _TURNS)
+    return Probe(_together([run] * threads), threads * _TURNS * _SUMS * lanes)
+
+
+def memory_reads(threads: int = 1) -> Probe:
+    parts = np.full((threads, _BEYOND_CACHES), 0, np.float32)
+    turns = _BEYOND_CACHES // (_SUMS * instruction_set().lanes)
+    return Probe(_together([_runner(True, part, turns) for part in parts]), parts.nbytes)
+
+
+def best_rate(probe: Probe) -> float:
+    return probe.amount / min(interleave({"": probe.run}, 0.2, 0.005).rounds[""])
 
 
 def rates() -> tuple[float, float]:

@@ -24,6 +24,7 @@ from kernelry_cpu.lowering.support import (
 )
 from kernelry_cpu.native import loader
 from kernelry_cpu.native.executable import Executable
+from kernelry_cpu.native.heap import return_free_pages
 from kernelry_cpu.native.packing_thread import packing_meanwhile
 from kernelry_cpu.numba_kernel import NumbaKernel
 from kernelry_cpu.runtime.binding import BoundProgram, Compiling
@@ -39,6 +40,9 @@ kr.flags.define(
     "Eager calls whose arrays all have fewer elements go to NumPy.",
     minimum=0,
 )
+
+# In bytes, packed.
+_MANY_WEIGHTS = 1 << 26
 
 
 class CpuBackend(Compiling, HostBackend):
@@ -81,7 +85,10 @@ class CpuBackend(Compiling, HostBackend):
         compiles = program.threads > 1 and not all(map(loader.is_loaded, program.kernels()))
         with packing_meanwhile(program, self.upload) if compiles else nullcontext():
             executable = Executable(program)
-        return BoundProgram(executable, program, graph, self)
+        bound = BoundProgram(executable, program, graph, self)
+        if not weights and sum(x.nbytes for x in executable.given if x.layout) > _MANY_WEIGHTS:
+            return_free_pages()
+        return bound
 
 
 def _is_worth_generated_code(call: kr.Call) -> bool:

@@ -53,6 +53,7 @@ class Executable:
         self.given = self._linker.given
         # The step and job that the runner has reached, then the bases.
         self._call = sandbox.allocate(_WORD_BYTES * (3 + len(program.results) + len(self.given)))
+        self._words = sandbox.allocate(_WORD_BYTES * len(self._linker.words(id)))
         self._link()
 
     def _link(self) -> None:
@@ -95,7 +96,6 @@ class Executable:
             self._link()
         if (sizes := self._sizes()) is not self._written:
             words, self._written = sizes.words.astype(np.uint32), None
-            self._words = self._sandbox.allocate(words.nbytes)
             self._sandbox.write(self._words.address, words.ctypes.data, words.nbytes)
             self._written = sizes
         counts = [

@@ -105,6 +105,18 @@ def _top_k(x, k, largest):
     return np.take_along_axis(x, indices, -1), indices
 
 
+def _update_cache(cache, update, axis, start, length, donated, starts=None):
+    shape = [length if a == axis and length >= 0 else n for a, n in enumerate(cache.shape)]
+    y = np.zeros(shape, cache.dtype)
+    for at in np.ndindex(y.shape):
+        offset = at[axis] - start - (0 if starts is None else starts[at[0]])
+        if 0 <= offset < update.shape[axis]:
+            y[at] = update[(*at[:axis], offset, *at[axis + 1 :])]
+        elif (offset < 0 or length < 0) and at[axis] < cache.shape[axis]:
+            y[at] = cache[at]
+    return y
+
+
 def _overlap(a, b):
     ends = [(sorted(a[axis::2]), sorted(b[axis::2])) for axis in (0, 1)]
     shared = math.prod(max(min(p[1], q[1]) - max(p[0], q[0]), 0) for p, q in ends)
@@ -241,6 +253,7 @@ DEFINITIONS = {
     "Slice": _slice,
     "GatherV2": lambda x, indices, axis: np.take(x, indices, axis),
     "Scatter": _scatter,
+    "UpdateCache": _update_cache,
     "Resample": _resample,
     "FFT": _fourier,
     "FusedBatchNorm": _batch_norm,

@@ -134,7 +134,7 @@ def block_matmul(lowering: Lowering, node: Node, destination: Destination) -> No
     # Queries, keys and values share theirs.
     a = lowering.shared((given, layout, rounds), rows)
     operands = [node.inputs[name] for name in ("b", "scales", "zeros") if name in node.inputs]
-    views = [(lowering[value], lowering.is_weight(value)) for value in operands]
+    views = [(lowering[value], lowering.is_weight(value), value.encoding) for value in operands]
     blocks.multiply(program, a, layout, views, products.bias_of(lowering, node), destination)
 
 

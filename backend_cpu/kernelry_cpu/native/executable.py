@@ -7,8 +7,9 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from kernelry_cpu.native import loader
+from kernelry_cpu.native.heap import new_result
 from kernelry_cpu.native.threads import pool
-from kernelry_cpu.program.alignment import aligned_empty
+from kernelry_cpu.program.alignment import address_of, aligned_empty
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array
 from kernelry_cpu.program.words import Linker, Sizes
@@ -44,16 +45,14 @@ class Executable:
         self._Bases = ctypes.c_void_p * (1 + len(program.results) + len(self.given))
         self._Call = ctypes.c_int64 * call_words(len(program.steps), program.threads)
 
-    @staticmethod
-    def address_of(array: Array) -> int:
-        return array.ctypes.data
+    address_of = staticmethod(address_of)
 
     def run(
         self, addresses: list[int], owners: object, after_step: Callable[[], None] | None = None
     ) -> tuple[Array, ...]:
         """`addresses` are those of the `given` buffers, and `owners` keeps them valid."""
         sizes = self._sizes()
-        allocated = [aligned_empty(*result) for result in sizes.results]
+        allocated = [new_result(*result) for result in sizes.results]
         outputs = tuple([array for array, _ in allocated])
         arena = _take_arena(sizes.arena)
         bases = self._Bases(arena[1], *[address for _, address in allocated], *addresses)

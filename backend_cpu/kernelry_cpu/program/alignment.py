@@ -1,5 +1,6 @@
 """Arrays that start on a cache line, so that no vector straddles two."""
 
+import ctypes
 import math
 
 import numpy as np
@@ -9,9 +10,17 @@ from kernelry_cpu.simd.elements import UINT8, DType
 from kernelry_cpu.simd.targets import LINE_BYTES
 
 
+_word_at, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def address_of(array: Array) -> int:
+    """The first field in NumPy's C struct. `ctypes.data` takes several times as long."""
+    return _word_at(id(array) + _HEADER).value
+
+
 def aligned_empty(shape: Shape, dtype: DType) -> tuple[Array, int]:
     """The array and its address."""
     spare = np.empty(math.prod(shape) * dtype.itemsize + LINE_BYTES, UINT8)
-    address = spare.ctypes.data
+    address = address_of(spare)
     skipped = -address % LINE_BYTES
     return np.ndarray(shape, dtype, spare, skipped), address + skipped

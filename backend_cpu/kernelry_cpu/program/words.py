@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelry_cpu.program.alignment import address_of as address_of_array
 from kernelry_cpu.program.arena import Arena
 from kernelry_cpu.program.lengths import Dim, hint, is_free, larger, smaller
 from kernelry_cpu.program.program import Program
@@ -75,7 +76,7 @@ class Linker:
             filled[at] = np.array(numbers, np.int64)[which]
             known = {shape: tuple(map(number, shape)) for shape in distinct}
             results = [(known[shape], dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-            return Sizes(filled, filled.ctypes.data, number(arena), number(cost), results)
+            return Sizes(filled, address_of_array(filled), number(arena), number(cost), results)
 
         distinct = dict.fromkeys(shapes)
         if not free:

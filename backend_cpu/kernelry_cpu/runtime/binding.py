@@ -85,9 +85,9 @@ class BoundProgram(kr.CompiledGraph):
         return self._checked(results, [x.data for x in operands] if self._donated else operands)
 
     def _bind(self, handles: list[Any]) -> tuple[list[int], object]:
-        addresses = self._addresses.copy()
+        addresses, address_of = self._addresses.copy(), self._runtime.address_of
         for (slot, _), handle in zip(self._inputs, handles, strict=True):
-            addresses[slot] = self._runtime.address_of(handle)
+            addresses[slot] = address_of(handle)
         return addresses, (self, handles)
 
     def _checked(self, results: Handles, inputs: Sequence[Any]) -> Handles:
@@ -104,7 +104,7 @@ class BoundProgram(kr.CompiledGraph):
 
     def _check(self, handle: Any, view: View, inputs: Sequence[Any]) -> None:
         report = self._backend.download(handle, (int(view.shape[0]), view.shape[1]), view.dtype)
-        if report[:, 0].any():
+        if any(report[:, 0].tolist()):
             if self._failure_row is not None and report[self._failure_row, 0]:
                 self._raise_from_kernel(inputs)
             for op, shape, axis, dtype, rows in self._checks:

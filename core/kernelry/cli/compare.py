@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import kernelry as kr
+from kernelry.graph.constants import encoding
 from kernelry.cli.model_inputs import add_model_arguments, read_or_make_inputs
 from kernelry.cli.options import (
     add_backend_argument,
@@ -91,7 +92,10 @@ def run(options: argparse.Namespace) -> int:
 
 def _is_narrow(graph: Graph) -> bool:
     values = (value for node in graph.nodes for value in node.operands())
-    has_halves = any(value.dtype == kr.float16 or value.encoding for value in values)
+    has_halves = any(
+        value.dtype == kr.float16 or (value._storage and "float16" in encoding(value._storage))
+        for value in values
+    )
     return has_halves or any(rounds(node) or node.op in _READ_LEVELS for node in graph.nodes)
 
 

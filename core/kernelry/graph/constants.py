@@ -15,7 +15,7 @@ import numpy as np
 from typing_extensions import override
 
 from kernelry.engine.data.dims import has_dims
-from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.dtypes import Array, float32
 from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
 from kernelry.engine.data.tensor import Tensor
@@ -30,10 +30,13 @@ from kernelry.engine.registry.ops import Op, op_named
 _BACKEND = "reference"
 # Up to this many elements, a constant is known by its contents and a result is kept.
 SMALL = 4096
+# The elements that are converted at a time, to see whether they stay the same.
+_SCANNED = 1 << 18
 
 _folded = WeakValueDictionary[Hashable, "Folded"]()
 _interned = WeakValueDictionary[Hashable, Storage]()
 _copies = WeakValueDictionary[Hashable, Storage]()
+_exact_types = WeakKeyDictionary[Storage, str]()
 _peaks = WeakKeyDictionary[Storage, float]()
 
 
@@ -154,6 +157,30 @@ def encoding(storage: Storage) -> str:
             return ""
         storage = storage.inputs["x"]
     return "float16" if storage.spec.dtype == np.float16 else getattr(storage, "encoding", "")
+
+
+def exact_type(storage: Storage) -> str:
+    """"bfloat16" or "float16" if that holds a constant exactly, else "".
+
+    Most language models are trained in one of them, whatever their files say.
+    """
+    if (known := encoding(storage)).endswith("float16"):
+        return known
+    while isinstance(storage, Folded) and storage.op in ("Transpose", "Reshape"):
+        storage = storage.inputs["x"]
+    if not isinstance(storage, Weight) or storage.spec.size <= SMALL or storage.spec.dtype != float32:
+        return ""
+    if storage not in _exact_types:
+        _exact_types[storage] = _narrowest(storage.peek().reshape(-1))
+    return _exact_types[storage]
+
+
+def _narrowest(array: Array) -> str:
+    parts = [array[:SMALL], *np.array_split(array, array.size // _SCANNED + 1)]
+    if not any(np.bitwise_or.reduce(part.view(np.uint32)) & 0xFFFF for part in parts):
+        return "bfloat16"
+    with np.errstate(over="ignore"):
+        return "float16" * all((part.astype(np.float16) == part).all() for part in parts)
 
 
 def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> list[Storage]:

@@ -74,9 +74,8 @@ class Value:
 
     @property
     def encoding(self) -> str:
-        """For a widened constant, the type that holds it exactly: "float16" or "bfloat16"."""
-        known = "" if self._storage is None else constants.encoding(self._storage)
-        return known if known.endswith("float16") else ""
+        """For a weight, the narrower type that holds it exactly: "float16", "bfloat16" or ""."""
+        return "" if self._storage is None else constants.exact_type(self._storage)
 
     @property
     def peak(self) -> float:

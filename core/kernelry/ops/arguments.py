@@ -60,7 +60,7 @@ def normalize_axes(op: str, given: Any, ndim: int) -> tuple[int, ...]:
     """Distinct non-negative axes, in the order given."""
     if type(given) is int and -ndim <= given < ndim:
         return (given % ndim,)
-    axes = integers(op, "axis", given)
+    axes = tuple(map(int, integers(op, "axis", given)))  # no axis stays a free length
     for axis in axes:
         if not -ndim <= axis < ndim:
             valid = f"Use {-ndim} to {ndim - 1}." if ndim else "It has no axes."

@@ -16,6 +16,7 @@ TOLERANCE = 1e-6
 WITHOUT_RULE = {"StopGradient"}
 # Those that are differentiated through their decompositions.
 BY_PIECES = {"MaxPoolGrad", "NonMaxSuppression", "TreeEnsemble", "Dequantize", "MatMulNBits"}
+BY_PIECES |= {"UpdateCache"}
 # Ops whose results, or whose inputs, are never floats.
 DISCRETE = {
     *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),

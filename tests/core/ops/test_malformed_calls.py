@@ -162,7 +162,8 @@ def test_whatever_passes_the_shape_rule_can_be_computed(name):
             for key in attrs.keys() - {"dtype", "constant_value"}:
                 assert leaf_types(node.attrs[key]) <= (leaf_types(attrs[key]) or {int}), node
             if "indices" not in inputs or 0 not in call[0]["x"].shape:  # indices are data
-                astray = [kr.IndexingError] if name == "TreeEnsemble" else []  # so are its nodes
+                # So are nodes and starts.
+                astray = [kr.IndexingError] if name in ("TreeEnsemble", "UpdateCache") else []
                 with kr.use_backend("reference"), suppress(kr.linalg.LinAlgError, *astray):
                     kr.run_kernel(name, call[0] | fitting_indices(call[0]), call[1])
     assert refused

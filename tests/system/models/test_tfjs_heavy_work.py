@@ -19,15 +19,15 @@ def floats_handled(node):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_cpu_generates_the_code_for_nearly_all_elements(name, monkeypatch):
     folder, feeds, _, _ = sample(name)
-    model, left, run_step = kr.load(folder), [], ir._run_step
+    model, left, run_step = kr.load(folder), [], ir.Schedule._run_step
 
-    def counting(step, *rest):
+    def counting(schedule, step, *rest):
         if isinstance(step, ir.Node):
             left.append(step)
-        return run_step(step, *rest)
+        return run_step(schedule, step, *rest)
 
     model.run(feeds)
-    monkeypatch.setattr(ir, "_run_step", counting)
+    monkeypatch.setattr(ir.Schedule, "_run_step", counting)
     with kr.profile() as profile:
         model.run(feeds)
     assert {r.name for r in profile.records if r.backend != "cpu"} <= {node.op for node in left}

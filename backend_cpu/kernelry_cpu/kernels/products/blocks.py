@@ -23,6 +23,7 @@ from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.epilogue import Destination
 from kernelry_cpu.kernels.products import gemm, microkernel, tiling
 from kernelry_cpu.kernels.products.arithmetic import (
+    BFloat16,
     ByteDot,
     Dot,
     Format,
@@ -32,16 +33,17 @@ from kernelry_cpu.kernels.products.arithmetic import (
 )
 from kernelry_cpu.kernels.products.microkernel import Prefetch
 from kernelry_cpu.kernels.products.packing import RightSide, packed
-from kernelry_cpu.kernels.products.product import LeftSide, Product
+from kernelry_cpu.kernels.products.product import LeftSide, Product, narrowest
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd import dots, levels
 from kernelry_cpu.simd.abi import Ptr, Template, Word
-from kernelry_cpu.simd.elements import FLOAT32, INT8, INT32
+from kernelry_cpu.simd.elements import FLOAT32, INT8, INT32, UINT16
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.loops import combined
 from kernelry_cpu.simd.pointers import Pointer
+from kernelry_cpu.simd.targets import LINE_BYTES
 from kernelry_cpu.simd.values import Int
 from kernelry_cpu.simd.vectors import Vec
 
@@ -50,6 +52,9 @@ _RECORD = 8
 _EVEN_THEN_ODD = (0, 2, 4, 6, 1, 3, 5, 7)
 # The vectors of a block that are written out.
 _MOST_VECTORS = 4
+# In bytes: how far ahead few rows ask for their weights. Unpacking them leaves the processor too
+# few loads in flight to keep memory busy.
+_STREAM_LEAD = 6144
 
 
 class Blocks(NamedTuple):
@@ -80,16 +85,20 @@ class BlockGemm(gemm.Gemm):
     ) -> tuple[list[Vec], Pointer]:
         f, (bits, size, has_zeros), lines = panel.f, self.blocks, self.blocks.lines
         width, vectors, count = self._width(f), self.tile.vectors, m.depth // lines
-        # The registers are for the parts.
+        # With many rows, the registers are for the parts.
         totals = f.stack(len(sums) * f.lanes, FLOAT32)
         for i, total in enumerate(sums):
             (totals + i * f.lanes).store(total)
         with f.loop(0, count, carry=[prefetch.ahead]) as block:
             scales, *zeros = (x + (place.channel * count + block.index * width) for x in m.tables)
+            if self.tile.rows <= gemm.FEW_ROWS and prefetch.lead:
+                for table in (scales, *zeros):
+                    for at in range(0, width, LINE_BYTES // table.dtype.itemsize):
+                        (table + (at + prefetch.lead // (4 * lines))).prefetch(1)
             records = [row + (count * size + block.index * _RECORD) for row in rows]
 
             def zero_of(v: int) -> Vec:
-                return (zeros[0] + v * f.lanes).load() if zeros else scales.vec(2 ** (bits - 1))
+                return _entries(zeros[0], v) if zeros else f.vec(2 ** (bits - 1), FLOAT32)
 
             if not (in_integers := isinstance(self.dot, ByteDot)):
                 seeds = [f.vec(0, FLOAT32)] * len(rows)
@@ -114,7 +123,7 @@ class BlockGemm(gemm.Gemm):
             )
             for i, part in enumerate(parts):
                 record, v = records[i // vectors].cast(FLOAT32), i % vectors
-                factor, slot = (scales + v * f.lanes).load(), totals + i * f.lanes
+                factor, slot = _entries(scales, v), totals + i * f.lanes
                 if in_integers:
                     part, factor = part.astype(FLOAT32), factor * record.broadcast()
                     if has_zeros:
@@ -122,6 +131,11 @@ class BlockGemm(gemm.Gemm):
                 slot.store(part.multiply_add(factor, slot.load()))
             block.values = [(reached or prefetch).ahead]
         return [(totals + i * f.lanes).load() for i in range(len(sums))], block.values[0]
+
+
+def _entries(table: Pointer, vector: int) -> Vec:
+    y = (table + vector * table.f.lanes).load()
+    return BFloat16().decoded(y, 0) if table.dtype == UINT16 else y
 
 
 class Arguments(NamedTuple, Generic[Ptr, Word]):
@@ -200,12 +214,13 @@ def multiply(
     program: Program,
     a: View,
     blocks: Blocks,
-    operands: list[tuple[View, bool]],
+    operands: list[tuple[View, bool, str]],
     bias: View,
     destination: Destination,
 ) -> None:
-    """`a` is floats, or `rounded`. `operands` are the levels and tables, and which are weights."""
-    target, rows, ((b, is_weight), *tables) = program.target, a.shape[0], operands
+    """`a` is floats, or `rounded`. `operands` are the levels and tables, each with whether
+    it is a weight, and its encoding."""
+    target, rows, ((b, is_weight, _), *tables) = program.target, a.shape[0], operands
     columns, count = b.shape[:2]
     dot, format = Dot(), Format()
     if a.dtype == INT8:
@@ -220,7 +235,10 @@ def multiply(
         )
     words = RightSide(b, is_weight, (1, 1, columns, lines), order, "int32")
     (panels,) = packed(program, words, INT32, width, lines)
-    sides = (RightSide(*table, (1, 1, columns, count), order) for table in tables)
+    sides = (
+        narrowest(target, RightSide(x, is_known, (1, 1, columns, count), order, encoding), FLOAT32)
+        for x, is_known, encoding in tables
+    )
     Product(
         LeftSide(a, 1, rows, gemm.Strides(0, a.strides[0], 0, columns, 0)),
         panels,
@@ -231,5 +249,6 @@ def multiply(
         dot,
         format,
         partial(BlockGemm, blocks=blocks),
-        tuple(part for side in sides for part in packed(program, side, FLOAT32, width, count)),
+        tuple(part for side, own, _ in sides for part in packed(program, side, own, width, count)),
+        _STREAM_LEAD if tile.rows <= gemm.FEW_ROWS and target.prefetches else 0,
     ).launch(program)

@@ -32,7 +32,7 @@ from kernelry_cpu.simd.targets import LINE_BYTES
 from kernelry_cpu.simd.values import Condition, Int
 from kernelry_cpu.simd.vectors import Vec
 
-_CHUNK = 64
+_CHUNK = 48
 # The heads that go through the keys together, and the elements of all their queries.
 _MOST_HEADS, _MOST_ELEMENTS = 4, 512
 _LOWEST = float(np.finfo(np.float32).min)
@@ -212,7 +212,7 @@ class _Rows(NamedTuple):
     def prefetch(self, row: Int, length: int) -> None:
         """Each pass asks for what the next will read."""
         for at in range(0, length, LINE_BYTES // self.start.dtype.itemsize):
-            (self[row] + at).prefetch(2)
+            (self[row] + at).prefetch(1)
 
 
 def _vectors(f: Function, length: int) -> list[tuple[int, Condition | None]]:

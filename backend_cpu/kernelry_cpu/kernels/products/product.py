@@ -17,8 +17,8 @@ from kernelry_cpu.program.lengths import (
 )
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import View
-from kernelry_cpu.simd.elements import FLOAT16, FLOAT32, UINT16
-from kernelry_cpu.simd.targets import Tile
+from kernelry_cpu.simd.elements import FLOAT16, FLOAT32, UINT16, DType
+from kernelry_cpu.simd.targets import Target, Tile
 
 # In bytes: rows stream past resident weights in blocks of this size.
 _SMALL_ROW_BLOCK = 32 << 10
@@ -53,6 +53,8 @@ class Product:
     format: Format = PLAIN
     template: Callable[..., gemm.Gemm] = gemm.Gemm
     tables: tuple[View, ...] = ()
+    # In place of the target's `panel_lead`.
+    lead: int = 0
 
     @property
     def depth(self) -> int:
@@ -68,6 +70,12 @@ class Product:
         return self.left.batch * self.left.rows * self.depth * self.line_terms * self.columns
 
     @property
+    def cost(self) -> int:
+        """With few rows, most of it is reading the weights."""
+        moves = self.left.batch * self.depth * self.columns
+        return self.multiply_adds // self.dot.depth + moves * MOVE_COST
+
+    @property
     def sizes(self) -> str:
         terms = self.depth * self.line_terms
         return f"{self.left.batch} x {self.left.rows} x {terms} x {self.columns}"
@@ -75,7 +83,7 @@ class Product:
     def launch(self, program: Program) -> None:
         """In blocks that suit the caches."""
         left, (_, panel_count, _, tap_depth, width) = self.left, self.panels.shape
-        jobs = ceil_div(program.wanted_jobs(self.multiply_adds // self.dot.depth), left.batch)
+        jobs = ceil_div(program.wanted_jobs(self.cost), left.batch)
         itemsize, height = self.panels.dtype.itemsize, self.tile.rows
         if hint(self.depth * self.columns) * itemsize <= gemm.RESIDENT_WEIGHTS:
             block, shares = _SMALL_ROW_BLOCK, jobs
@@ -105,7 +113,7 @@ class Product:
             unroll = next(
                 n for n in (target.unroll, 3, 1) if n <= target.unroll and divides(n, run)
             )
-            lead = tiling.lead_for(target, self.depth * width * panels.dtype.itemsize)
+            lead = self.lead or tiling.lead_for(target, self.depth * width * panels.dtype.itemsize)
             ragged = not divides(width, self.columns)
             template = self.template(
                 self.tile, epilogue, left.kind, unroll, ragged, lead, self.dot, self.format
@@ -129,12 +137,22 @@ class Product:
             gemm.Arguments(matrices, left.rows, job_rows, job_columns, *blocks),
             lanes=lanes,
             jobs=left.batch * blocks[0] * blocks[1],
-            cost=self.multiply_adds // self.dot.depth
-            + left.batch * self.depth * self.columns * MOVE_COST,
+            cost=self.cost,
         )
         step.multiply_adds = self.multiply_adds
         step.detail = f"{self.sizes}, {left.kind}, tile {self.tile.rows} x {self.tile.vectors}"
         return step
+
+
+def narrowest(
+    target: Target, right: RightSide, dtype: DType, may_narrow: bool = True
+) -> tuple[RightSide, DType, Format]:
+    """How to keep weights that are computed with as `dtype`."""
+    if may_narrow and dtype == FLOAT32 and right.encoding == "bfloat16":
+        return right, UINT16, BFloat16()
+    if may_narrow and dtype == FLOAT32 and right.encoding == "float16" and target.full_floats:
+        return right, FLOAT16, PLAIN
+    return right._replace(encoding=""), dtype, PLAIN
 
 
 def in_parts(
@@ -148,13 +166,7 @@ def in_parts(
     width, part_depth = tile.vectors * lanes, tiling.part_depth(target, dtype, columns, taps, depth)
     if tiling.has_few_columns(lanes, part_depth * left.joined_taps, columns):
         tile, width = few_columns.TILE, 1
-    stored, format = dtype, PLAIN
-    if width > 1 and dtype == FLOAT32 and right.encoding == "bfloat16":
-        stored, format = UINT16, BFloat16()
-    elif width > 1 and dtype == FLOAT32 and right.encoding == "float16" and target.full_floats:
-        stored = FLOAT16
-    else:
-        right = right._replace(encoding="")
+    right, stored, format = narrowest(target, right, dtype, width > 1)
     so_far = None
     for panels in packed(program, right, stored, width, part_depth):
         depth -= panels.shape[3]

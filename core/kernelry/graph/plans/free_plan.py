@@ -64,7 +64,7 @@ class FreePlan:
     ) -> tuple[list[Tensor], Sequence[bool]]:
         if (plan := self._plan) is None:
             assert self._cache
-            plan = self._cache.get((self, numbers), partial(self._build, numbers))
+            plan = self._cache.get((self._build, numbers), partial(self._build, numbers))
         elif self._is_free:
             return with_numbers(self.symbols, numbers, plan.run, inputs), plan.unshared
         return plan.run(inputs), plan.unshared
