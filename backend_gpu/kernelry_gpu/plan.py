@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
 from typing_extensions import override
@@ -102,7 +102,8 @@ class RecordedGraph(CompiledGraph[Block]):
     def __init__(self, graph: Graph, encoder: Encoder, scratch: Scratch) -> None:
         self._encoder, self._runtime = encoder, encoder.runtime
         recorder = Recorder(encoder)
-        self._inputs = [recorder.empty(value.shape, value.dtype) for value in graph.inputs]
+        # Without `free_lengths`, a backend sees only numbers.
+        self._inputs = [recorder.empty(cast(Shape, x.shape), x.dtype) for x in graph.inputs]
         recorder.blocks.update(zip(graph.inputs, (x.block for x in self._inputs), strict=True))
         self._steps: list[tuple[str, list[Launch]]] = []
         for task in tasks_of(graph):

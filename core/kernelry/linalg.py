@@ -6,28 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import (
-    ArgumentError,
-    ShapeError,
-)
-from kernelry.ops.arguments import (
-    integers,
-    normalize_axes,
-    normalize_axis,
-    one_of,
-    real_number,
-)
+from kernelry.engine.errors import ArgumentError, ShapeError
+from kernelry.ops.arguments import integers, normalize_axes, normalize_axis, one_of, real_number
 from kernelry.ops.arrangement import as_matrices, matrix_transpose, moveaxis
 from kernelry.ops.contraction import diagonal, tensordot, vecdot
 from kernelry.ops.creation import asarray, eye
 from kernelry.ops.elementwise import sqrt, square, where
 from kernelry.ops.factorization import LinAlgError, adjoint, factorize, inv, solve
-from kernelry.ops.manipulation import (
-    broadcast_to,
-    expand_dims,
-)
+from kernelry.ops.manipulation import broadcast_to, expand_dims
 from kernelry.ops.matmul import matmul
 from kernelry.ops.promotion import cast, fresh, promote
 from kernelry.ops.reduction import widened
@@ -154,7 +143,7 @@ def _is_significant(s: Tensor, shape: Shape, rtol: Any) -> Tensor:
     return s > s[..., :1] * asarray(rtol, s.dtype)[..., None]
 
 
-def matrix_power(x: Any, n: int, /) -> Tensor:
+def matrix_power(x: Any, n: Length, /) -> Tensor:
     """`x` multiplied by itself `n` times; for a negative `n`, its inverse."""
     base, (n,) = as_matrices("matrix_power", x), integers("matrix_power", "n", [n])
     if base.shape[-1] != base.shape[-2]:
@@ -162,7 +151,7 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
     if n == 0:
         return broadcast_to(eye(base.shape[-1], dtype=base.dtype), base.shape)
     y = base = inv(base) if n < 0 else fresh(base)
-    for bit in f"{abs(n):b}"[1:]:
+    for bit in bin(abs(n))[3:]:
         y = y @ y @ base if bit == "1" else y @ y
     return y
 

@@ -19,11 +19,7 @@ from kernelry_cpu.kernels import windows
 from kernelry_cpu.kernels.products import gemm
 from kernelry_cpu.kernels.products.product import Product
 from kernelry_cpu.program.jobs import ceil_div
-from kernelry_cpu.program.lengths import (
-    hint,
-    larger,
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, hint, larger, smaller
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.simd.abi import Callee, Slot, Template, Word
 from kernelry_cpu.simd.function import Function
@@ -68,7 +64,7 @@ _Code = Arguments[_Gemm, Callee[windows.Arguments[Slot, Slot]], Int]
 
 
 @dataclass(frozen=True)
-class Chain(Template[Arguments[Step, Step, int], _Code]):
+class Chain(Template[Arguments[Step, Step, Length], _Code]):
     """A job is some lines of the window's result. One job of each kernel is one line."""
 
     @override

@@ -18,13 +18,7 @@ from kernelry_cpu.kernels import parts
 from kernelry_cpu.kernels.formula import COPY, INTERLEAVE, Formula
 from kernelry_cpu.kernels.traversal import ALONG, Access, Block, Grid, grid_of, traversal_of
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    hint,
-    is_free,
-    larger,
-    reaches,
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, hint, is_free, larger, reaches, smaller
 from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import Shape, View, merged_axes
@@ -45,7 +39,7 @@ _ANY_STRIDE: Access = "scattered"
 
 
 @dataclass(frozen=True)
-class Map(Template[Grid[View, int], Grid[Pointer, Int]]):
+class Map(Template[Grid[View, Length], Grid[Pointer, Int]]):
     """`out = formula(operands)`. Some elements are written twice, so `out` overlaps no operand."""
 
     formula: Formula
@@ -109,7 +103,7 @@ class Map(Template[Grid[View, int], Grid[Pointer, Int]]):
 
 
 def _step(
-    program: Program, out: View, formula: Formula, operands: Sequence[View], whole: int
+    program: Program, out: View, formula: Formula, operands: Sequence[View], whole: Length
 ) -> Step:
     """`out` has elements, and is a part of a result that has `whole`."""
     views, size = [out, *(view.broadcast(out.shape) for view in operands)], out.size
@@ -144,7 +138,9 @@ def _step(
     return program.step(template, grid, lanes=lanes, jobs=jobs, cost=cost)
 
 
-def cells_of(shape: Shape, operands: Sequence[View | Piecewise]) -> list[list[tuple[int, int]]]:
+def cells_of(
+    shape: Shape, operands: Sequence[View | Piecewise]
+) -> list[list[tuple[Length, Length]]]:
     """For each axis, the start and length of each stretch that no operand's border cuts."""
     piecewise = [x for x in operands if isinstance(x, Piecewise)]
     borders = (
@@ -189,7 +185,7 @@ def stored(program: Program, x: View | Piecewise, dtype: DType | None = None) ->
     return copy(program, program.new(x.shape, x.dtype if dtype is None else dtype), x)
 
 
-def zeros(program: Program, length: int, dtype: DType) -> View:
+def zeros(program: Program, length: Length, dtype: DType) -> View:
     if is_free(length):
         return stored(program, program.filled(0, dtype).broadcast((length,)))
     return program.filled(0, dtype, (length,))

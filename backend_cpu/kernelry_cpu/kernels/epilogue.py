@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Generic, Literal, NamedTuple
 
 from kernelry_cpu.kernels.formula import Formula
+from kernelry_cpu.program.lengths import Length
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Word
 from kernelry_cpu.simd.elements import DType
@@ -122,7 +123,7 @@ class Destination(NamedTuple):
     operands: tuple[View, ...] = ()
 
     @property
-    def output(self) -> Output[View, int]:
+    def output(self) -> Output[View, Length]:
         return Output(self.out, self.out.row_gap, self.operands)
 
     def after_adding(self, earlier: View | None, dtype: DType) -> "Destination":

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple
 from typing_extensions import override
 
 from kernelry_cpu.program.jobs import MOVE_COST
+from kernelry_cpu.program.lengths import Length
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -27,7 +28,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class ForeignCall(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class ForeignCall(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     is_first: bool
 
     @override

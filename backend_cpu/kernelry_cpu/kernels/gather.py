@@ -10,11 +10,7 @@ from typing_extensions import override
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.traversal import Access, TileCursor
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    hint,
-    reaches,
-    same,
-)
+from kernelry_cpu.program.lengths import Length, hint, reaches, same
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Axis, View, merged_axes
 from kernelry_cpu.simd import shuffles
@@ -51,7 +47,7 @@ _Code = Arguments[Pointer, Int]
 
 
 @dataclass(frozen=True)
-class Gather(Template[Arguments[View, int], _Code]):
+class Gather(Template[Arguments[View, Length], _Code]):
     """A job is a block of the first two axes."""
 
     taps: int
@@ -121,7 +117,8 @@ def gather(
     program: Program, place: View, x: View, axis: int, indices: View, weights: View | None
 ) -> View:
     """The result, in `place` if the kernel can write there. `indices` are words within range."""
-    taps, count = indices.shape
+    # The code is written for the number of taps, so a free one is fixed.
+    taps, count = int(indices.shape[0]), indices.shape[1]
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     out = place.reshaped(shape)
     if out is None or not _in_four_axes(out, out, axis):

@@ -11,9 +11,7 @@ import numpy as np
 from typing_extensions import override
 
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    is_free,
-)
+from kernelry_cpu.program.lengths import Length, is_free
 from kernelry_cpu.program.program import REPORT_COLUMNS, Program
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -34,7 +32,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class CheckIndices(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class CheckIndices(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     """`words = indices % length`. The last vector steps back, so there is at least a whole one."""
 
     @override

@@ -15,9 +15,7 @@ from typing import Generic, NamedTuple
 from typing_extensions import override
 
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div
-from kernelry_cpu.program.lengths import (
-    hint,
-)
+from kernelry_cpu.program.lengths import Length, hint
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -91,7 +89,7 @@ class _Heap:
 
 
 @dataclass(frozen=True)
-class TopK(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class TopK(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     largest: bool
     # Whether keys and indices have 64 bits each, and not 32.
     is_wide: bool
@@ -155,7 +153,7 @@ class TopK(Template[Arguments[View, int], Arguments[Pointer, Int]]):
         return keys if self.largest else ~keys
 
 
-def top_k(program: Program, x: View, k: int, largest: bool) -> tuple[View, View]:
+def top_k(program: Program, x: View, k: Length, largest: bool) -> tuple[View, View]:
     """Along the last axis of a dense `x`."""
     length, shape = x.shape[-1], (*x.shape[:-1], k)
     entries, indices = program.new(shape, x.dtype), program.new(shape, INT64)

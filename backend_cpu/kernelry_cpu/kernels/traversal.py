@@ -14,12 +14,7 @@ from contextlib import contextmanager
 from typing import Generic, Literal, NamedTuple
 
 from kernelry_cpu.program.jobs import ceil_div
-from kernelry_cpu.program.lengths import (
-    hint,
-    is_free,
-    reaches,
-    same,
-)
+from kernelry_cpu.program.lengths import Length, hint, is_free, reaches, same
 from kernelry_cpu.program.views import Axis, View
 from kernelry_cpu.simd import shuffles
 from kernelry_cpu.simd.abi import Ptr, Word
@@ -76,11 +71,11 @@ def traversal_of(axes: list[Axis], lanes: int) -> Traversal:
     return Traversal([*outer[:-1], rows, inner], height, accesses)
 
 
-ALONG: dict[int, Access] = {0: "fixed", 1: "rows"}
+ALONG: dict[Length, Access] = {0: "fixed", 1: "rows"}
 
 
 def _accesses(rows: Axis, columns: Axis, lanes: int) -> tuple[Access, ...]:
-    def access(row_stride: int, stride: int) -> Access:
+    def access(row_stride: Length, stride: Length) -> Access:
         if not reaches(columns[0], lanes):
             return "scattered"
         packed = same(row_stride, 1) and rows[0] in {lanes, stride}
@@ -103,8 +98,8 @@ class Grid(NamedTuple, Generic[Ptr, Word]):
 
 
 def grid_of(
-    views: Sequence[View], axes: Sequence[Axis], job_rows: int, job_columns: int
-) -> tuple[Grid[View, int], int]:
+    views: Sequence[View], axes: Sequence[Axis], job_rows: Length, job_columns: Length
+) -> tuple[Grid[View, Length], Length]:
     """With its number of jobs."""
     lengths, strides = zip(*axes, strict=True)
     blocks = ceil_div(lengths[-2], job_rows), ceil_div(lengths[-1], job_columns)

@@ -20,11 +20,7 @@ from typing_extensions import override
 
 from kernelry_cpu.kernels.epilogue import Destination, Epilogue, Output
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    divides,
-    is_free,
-    typical,
-)
+from kernelry_cpu.program.lengths import Length, divides, is_free, typical
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd import dots
@@ -75,7 +71,7 @@ _Code = Arguments[Pointer, Int]
 
 
 @dataclass(frozen=True)
-class Window(Template[Arguments[View, int], _Code]):
+class Window(Template[Arguments[View, Length], _Code]):
     """A job is some lines of the result."""
 
     combine: Combine
@@ -278,7 +274,7 @@ class Slide:
     neutrals: View | None = None
 
     @property
-    def lines(self) -> int:
+    def lines(self) -> Length:
         return self.shape[0] * self.shape[1]
 
     @property
@@ -286,14 +282,16 @@ class Slide:
         return " x ".join(map(str, self.shape[1:]))
 
     @property
-    def cost(self) -> int:
+    def cost(self) -> Length:
         return math.prod(self.shape) * (2 * self.group * math.prod(self.window) + MOVE_COST)
 
     def launch(self, program: Program) -> None:
         job_lines = even_share(self.lines, self.lines // program.wanted_jobs(self.cost))
         program.steps.append(self.step(program, job_lines))
 
-    def step(self, program: Program, job_lines: int, ring: tuple[View, int] | None = None) -> Step:
+    def step(
+        self, program: Program, job_lines: Length, ring: tuple[View, int] | None = None
+    ) -> Step:
         """A `ring` takes the place of `x`: a buffer, and its count of lines, a power of two."""
         (_, height, width, channels), dtype = self.shape, self.x.dtype
         lanes, pixels = program.target.lanes_for(dtype.itemsize), program.target.pixels
@@ -306,7 +304,8 @@ class Slide:
             fitting = [n for n in (pixels, pixels - 1, pixels // 2, 1) if n <= width]
             pixels = min(fitting, key=lambda n: ceil_div(width, n) * (n + 2))
         cells = max(n for n in range(1, _WIDEST_UNROLLED + 1) if self.window[1] % n == 0)
-        geometry = pixels, cells, self.strides[1], self.dilations[1]
+        # The code is written for these, so free ones are fixed.
+        geometry = pixels, cells, int(self.strides[1]), int(self.dilations[1])
         ragged, wide = not divides(lanes, channels), cells < self.window[1]
         template = Window(
             self.combine, self.destination.epilogue, *geometry, ragged, wide, self.group

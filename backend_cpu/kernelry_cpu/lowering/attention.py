@@ -12,6 +12,7 @@ from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.expression import Expression, Operand
 from kernelry_cpu.lowering.support import has_few_queries
 from kernelry_cpu.lowering.translation import Translation
+from kernelry_cpu.program.lengths import Length
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import FLOAT32
 
@@ -49,7 +50,7 @@ def lower_named(lowering: Lowering, node: Node) -> View:
     return out if result.dtype == FLOAT32 else elementwise.stored(program, out, result.dtype)
 
 
-def _reach(lowering: Lowering, node: Node) -> Reach[View, int]:
+def _reach(lowering: Lowering, node: Node) -> Reach[View, Length]:
     program, lengths, sinks = lowering.program, node.inputs.get("lengths"), node.inputs.get("sinks")
 
     def as_words() -> View:
@@ -88,7 +89,7 @@ def _scoring(node: Node) -> Expression:
     return expression
 
 
-def _for_each_head(x: View, heads: int) -> View:
+def _for_each_head(x: View, heads: Length) -> View:
     """Keys or values as [batch, groups, the heads of a group, keys, depth], without repeats."""
     shape, strides = x.shape, x.strides
     return x.strided((*shape[:2], heads // shape[1], *shape[2:]), (*strides[:2], 0, *strides[2:]))

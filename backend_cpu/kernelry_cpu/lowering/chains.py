@@ -10,9 +10,7 @@ from kernelry_cpu.kernels.products.product import Product
 from kernelry_cpu.lowering import anchors, products, windows
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.support import CONVOLUTIONS
-from kernelry_cpu.program.lengths import (
-    hint,
-)
+from kernelry_cpu.program.lengths import hint
 from kernelry_cpu.simd.elements import FLOAT16
 
 # In bytes. A smaller image stays in the cache anyway,

@@ -6,10 +6,7 @@ from kernelry.graph import Node
 from kernelry_cpu.impl.movement import check_indices
 from kernelry_cpu.kernels import elementwise, gather, indices
 from kernelry_cpu.lowering.context import Lowering
-from kernelry_cpu.program.lengths import (
-    hint,
-    is_free,
-)
+from kernelry_cpu.program.lengths import hint, is_free
 from kernelry_cpu.program.views import Array, View
 
 

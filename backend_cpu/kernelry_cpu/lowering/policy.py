@@ -7,10 +7,7 @@ from kernelry_cpu.kernels.operations import LONG
 from kernelry_cpu.kernels.reductions.choice import LONGEST_IN_A_LANE
 from kernelry_cpu.kernels.reductions.combining import REDUCTIONS
 from kernelry_cpu.lowering import support
-from kernelry_cpu.program.lengths import (
-    hint,
-    is_free,
-)
+from kernelry_cpu.program.lengths import hint, is_free
 from kernelry_cpu.simd.elements import FLOAT32
 
 # Longer code takes too long to compile, and runs out of registers.

@@ -11,9 +11,7 @@ from kernelry_cpu.kernels.products.packing import RightSide
 from kernelry_cpu.kernels.products.product import LeftSide, Product, in_parts
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.support import CONVOLUTIONS, accumulator_of
-from kernelry_cpu.program.lengths import (
-    same,
-)
+from kernelry_cpu.program.lengths import same
 from kernelry_cpu.program.piecewise import padded
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import FLOAT32, in_registers

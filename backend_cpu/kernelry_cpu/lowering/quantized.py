@@ -10,6 +10,7 @@ from kernelry_cpu.kernels.products.integers import QUAD
 from kernelry_cpu.kernels.products.packing import RightSide
 from kernelry_cpu.lowering import products, windows
 from kernelry_cpu.lowering.context import Lowering
+from kernelry_cpu.program.lengths import Length
 from kernelry_cpu.program.piecewise import padded
 from kernelry_cpu.program.views import View
 
@@ -25,7 +26,7 @@ def _optional(lowering: Lowering, node: Node, name: str) -> View | None:
     return given and elementwise.dense(lowering.program, lowering[given])
 
 
-def _zeros(lowering: Lowering, node: Node, count: int) -> View:
+def _zeros(lowering: Lowering, node: Node, count: Length) -> View:
     """What the padding holds."""
     x, zero, program = node.inputs["x"], node.inputs.get("x_zero"), lowering.program
     if zero is None or zero.is_constant:

@@ -7,10 +7,7 @@ from kernelry.graph import Node
 from kernelry_cpu.kernels.operations import OPS
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, REDUCTIONS
 from kernelry_cpu.kernels.reductions.cumulative import CUMULATIVE
-from kernelry_cpu.program.lengths import (
-    hint,
-    is_free,
-)
+from kernelry_cpu.program.lengths import Length, hint, is_free
 from kernelry_cpu.simd.elements import FLOAT32, FLOAT64, INT32, DType, in_registers
 
 MATMULS = frozenset({"BatchMatMul", "_FusedMatMul"})
@@ -53,12 +50,12 @@ def accumulator_of(anchor: Node) -> DType:
     return INT32 if anchor.op in INTEGER_PRODUCTS else in_registers(anchor.output.dtype)
 
 
-def suits_rows(length: int) -> bool:
+def suits_rows(length: Length) -> bool:
     return hint(length) in _ROW_LENGTHS or (is_free(length) and hint(length) < _ROW_LENGTHS.start)
 
 
 def attention_gains(
-    heads: int, key_heads: int, queries: int, keys: int, depths: tuple[int, int]
+    heads: Length, key_heads: Length, queries: Length, keys: Length, depths: tuple[Length, Length]
 ) -> bool:
     """Whether one kernel beats two products. The heads are those of the whole batch."""
     fewest = _FEWEST_SHARING_QUERIES if hint(key_heads) < hint(heads) else _FEWEST_QUERIES
@@ -101,7 +98,7 @@ def suits(op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> bool:
     return not is_plain or attention_gains(*sizes)
 
 
-def has_few_queries(queries: int) -> bool:
+def has_few_queries(queries: Length) -> bool:
     return not is_free(queries) and queries < _FEWEST_QUERIES
 
 

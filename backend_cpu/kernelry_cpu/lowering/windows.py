@@ -7,6 +7,7 @@ from kernelry_cpu.kernels.windows import LARGEST_GROUP, Combine, Slide
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.products import bias_of
 from kernelry_cpu.lowering.support import CONVOLUTIONS, DEPTHWISE, POOLS
+from kernelry_cpu.program.views import Shape
 
 _COMBINE: dict[str, Combine] = {"MaxPool": "max", "AvgPool": "mean"}
 
@@ -21,7 +22,7 @@ def is_window(lowering: Lowering, node: Node) -> bool:
     return bool(groups > 1 and outputs == groups * depth and fits)
 
 
-def window_of(node: Node) -> tuple[int, ...]:
+def window_of(node: Node) -> Shape:
     return tuple(node.attrs["window"] if node.op in POOLS else node.inputs["filter"].shape[:2])
 
 

@@ -9,7 +9,8 @@ from weakref import ref
 import numpy as np
 
 from kernelry_cpu.program.alignment import address_of, aligned_empty
-from kernelry_cpu.program.views import Array, Shape
+from kernelry_cpu.program.lengths import Numbers
+from kernelry_cpu.program.views import Array
 from kernelry_cpu.simd.elements import UINT8, DType
 
 # In bytes: the results whose memory is used again.
@@ -18,7 +19,7 @@ _REUSED = range(1 << 23, 1 << 28)
 _latest: list[tuple[Array, Callable[[], Array | None]]] = []
 
 
-def new_result(shape: Shape, dtype: DType) -> tuple[Array, int]:
+def new_result(shape: Numbers, dtype: DType) -> tuple[Array, int]:
     """The array and its address. Fresh pages for a prompt's logits can take a third of its time."""
     if (size := math.prod(shape) * dtype.itemsize) not in _REUSED:
         return aligned_empty(shape, dtype)

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from kernelry_cpu.program.views import Array, Shape
+from kernelry_cpu.program.lengths import Numbers
+from kernelry_cpu.program.views import Array
 from kernelry_cpu.simd.elements import UINT8, DType
 from kernelry_cpu.simd.targets import LINE_BYTES
-
 
 _word_at, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
@@ -18,7 +18,7 @@ def address_of(array: Array) -> int:
     return _word_at(id(array) + _HEADER).value
 
 
-def aligned_empty(shape: Shape, dtype: DType) -> tuple[Array, int]:
+def aligned_empty(shape: Numbers, dtype: DType) -> tuple[Array, int]:
     """The array and its address."""
     spare = np.empty(math.prod(shape) * dtype.itemsize + LINE_BYTES, UINT8)
     address = address_of(spare)

@@ -10,7 +10,7 @@ from graphlib import TopologicalSorter
 from itertools import pairwise
 
 from kernelry_cpu.program.jobs import round_up
-from kernelry_cpu.program.lengths import hint, is_free, larger
+from kernelry_cpu.program.lengths import Length, hint, is_free, larger
 from kernelry_cpu.program.views import Buffer
 from kernelry_cpu.simd.targets import LINE_BYTES
 
@@ -19,8 +19,8 @@ class Arena:
     """`uses` has the scratch buffers of each step. Its size and offsets are in bytes."""
 
     def __init__(self, uses: Sequence[Sequence[Buffer]]) -> None:
-        self.size = 0
-        self.offsets: dict[Buffer, int] = {}
+        self.size: Length = 0
+        self.offsets: dict[Buffer, Length] = {}
         last_use = {buffer: i for i, buffers in enumerate(uses) for buffer in buffers}
         has_free = any(is_free(buffer.size) for buffer in last_use)
         below = {buffer: list[Buffer]() for buffer in last_use if has_free}
@@ -49,13 +49,13 @@ class Arena:
         return at
 
     def _stack(self, below: dict[Buffer, list[Buffer]]) -> None:
-        ends: dict[Buffer, int] = {}
+        ends: dict[Buffer, Length] = {}
         for buffer in TopologicalSorter(below).static_order():
             self.offsets[buffer] = _highest(ends[lower] for lower in below[buffer])
             ends[buffer] = self.offsets[buffer] + round_up(buffer.nbytes, LINE_BYTES)
         self.size = _highest(ends.values())
 
 
-def _highest(ends: Iterable[int]) -> int:
+def _highest(ends: Iterable[Length]) -> Length:
     """In one order, so that layers which repeat share their formulas."""
     return reduce(larger, sorted(dict.fromkeys(ends), key=hint, reverse=True) or [0])

@@ -4,23 +4,43 @@ Each comparison of one is a guard, and a length that fails it builds the plan ag
 computed with `smaller` and `larger`, and what only affects speed is chosen by the `hint`.
 """
 
+from typing import TypeAlias
+
+from typing_extensions import TypeIs
+
 from kernelry.graph import Dim
 
-__all__ = ["Dim", "divides", "hint", "is_free", "larger", "reaches", "same", "smaller", "typical"]
+__all__ = [
+    "Dim",
+    "Length",
+    "Numbers",
+    "divides",
+    "hint",
+    "is_free",
+    "larger",
+    "reaches",
+    "same",
+    "smaller",
+    "typical",
+]
+
+Length: TypeAlias = int | Dim
+# Axes, permutations, and shapes that are never free.
+Numbers: TypeAlias = tuple[int, ...]
 
 hint, same, smaller, larger = Dim.hint, Dim.same, Dim.min, Dim.max
 
 
-def is_free(length: int) -> bool:
+def is_free(length: object) -> TypeIs[Dim]:
     return type(length) is Dim
 
 
-def divides(divisor: int, length: int) -> bool:
+def divides(divisor: Length, length: Length) -> bool:
     """Whether it does at every length."""
     return same(length % divisor, 0)
 
 
-def reaches(length: int, least: int) -> bool:
+def reaches(length: Length, least: Length) -> bool:
     """Whether to take a faster way that needs `length >= least`. The other must suit any length.
 
     The two ranges overlap, so that lengths near the limit do not each build a plan.
@@ -30,7 +50,7 @@ def reaches(length: int, least: int) -> bool:
     return length >= least
 
 
-def typical(length: int, spread: int) -> int:
+def typical(length: Length, spread: int) -> int:
     """The hint, for a choice that is good for lengths up to `spread` times smaller or larger."""
     number = hint(length)
     return number if number // spread <= length <= number * spread else 0

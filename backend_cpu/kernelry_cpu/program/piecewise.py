@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernelry_cpu.program.jobs import ceil_div
-from kernelry_cpu.program.lengths import larger, smaller
+from kernelry_cpu.program.lengths import Length, larger, smaller
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import DType
 
@@ -32,10 +32,10 @@ class Piecewise(NamedTuple):
         return self.pieces[0].view.dtype
 
     @property
-    def size(self) -> int:
+    def size(self) -> Length:
         return math.prod(self.shape)
 
-    def borders(self, axis: int) -> set[int]:
+    def borders(self, axis: int) -> set[Length]:
         return {piece.start[axis] for piece in self.pieces}
 
     def places_in(self, out: View) -> Iterator[tuple[View, View]]:
@@ -60,7 +60,9 @@ class Piecewise(NamedTuple):
         return pieces[0].view if len(pieces) == 1 else Piecewise(size, tuple(pieces))
 
 
-def _span(start: int, length: int, begin: int, size: int, step: int) -> tuple[int, int, int]:
+def _span(
+    start: Length, length: Length, begin: Length, size: Length, step: Length
+) -> tuple[Length, Length, Length]:
     """Where a slice first meets a piece, counted in each of them, and for how many elements."""
     near, far = (start, start + length - 1)[:: 1 if step > 0 else -1]
     first, last = larger(0, ceil_div(near - begin, step)), smaller(size - 1, (far - begin) // step)
@@ -74,7 +76,7 @@ def pieces_of(part: View | Piecewise, start: Shape) -> list[Piece]:
     return [Piece(tuple(map(operator.add, start, at)), view) for at, view in part.pieces]
 
 
-def padded(x: View | Piecewise, paddings: Sequence[tuple[int, int]], fill: View) -> Piecewise:
+def padded(x: View | Piecewise, paddings: Sequence[tuple[Length, Length]], fill: View) -> Piecewise:
     """`fill` is one element."""
     shape = tuple(n + sum(pair) for n, pair in zip(x.shape, paddings, strict=True))
     inside, pieces = tuple(before for before, _ in paddings), []

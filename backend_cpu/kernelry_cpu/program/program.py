@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelry_cpu.program import jobs
-from kernelry_cpu.program.lengths import is_free
+from kernelry_cpu.program.lengths import Length, is_free
 from kernelry_cpu.program.views import Array, Buffer, Shape, View
 from kernelry_cpu.simd.abi import REST, WORD, Called, Form, Given, Kernel, Record, Template
 from kernelry_cpu.simd.elements import INT64, DType
@@ -19,13 +19,13 @@ from kernelry_cpu.simd.targets import LINE_BYTES, Target
 @dataclass
 class Step:
     kernel: Kernel
-    jobs: int
-    cost: int
-    arguments: list[int | View | Kernel]
+    jobs: Length
+    cost: Length
+    arguments: list[Length | View | Kernel]
     # For profiles: the op that it goes by, the arithmetic that it cannot do without, and the
     # sizes of its work.
     name: str = ""
-    multiply_adds: int = 0
+    multiply_adds: Length = 0
     detail: str = ""
 
 
@@ -60,12 +60,12 @@ class Program:
         self.donated: dict[int, Any] = {}
         self.checks: list[IndexCheck] = []
         # The row of the report that says whether a user's kernel has failed.
-        self.failure_row: int | None = None
+        self.failure_row: Length | None = None
         self._report = Buffer(0, INT64)
         self._literals: dict[Hashable, Buffer] = {}
 
     @property
-    def cost(self) -> int:
+    def cost(self) -> Length:
         return sum(step.cost for step in self.steps)
 
     @property
@@ -81,7 +81,7 @@ class Program:
     def new(self, shape: Shape, dtype: DType) -> View:
         return View.whole(Buffer(math.prod(shape), dtype), shape)
 
-    def per_thread(self, size: int, dtype: DType) -> View:
+    def per_thread(self, size: Length, dtype: DType) -> View:
         """A row of at least `size` elements for each thread, in cache lines of its own."""
         return self.new((self.threads, jobs.round_up(size, LINE_BYTES // dtype.itemsize)), dtype)
 
@@ -104,7 +104,7 @@ class Program:
         buffer = Buffer(math.prod(shape), dtype, weight.buffer.value, (key, convert))
         return View.whole(buffer, shape)
 
-    def check(self, op: str, shape: Shape, axis: int, dtype: DType, job_count: int) -> View:
+    def check(self, op: str, shape: Shape, axis: int, dtype: DType, job_count: Length) -> View:
         """The rows of the report for a step that checks indices."""
         first, offset = self._report.size // REPORT_COLUMNS, self._report.size
         self.checks.append(IndexCheck(op, shape, axis, dtype, slice(first, first + job_count)))
@@ -117,20 +117,32 @@ class Program:
             self._report.size += REPORT_COLUMNS
         return View.whole(self._report, ())._replace(offset=self.failure_row * REPORT_COLUMNS)
 
-    def wanted_jobs(self, cost: int) -> int:
+    def wanted_jobs(self, cost: Length) -> Length:
         """How many jobs work of this cost should be cut into."""
         return jobs.wanted_jobs(cost, self.threads)
 
     def step(
-        self, template: Template[Given, Any], arguments: Given, *, lanes: int, jobs: int, cost: int
+        self,
+        template: Template[Given, Any],
+        arguments: Given,
+        *,
+        lanes: int,
+        jobs: Length,
+        cost: Length,
     ) -> Step:
         """A step that is not yet part of the program."""
-        flat: list[int | View | Kernel] = []
+        flat: list[Length | View | Kernel] = []
         kernel = Kernel(template, _flatten([arguments], flat)[0], self.target, lanes)
         return Step(kernel, jobs, cost, flat)
 
     def launch(
-        self, template: Template[Given, Any], arguments: Given, *, lanes: int, jobs: int, cost: int
+        self,
+        template: Template[Given, Any],
+        arguments: Given,
+        *,
+        lanes: int,
+        jobs: Length,
+        cost: Length,
     ) -> Step:
         self.steps.append(self.step(template, arguments, lanes=lanes, jobs=jobs, cost=cost))
         return self.steps[-1]
@@ -141,7 +153,7 @@ class Program:
         return list(dict.fromkeys([*(step.kernel for step in self.steps), *called]))
 
 
-def _flatten(arguments: Iterable[Any], flat: list[int | View | Kernel]) -> tuple[Form, ...]:
+def _flatten(arguments: Iterable[Any], flat: list[Length | View | Kernel]) -> tuple[Form, ...]:
     """Append the arguments' parts to `flat`, and return their forms."""
     forms: list[Form] = []
     for given in arguments:

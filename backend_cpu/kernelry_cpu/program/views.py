@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from kernelry_cpu.program.lengths import divides, same
+from kernelry_cpu.program.lengths import Length, divides, same
 from kernelry_cpu.simd.elements import FLOAT32, FLOAT64, UINT8, UINT16, DType
 
 Array: TypeAlias = NDArray[Any]
-Shape = tuple[int, ...]
+Shape = tuple[Length, ...]
 # A length, and each of some views' stride.
-Axis = tuple[int, Shape]
+Axis = tuple[Length, Shape]
 _MOVED_AS = {dtype.itemsize: dtype for dtype in (UINT8, UINT16, FLOAT32, FLOAT64)}
 
 
@@ -22,7 +22,7 @@ _MOVED_AS = {dtype.itemsize: dtype for dtype in (UINT8, UINT16, FLOAT32, FLOAT64
 class Buffer:
     """Scratch memory or an output, unless it has a `value` or a `literal`."""
 
-    size: int
+    size: Length
     dtype: DType
     # A graph's input or constant, and perhaps the key and function of another layout of it.
     value: Any = None
@@ -30,7 +30,7 @@ class Buffer:
     literal: Array | None = None
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Length:
         return self.size * self.dtype.itemsize
 
     @property
@@ -48,13 +48,13 @@ class View(NamedTuple):
     dtype: DType
     shape: Shape
     strides: Shape
-    offset: int = 0
+    offset: Length = 0
 
     @staticmethod
     def whole(buffer: Buffer, shape: Shape) -> "View":
         return View(buffer, buffer.dtype, shape, dense_strides(shape))
 
-    def strided(self, shape: Shape, strides: Shape, further: int = 0) -> "View":
+    def strided(self, shape: Shape, strides: Shape, further: Length = 0) -> "View":
         """Another walk through the same buffer, from `further` elements on."""
         return View(self.buffer, self.dtype, shape, strides, self.offset + further)
 
@@ -64,7 +64,7 @@ class View(NamedTuple):
         return View(self.buffer, dtype, self.shape, self.strides, self.offset)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Length:
         return math.prod(self.shape)
 
     @property
@@ -83,7 +83,7 @@ class View(NamedTuple):
         return rows is self or (rows is not None and (rows.strides[1] == 1 or rows.shape[1] == 1))
 
     @property
-    def row_gap(self) -> int:
+    def row_gap(self) -> Length:
         """For a view that `has_even_rows`: the elements between one row and the next."""
         for length, stride in zip(self.shape[-2::-1], self.strides[-2::-1], strict=True):
             if length > 1:
@@ -109,7 +109,7 @@ class View(NamedTuple):
         strides = tuple(stride * step for stride, step in zip(self.strides, steps, strict=True))
         return self.strided(size, strides, further)
 
-    def along(self, axis: int, start: int, length: int) -> "View":
+    def along(self, axis: int, start: Length, length: Length) -> "View":
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return self.strided(shape, self.strides, start * self.strides[axis])
 
@@ -127,8 +127,9 @@ class View(NamedTuple):
             return self.strided(shape, dense_strides(shape))
         # Each run of evenly spaced elements can be divided into new axes, but never straddled.
         runs = [(length, steps[0]) for length, steps in merged_axes(self.shape, [self])]
-        strides: list[int] = []
-        length, stride = 1, 0
+        strides: list[Length] = []
+        length: Length = 1
+        stride: Length = 0
         for wanted in reversed(shape):
             if length == 1 and wanted > 1:
                 length, stride = runs.pop()

@@ -8,9 +8,9 @@ import numpy as np
 
 from kernelry_cpu.program.alignment import address_of as address_of_array
 from kernelry_cpu.program.arena import Arena
-from kernelry_cpu.program.lengths import Dim, hint, is_free, larger, smaller
+from kernelry_cpu.program.lengths import Dim, Length, Numbers, hint, is_free, larger, smaller
 from kernelry_cpu.program.program import Program
-from kernelry_cpu.program.views import Array, Shape, View
+from kernelry_cpu.program.views import Array, View
 from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.elements import DType
 from kernelry_cpu.simd.runner import BUDGET, STEP_WORDS
@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
     address: int
     arena: int
     cost: int
-    results: list[tuple[Shape, DType]]
+    results: list[tuple[Numbers, DType]]
 
 
 class Linker:
@@ -39,8 +39,8 @@ class Linker:
         self._bases = bases = {buffer: 1 + i for i, buffer in enumerate(own_base)}
         self.arena = Arena([[buffer for buffer in each if buffer not in bases] for each in used])
 
-    def words(self, address_of: Callable[[Kernel], int]) -> list[int]:
-        records: list[int] = []
+    def words(self, address_of: Callable[[Kernel], int]) -> list[Length]:
+        records: list[Length] = []
         arguments: list[Any] = []
         for step in self._steps:
             records += [
@@ -62,14 +62,16 @@ class Linker:
         words, shapes = self.words(address_of), [view.shape for view in self._results]
         lengths = [self.arena.size, self._cost, *(n for shape in shapes for n in shape)]
         places = [i for i, word in enumerate(words) if is_free(word)]
-        free = {x: i for i, x in enumerate(dict.fromkeys(filter(is_free, [*lengths, *words])))}
+        free: dict[Length, int] = {
+            x: i for i, x in enumerate(dict.fromkeys(filter(is_free, [*lengths, *words])))
+        }
         template = np.array([*map(hint, words)], np.int64)
         at, which = np.array(places, np.intp), np.array([free[words[i]] for i in places], np.intp)
         dtypes, arena, cost = [view.dtype for view in self._results], self.arena.size, self._cost
 
         @lru_cache(maxsize=_KEPT_SIZES)
         def sizes(numbers: tuple[int, ...]) -> Sizes:
-            def number(length: int) -> int:
+            def number(length: Length) -> int:
                 return numbers[free[length]] if is_free(length) else length
 
             filled = template.copy()

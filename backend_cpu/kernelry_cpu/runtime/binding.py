@@ -9,7 +9,7 @@ import kernelry as kr
 from kernelry.graph import Graph, Value
 from kernelry_cpu.impl.movement import check_indices
 from kernelry_cpu.program.lengths import hint
-from kernelry_cpu.program.program import Program
+from kernelry_cpu.program.program import REPORT_COLUMNS, Program
 from kernelry_cpu.program.views import Buffer, View
 
 Handles = tuple[Any, ...]
@@ -35,6 +35,7 @@ class Compiling:
 
     fixes_first_lengths = True
 
+    @override
     def __init_subclass__(cls) -> None:
         # A user's subclass may have been written for numbers, and must ask for Dims itself.
         cls.free_lengths = vars(cls).get("free_lengths", Compiling in cls.__bases__)  # type: ignore[attr-defined]
@@ -103,7 +104,7 @@ class BoundProgram(kr.CompiledGraph):
         return tuple(merged)
 
     def _check(self, handle: Any, view: View, inputs: Sequence[Any]) -> None:
-        report = self._backend.download(handle, (int(view.shape[0]), view.shape[1]), view.dtype)
+        report = self._backend.download(handle, (int(view.shape[0]), REPORT_COLUMNS), view.dtype)
         if any(report[:, 0].tolist()):
             if self._failure_row is not None and report[self._failure_row, 0]:
                 self._raise_from_kernel(inputs)

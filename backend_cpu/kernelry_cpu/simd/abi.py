@@ -7,7 +7,7 @@ template declares them once, as a record that is generic in what a pointer and a
         x: Ptr
         lengths: Sequence[Word]
 
-A launch fills an `Arguments[View, int]`, and `emit` is given an `Arguments[Pointer, Int]`. With
+A launch fills an `Arguments[View, Length]`, and `emit` is given an `Arguments[Pointer, Int]`. With
 `x` 64 bytes into a call's third buffer and lengths of 5 and 7, the words are [2, 64, 5, 7]: a
 pointer is an index into `bases` and an offset. So the words never change, and each call of a
 plan brings only its own `bases`.

@@ -69,7 +69,7 @@ def value_and_grad(
     return value_and_gradient
 
 
-def _positions(numbers: tuple[int, ...], count: int) -> list[int]:
+def _positions(numbers: tuple[Any, ...], count: int) -> list[int]:
     for number in numbers:
         if not -count <= number < count:
             raise ArgumentError(

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 import kernelry as kr
-from kernelry.graph.constants import encoding
 from kernelry.cli.model_inputs import add_model_arguments, read_or_make_inputs
 from kernelry.cli.options import (
     add_backend_argument,
@@ -21,6 +20,7 @@ from kernelry.cli.tables import print_table
 from kernelry.engine.data.spec import map_inputs
 from kernelry.formats.noise import keys_of_run
 from kernelry.graph import Graph, Value
+from kernelry.graph.constants import encoding
 from kernelry.ops.quantized.blocks import MATMUL_NBITS
 from kernelry.ops.quantized.levels import DEQUANTIZE
 from kernelry.testing.divergence import MODEL_TOLERANCES, Comparison, Divergence, LayerError, rounds

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.errors import ModelError
 
 # NumPy's limits for the widest dtype. They hold for an empty array's other lengths too.
@@ -15,7 +16,7 @@ MAX_INLINED_NODES = 200_000
 MAX_OUTPUTS = 1 << 16
 MAX_UNROLLED_STEPS = 100_000
 
-_unrolled = ContextVar[list[int] | None]("unrolled", default=None)
+_unrolled = ContextVar[list[Length] | None]("unrolled", default=None)
 
 
 def refuse_oversized(owner: str, shape: Sequence[int]) -> None:
@@ -30,7 +31,7 @@ def refuse_nesting(what: str, depth: int) -> None:
         raise ModelError(f"{what} more than {MAX_NESTING} deep, which is the most that is read.")
 
 
-def refuse_many_outputs(count: int) -> None:
+def refuse_many_outputs(count: Length) -> None:
     if count > MAX_OUTPUTS:
         raise ModelError(f"it would have {count} outputs, and the most is {MAX_OUTPUTS}.")
 
@@ -45,7 +46,7 @@ def shared_steps() -> Iterator[None]:
         _unrolled.reset(token)
 
 
-def count_steps(count: int) -> None:
+def count_steps(count: Length) -> None:
     """Called before `count` steps are unrolled."""
     total = _unrolled.get() or [0]
     total[0] += count

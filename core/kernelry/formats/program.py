@@ -107,10 +107,8 @@ class Program:
 
     def values_of(self, outputs: Sequence[str]) -> list[str]:
         """The names of the values that a caller asks for."""
-        wanted, valid = (
-            [self.output_aliases.get(name, name) for name in outputs],
-            self.value_names(),
-        )
+        wanted = [self.output_aliases.get(name, name) for name in outputs]
+        valid = self.value_names()
         for name in sorted(set(wanted).difference(valid)):
             listed = dict.fromkeys([*(info.name for info in self.outputs), *valid])
             if len(listed) > _MAX_NAMES_LISTED:
@@ -135,7 +133,7 @@ class Program:
 def applied(
     steps: Sequence[Step], values: dict[str, Tensor], kept: Collection[str]
 ) -> Iterator[Step]:
-    """Yields each step and then applies it. A value goes after its last use, unless it is `kept`."""
+    """Yields each step, then applies it. A value goes after its last use, unless it is `kept`."""
     last_use = {name: step for step in steps for name in (*step.outputs, *step.inputs)}
     for step in steps:
         yield step

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from functools import lru_cache, partial, reduce
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import Array, int64
 from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.tables import table
@@ -19,13 +20,17 @@ from kernelry.ops.resampling import resample
 _MOST_TAPS = 4
 
 
-def pick_along(x: Tensor, axis: int, count: int, sources: Callable[[int, int], Array]) -> Tensor:
+def pick_along(x: Tensor, axis: int, count: Length, sources: Callable[[int, int], Array]) -> Tensor:
     """Output j along `axis` is entry `sources(length, count)[j]` of `x`."""
     return take(x, table(sources, (x.shape[axis], count), Spec((count,), int64)), axis=axis)
 
 
 def blend_along(
-    x: Tensor, axis: int, count: int, taps: int, tables: Callable[[int, int], tuple[Array, Array]]
+    x: Tensor,
+    axis: int,
+    count: Length,
+    taps: int,
+    tables: Callable[[int, int], tuple[Array, Array]],
 ) -> Tensor:
     """Output j along `axis` is the sum over taps t of `weights[t, j] * x[indices[t, j]]`.
 

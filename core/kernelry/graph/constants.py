@@ -160,7 +160,7 @@ def encoding(storage: Storage) -> str:
 
 
 def exact_type(storage: Storage) -> str:
-    """"bfloat16" or "float16" if that holds a constant exactly, else "".
+    """Either "bfloat16" or "float16" if that holds a constant exactly, else "".
 
     Most language models are trained in one of them, whatever their files say.
     """
@@ -168,7 +168,11 @@ def exact_type(storage: Storage) -> str:
         return known
     while isinstance(storage, Folded) and storage.op in ("Transpose", "Reshape"):
         storage = storage.inputs["x"]
-    if not isinstance(storage, Weight) or storage.spec.size <= SMALL or storage.spec.dtype != float32:
+    if (
+        not isinstance(storage, Weight)
+        or storage.spec.size <= SMALL
+        or storage.spec.dtype != float32
+    ):
         return ""
     if storage not in _exact_types:
         _exact_types[storage] = _narrowest(storage.peek().reshape(-1))

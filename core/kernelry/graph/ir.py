@@ -7,7 +7,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from kernelry.engine.data.dims import current, has_dims, map_dims
+from kernelry.engine.data.dims import Length, current, has_dims, map_dims
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
@@ -63,7 +63,7 @@ class Value:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Length:
         """The number of elements."""
         return self.spec.size
 
@@ -284,7 +284,7 @@ class Compiled:
     """Several nodes as one function over tensors."""
 
     graph: Graph
-    function: Callable[[list[Tensor]], Sequence[Tensor]]
+    function: Callable[[Sequence[Tensor]], list[Tensor]]
     # For each output, whether nothing else can refer to its memory. Empty if that is not known.
     unshared: Sequence[bool] = ()
 
@@ -310,7 +310,7 @@ class Schedule:
         self._steps.reverse()
         self._tables = [(v, v._table) for v in needed if v._table and v not in graph.inputs]
         self._has_dims = {
-            s for s in steps if type(s) is not Compiled and has_dims((*s.attrs.values(),))
+            s for s in steps if not isinstance(s, Compiled) and has_dims((*s.attrs.values(),))
         }
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.data.dims import Dim, dims_in, has_dims, map_dims
+from kernelry.engine.data.dims import Dim, Numbers, dims_in, has_dims, map_dims
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Inputs, Shape, each_input, map_inputs
 from kernelry.engine.data.storage import Storage
@@ -16,15 +16,20 @@ from kernelry.engine.execution.routing import Request
 from kernelry.graph import constants
 
 
-def _sliced(x: Array, begin: Shape, size: Shape, strides: Shape) -> Array:
+def _sliced(x: Array, begin: Shape, size: Numbers, strides: Shape) -> Array:
     for axis, (first, count, step) in enumerate(zip(begin, size, strides, strict=True)):
         x = x.take(np.arange(count) * step + first, axis)
     return x
 
 
-_BINARY = {"Add": operator.add, "Sub": operator.sub, "Multiply": operator.mul}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Multiply": operator.mul,
+}
 _BINARY |= {"FloorDiv": operator.floordiv, "Mod": operator.mod, "Less": operator.lt}
 _BINARY |= {"Equal": operator.eq, "NotEqual": operator.ne, "Greater": operator.gt}
+_BINARY |= {"Minimum": Dim.min, "Maximum": Dim.max}
 # Each takes its kernel's inputs, as arrays of objects, and then its attributes.
 _KERNELS: dict[str, Callable[..., Any]] = {
     "Reshape": lambda x, shape: x.reshape(shape),
@@ -34,10 +39,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "Slice": _sliced,
     "Cast": lambda x, dtype: x,
     "Select": lambda condition, a, b: np.where(condition.astype(bool), a, b),
-    **{
-        name: np.frompyfunc(function, 2, 1)
-        for name, function in (*_BINARY.items(), ("Minimum", Dim.min), ("Maximum", Dim.max))
-    },
+    **{name: np.frompyfunc(function, 2, 1) for name, function in _BINARY.items()},
 }
 
 

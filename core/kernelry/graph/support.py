@@ -62,7 +62,7 @@ def _request_for_users(node: Node, device: Device) -> Request:
 
 
 def request_of(node: Node) -> Request:
-    """Routes are chosen for the hints of free lengths. A node that is dispatched is routed again."""
+    """Routes are chosen for the hints of free lengths. A dispatched node is routed again."""
     node = with_hints(node)
     inputs = map_inputs(lambda value: value.spec, node.inputs)
     return Request(node.op, inputs, node.attrs, tuple(value.spec for value in node.outputs))

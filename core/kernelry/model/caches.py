@@ -9,7 +9,7 @@ the plan appends all the same, and its results are dropped if that was not the p
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 from typing_extensions import override
@@ -69,11 +69,9 @@ class _Append(NamedTuple):
 
 def plan_with_caches(states: Sequence[tuple[int, int]], graph: Graph) -> Runnable:
     """`states` are the places of inputs, each with that of its next value among the outputs."""
-    new, appends, starts = (
-        Rewriter(),
-        dict[Node, tuple[int, int, Value]](),
-        dict[tuple[Value, Length], None](),
-    )
+    new = Rewriter()
+    appends = dict[Node, tuple[int, int, Value]]()
+    starts = dict[tuple[Value, Length], None]()
     inputs, outputs = [*graph.inputs], [*graph.outputs]
     for given, made in states:
         past, node = graph.inputs[given], graph.producer(graph.outputs[made])
@@ -133,6 +131,10 @@ def _appends_to(past: Value, node: Node) -> bool:
     return is_longer and ("starts" in node.inputs or node.attrs["start"] == length)
 
 
+@overload
+def _room_for(length: int) -> int: ...
+@overload
+def _room_for(length: Length) -> Length: ...
 def _room_for(length: Length) -> Length:
     if isinstance(length, Dim):
         return length._symbols.applied(_room_for, "room({})", (length,), _LEAST_ROOM)
@@ -186,7 +188,7 @@ def _require_equal(starts: Sequence[Tensor], expected: Sequence[int]) -> None:
             raise NotAppended
 
 
-def _moved(past: Storage, device: Device, spec: Spec) -> Tensor:
+def _moved(past: Storage, device: Device, spec: Spec[int]) -> Tensor:
     """A new room. Its spare pages take no memory until they are written."""
     spare = np.zeros(spec.nbytes + _ALIGNMENT, np.uint8)
     array = np.ndarray(spec.shape, spec.dtype, spare, -spare.ctypes.data % _ALIGNMENT)

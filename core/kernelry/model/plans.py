@@ -1,11 +1,11 @@
-"""A model's stages for all the inputs that it has seen: finding those that hold, and adding more."""
+"""A model's stages for all the inputs it has seen: finding those that hold, and adding more."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from kernelry.engine.data.dims import Numbers, Symbols, has_dims
+from kernelry.engine.data.dims import Length, Numbers, Symbols, has_dims
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.tensor import Tensor
@@ -209,7 +209,7 @@ class _NeedsNumbers(Exception):
     pass
 
 
-def _length(symbols: Symbols, name: str, axis: int, number: int, key: Hashable) -> int:
+def _length(symbols: Symbols, name: str, axis: int, number: int, key: Hashable) -> Length:
     own = key[0] if isinstance(key, tuple) else ""
     return symbols.add(own or f"{name}.shape[{axis}]", number, key)
 

@@ -49,7 +49,8 @@ class Session:
         """
         if current_scope().interceptors:
             raise TraceError(
-                "A session changes its state, which jit and grad cannot follow. Call the model itself there."
+                "A session changes its state, which jit and grad cannot follow. "
+                "Call the model itself there."
             )
         wanted = self._outputs if outputs is None else output_names(outputs)
         # Copies, since the next state may be a view of an input.
@@ -156,13 +157,17 @@ class Session:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, too, gets a state of its own."""
         pairs = dict(zip(self._names, self._next, strict=True))
-        return restore, (self._model, pairs, self._state and [*self.state.values()])
+        return restore, (
+            self._model,
+            pairs,
+            None if self._state is None else [*self.state.values()],
+        )
 
 
 def restore(model: Model, pairs: Mapping[str, str], state: list[Array] | None) -> Session:
     """Pickles name this."""
     session = Session(model, pairs)
-    session._state = state and [borrow("unpickle", array) for array in state]
+    session._state = None if state is None else [borrow("unpickle", array) for array in state]
     return session
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.data.dims import integer
+from kernelry.engine.data.dims import Length, integer
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, TraceError, choices
@@ -16,7 +16,7 @@ from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, Tra
 MAX_STEP = 2**31 - 1
 
 
-def integers(op: str, name: str, given: Any) -> tuple[int, ...]:
+def integers(op: str, name: str, given: Any) -> tuple[Length, ...]:
     """One int or a sequence of them, as a tuple."""
     several = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
     try:
@@ -91,7 +91,7 @@ def checked_shape(op: str, given: Any) -> Shape:
     return shape
 
 
-def pairs(op: str, name: str, given: Any, count: int) -> tuple[tuple[int, int], ...]:
+def pairs(op: str, name: str, given: Any, count: int) -> tuple[tuple[Length, Length], ...]:
     """`count` pairs of non-negative (before, after) amounts, from one int or from pairs."""
     rows = given if isinstance(given, Iterable) else [(given, given)] * count
     try:
@@ -106,7 +106,7 @@ def pairs(op: str, name: str, given: Any, count: int) -> tuple[tuple[int, int], 
     return result
 
 
-def pad_pairs(op: str, given: Any, ndim: int) -> tuple[tuple[int, int], ...]:
+def pad_pairs(op: str, given: Any, ndim: int) -> tuple[tuple[Length, Length], ...]:
     """`pairs` for each axis, from the short forms that `numpy.pad` takes too."""
     given = given.tolist() if isinstance(given, np.ndarray) else given
     if isinstance(given, list | tuple) and len(given) == 1:

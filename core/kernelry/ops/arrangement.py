@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Length, fixed_range
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
@@ -156,13 +157,13 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
     return y
 
 
-def _with_borders(x: Tensor, axis: int, widths: tuple[int, int], mode: Any) -> Tensor:
+def _with_borders(x: Tensor, axis: int, widths: tuple[Length, Length], mode: Any) -> Tensor:
     """Joined from slices where that can be, since a backend may then leave `x` where it is."""
     length, skipped = x.shape[axis], int(mode == "reflect")
     if mode != "edge" and max(widths) + skipped > length:
         return take(x, np.pad(np.arange(length), widths, mode), axis=axis)
 
-    def border(width: int, leads: bool) -> Tensor:
+    def border(width: Length, leads: bool) -> Tensor:
         if mode == "edge":
             end = along(x, axis, slice(1) if leads else slice(-1, None))
             return broadcast_to(end, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
@@ -175,19 +176,19 @@ def _with_borders(x: Tensor, axis: int, widths: tuple[int, int], mode: Any) -> T
     return concat([*parts, border(widths[1], leads=False)] if widths[1] else parts, axis=axis)
 
 
-def tril(x: Any, /, *, k: int = 0) -> Tensor:
+def tril(x: Any, /, *, k: Length = 0) -> Tensor:
     """`x` with zeros above diagonal `k` of its last two axes."""
     x = as_matrices("tril", x)
     return where(diagonals_from("tril", k, *x.shape[-2:]) <= 0, x, x.dtype.type(0))
 
 
-def triu(x: Any, /, *, k: int = 0) -> Tensor:
+def triu(x: Any, /, *, k: Length = 0) -> Tensor:
     """`x` with zeros below diagonal `k` of its last two axes."""
     x = as_matrices("triu", x)
     return where(diagonals_from("triu", k, *x.shape[-2:]) >= 0, x, x.dtype.type(0))
 
 
-def diagonals_from(op: str, k: int, rows: int, columns: int) -> Tensor:
+def diagonals_from(op: str, k: Length, rows: Length, columns: Length) -> Tensor:
     """For each place in a matrix, how far it lies to the right of diagonal `k`."""
     k = max(-rows, min(integers(op, "k", [k])[0], columns))
-    return as_tensor(op, np.arange(columns) - k) - np.arange(rows)[:, None]
+    return as_tensor(op, fixed_range(columns) - k) - fixed_range(rows)[:, None]

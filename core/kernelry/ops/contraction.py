@@ -7,23 +7,13 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from kernelry.engine.data import dtypes
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import (
-    ArgumentError,
-    ShapeError,
-)
-from kernelry.ops.arguments import (
-    checked_shape,
-    normalize_axes,
-    normalize_axis,
-)
+from kernelry.engine.errors import ArgumentError, ShapeError
+from kernelry.ops.arguments import checked_shape, normalize_axes, normalize_axis
 from kernelry.ops.arrangement import as_matrices, moveaxis
 from kernelry.ops.elementwise import conj
-from kernelry.ops.manipulation import (
-    permute_dims,
-    reshape,
-    result_as,
-)
+from kernelry.ops.manipulation import permute_dims, reshape, result_as
 from kernelry.ops.promotion import cast, promote
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
@@ -74,7 +64,7 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
     labels, output = _parse(subscripts, tensors)
     if tensors[0].dtype.kind == "b":
         return einsum(subscripts, *(cast(x, dtypes.float32) for x in tensors)) > 0
-    lengths: dict[str, int] = {}
+    lengths: dict[str, Length] = {}
     for label, length in (
         pair
         for own, x in zip(labels, tensors, strict=True)
@@ -91,7 +81,7 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
     def needed(*pair: int) -> set[str]:
         return set(output).union(*(term.labels for i, term in enumerate(terms) if i not in pair))
 
-    def cost(pair: tuple[int, int]) -> int:
+    def cost(pair: tuple[int, int]) -> Length:
         kept = needed(*pair) & {label for i in pair for label in terms[i].labels}
         return math.prod(lengths.get(label, 1) for label in kept)
 
@@ -133,7 +123,7 @@ def _parse(subscripts: str, operands: list[Tensor]) -> tuple[list[str], str]:
     return labels, output
 
 
-def _with_distinct_labels(x: Tensor, labels: str, lengths: dict[str, int]) -> _Term:
+def _with_distinct_labels(x: Tensor, labels: str, lengths: dict[str, Length]) -> _Term:
     """The diagonals of repeated labels, and no axes that merely broadcast."""
     for label in labels:
         while len(axes := [i for i, other in enumerate(labels) if other == label]) > 1:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor, borrow
-from kernelry.engine.data.dims import Dim, integer
+from kernelry.engine.data.dims import Dim, Length, integer
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.tables import table
 from kernelry.engine.data.tensor import Tensor
@@ -130,11 +130,11 @@ def empty_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Te
 
 
 def eye(
-    n_rows: int,
-    n_cols: int | None = None,
+    n_rows: Length,
+    n_cols: Length | None = None,
     /,
     *,
-    k: int = 0,
+    k: Length = 0,
     dtype: Any = None,
     device: str | None = None,
 ) -> Tensor:
@@ -166,7 +166,7 @@ def arange(
     return y if device is None else y.to_device(device)
 
 
-def counted(start: float, step: float, count: int, dtype: dtypes.DType) -> Tensor:
+def counted(start: float | Dim, step: float | Dim, count: Length, dtype: dtypes.DType) -> Tensor:
     """`start + step * i`. Whole numbers may be free lengths."""
     return table(_steps, (start, step, count, dtype), Spec((count,), dtype))
 
@@ -190,7 +190,7 @@ def _places(*shape: int) -> dtypes.Array:
     return np.arange(math.prod(shape)).reshape(shape)
 
 
-def _python_number(op: str, given: Any) -> int | float:
+def _python_number(op: str, given: Any) -> Length | float:
     if type(given) is Dim:
         return integer(given)
     is_whole = isinstance(given, int) or getattr(given, "dtype", dtypes.float32).kind in "iu"

@@ -4,7 +4,7 @@ from typing import Any
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.dims import Dim, integer
+from kernelry.engine.data.dims import Dim, Length, integer
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
@@ -20,7 +20,7 @@ from kernelry.ops.subscripts import with_item
 _RANK_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
-def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: int = -1) -> Tensor:
+def one_hot(x: Any, num_classes: Length, *, dtype: Any = None, axis: int = -1) -> Tensor:
     """1 where a new `axis` has the index in `x`, else 0. An index out of range has no class."""
     op = "one_hot"
     x, count = _indices(op, "x", x), _count(op, "num_classes", num_classes)
@@ -45,7 +45,7 @@ def scatter_add(x: Any, indices: Any, updates: Any, *, axis: int = 0) -> Tensor:
     return scatter(x, indices, updates, axis, add=True)
 
 
-def dynamic_slice(x: Any, start: Any, length: int, *, axis: int = 0) -> Tensor:
+def dynamic_slice(x: Any, start: Any, length: Length, *, axis: int = 0) -> Tensor:
     """`length` entries of `x` along `axis`, from `start` on, which may be traced.
 
     A negative `start` counts from the end. It is then moved until the slice fits.
@@ -79,7 +79,7 @@ def dynamic_update(x: Any, update: Any, start: Any, *, axis: int = 0) -> Tensor:
     return fresh(with_item(x, (*[slice(None)] * axis, slice(first, first + length)), update))
 
 
-def _clamped(op: str, start: Any, length: int, shape: Shape, axis: int) -> Tensor | int:
+def _clamped(op: str, start: Any, length: Length, shape: Shape, axis: int) -> Tensor | Length:
     whole = shape[axis]
     if length > whole:
         raise ShapeError(
@@ -104,7 +104,7 @@ def _indices(op: str, name: str, given: Any) -> Tensor:
     return x
 
 
-def _count(op: str, name: str, given: Any) -> int:
+def _count(op: str, name: str, given: Any) -> Length:
     is_whole = isinstance(given, int | Dim) or getattr(given, "dtype", dtypes.float32).kind in "iu"
     with shape_from_data(op):
         if not is_whole or getattr(given, "ndim", 0) != 0 or integer(given) < 0:

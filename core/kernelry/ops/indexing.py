@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import IndexingError, ShapeError
@@ -24,9 +25,9 @@ from kernelry.ops.sample_data import Rng, values
 class Pick(NamedTuple):
     """Evenly spaced positions. Unlike a `range`, it can be made of free lengths."""
 
-    start: int
-    size: int
-    step: int = 1
+    start: Length
+    size: Length
+    step: Length = 1
 
 
 def sliced(x: Tensor, picks: Sequence[Pick]) -> Tensor:

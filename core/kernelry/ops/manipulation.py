@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import ALL
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.storage import Storage
@@ -132,7 +133,7 @@ def pad(x: Any, /, pad_width: Any, *, constant_values: Any = 0) -> Tensor:
     return dispatch("PadV2", {"x": x}, attrs)
 
 
-def pad_along(x: Tensor, axis: int, before: int, after: int, fill: float = 0) -> Tensor:
+def pad_along(x: Tensor, axis: int, before: Length, after: Length, fill: float = 0) -> Tensor:
     widths = [(before, after) if i == axis else (0, 0) for i in range(x.ndim)]
     return pad(x, widths, constant_values=fill)
 

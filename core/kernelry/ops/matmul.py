@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import NUMERIC
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.tensor import Tensor
@@ -109,7 +110,7 @@ def _oriented(matrix: Shape, transposed: bool) -> Shape:
 
 def _product_size(
     op: str, a: Shape, b: Shape, a_matrix: Shape, b_matrix: Shape, attrs: Attrs
-) -> tuple[int, int]:
+) -> tuple[Length, Length]:
     rows, a_depth = _oriented(a_matrix, attrs["transpose_a"])
     b_depth, columns = _oriented(b_matrix, attrs["transpose_b"])
     if a_depth != b_depth:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Length, fixed_range
 from kernelry.engine.data.dtypes import DType
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.data.tensor import Tensor
@@ -93,9 +94,9 @@ def _avg_pool_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> In
     return {"x": dx}
 
 
-def _real_cells(axis: int, length: int, outputs: int, attrs: Attrs) -> Any:
+def _real_cells(axis: int, length: Length, outputs: Length, attrs: Attrs) -> Any:
     """How many cells of each window along `axis` are not padding."""
-    starts = np.arange(outputs) * attrs["strides"][axis] - attrs["padding"][axis][0]
+    starts = fixed_range(outputs) * attrs["strides"][axis] - attrs["padding"][axis][0]
     positions = starts[:, None] + np.arange(attrs["window"][axis]) * attrs["dilations"][axis]
     return ((positions >= 0) & (positions < length)).sum(axis=1)
 
@@ -123,7 +124,7 @@ def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     yield {"x": values(rng, (1, 8, 7, 2))}, {"window": (7, 7)}
 
 
-def _misses_image(axis: int, length: int, outputs: int, attrs: Attrs) -> bool:
+def _misses_image(axis: int, length: Length, outputs: Length, attrs: Attrs) -> bool:
     """Whether a window's cells straddle the image, which takes a dilation above its length."""
     dilation, before = attrs["dilations"][axis], attrs["padding"][axis][0]
     stride = attrs["strides"][axis]

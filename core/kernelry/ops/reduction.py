@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import DType
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.tensor import Tensor
@@ -203,7 +204,7 @@ def _mean_by_parts(inputs: Inputs, attrs: Attrs) -> Tensor:
     return cast(total / _count(x, attrs), x.dtype)
 
 
-def _count(x: Tensor, attrs: Attrs) -> int:
+def _count(x: Tensor, attrs: Attrs) -> Length:
     return math.prod(x.shape[axis] for axis in attrs["axes"])
 
 

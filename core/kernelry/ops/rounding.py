@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import ALL, FLOATING, NUMERIC, REAL, bool_
 from kernelry.engine.data.spec import Attrs, Inputs
 from kernelry.engine.data.tensor import Tensor
@@ -85,7 +86,7 @@ nextafter = binary(
 )
 
 
-def round(x: Any, /, decimals: int = 0) -> Tensor:
+def round(x: Any, /, decimals: Length = 0) -> Tensor:
     """x rounded to `decimals` places after the point. Halves go to the even neighbour."""
     y, (decimals,) = as_tensor("Round", x), integers("Round", "decimals", [decimals])
     if decimals == 0 or (decimals > 0 and y.dtype.kind in "iu"):

@@ -10,16 +10,10 @@ from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.data.tables import listed, shape_tensor
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import (
-    ShapeError,
-)
+from kernelry.engine.errors import ShapeError
 from kernelry.engine.execution.dispatch import dispatch
 from kernelry.engine.registry.ops import register_op
-from kernelry.ops.arguments import (
-    normalize_axis,
-    one_of,
-    shape_from_data,
-)
+from kernelry.ops.arguments import normalize_axis, one_of, shape_from_data
 from kernelry.ops.arrangement import flip
 from kernelry.ops.creation import numbered
 from kernelry.ops.cumulative import declare_along_axis

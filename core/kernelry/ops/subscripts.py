@@ -7,29 +7,17 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.dims import Dim, integer
+from kernelry.engine.data.dims import Dim, Length, fixed_range, integer
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.storage import Absent
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import (
-    IndexingError,
-    ShapeError,
-    TraceError,
-)
-from kernelry.ops.arguments import (
-    broadcast_shapes,
-    require_broadcasts_to,
-)
+from kernelry.engine.errors import IndexingError, ShapeError, TraceError
+from kernelry.ops.arguments import broadcast_shapes, require_broadcasts_to
 from kernelry.ops.arrangement import moveaxis
 from kernelry.ops.creation import counted, numbered
 from kernelry.ops.elementwise import where
 from kernelry.ops.indexing import Pick, scatter, sliced, take
-from kernelry.ops.manipulation import (
-    broadcast_to,
-    concat,
-    reshape,
-    result_as,
-)
+from kernelry.ops.manipulation import broadcast_to, concat, reshape, result_as
 from kernelry.ops.promotion import cast
 from kernelry.ops.sorting import true_positions
 
@@ -66,12 +54,12 @@ class _Part(NamedTuple):
             raise _invalid(self.item) from None
 
 
-def _picked(item: slice, length: int) -> Pick:
+def _picked(item: slice, length: Length) -> Pick:
     """Python's rules for a slice."""
     step = 1 if item.step is None else integer(item.step)
     lowest, highest = (-1, length - 1) if step < 0 else (0, length)
 
-    def place(given: Any, default: int) -> int:
+    def place(given: Any, default: Length) -> Length:
         if given is None:
             return default
         at = integer(given)
@@ -144,14 +132,14 @@ def _positions(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
     positions = np.zeros((), np.int64)
     for part in parts:
         start, size, step = part.pick
-        steps = np.arange(size) * (step if size > 1 else 1)
+        steps = fixed_range(size) * (step if size > 1 else 1)
         positions = positions[..., None] * math.prod(part.lengths) + (steps + start)
     return as_tensor("setitem", positions.reshape(_sliced_shape(parts)))
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
     surplus = max(value.ndim - len(shape), 0)
-    if set(value.shape[:surplus]) == {1}:
+    if surplus and value.shape[:surplus] == (1,) * surplus:
         value = reshape(value, value.shape[surplus:])
     require_broadcasts_to("setitem", "the value", value.shape, "the selection", shape)
     return broadcast_to(value, shape)
@@ -240,7 +228,7 @@ def _gathered(x: Tensor, items: list[Any], parts: list[_Part]) -> Tensor:
     return take(merged, _merged_indices([parts[i] for i in axes], lengths), axis=first)
 
 
-def _multiples(count: int, step: int) -> Tensor:
+def _multiples(count: Length, step: Length) -> Tensor:
     return counted(0, step, count, dtypes.int64)
 
 

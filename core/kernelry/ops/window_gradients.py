@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.spec import Attrs, Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.dispatch import dispatch
@@ -31,14 +32,14 @@ class Phase(NamedTuple):
     cells: range
     first: int
     dilation: int
-    length: int
+    length: Length
 
     @property
-    def stop(self) -> int:
+    def stop(self) -> Length:
         return self.first + self.length + (len(self.cells) - 1) * self.dilation
 
 
-def _phases(axis: int, length: int, window: int, attrs: Attrs) -> list[Phase]:
+def _phases(axis: int, length: Length, window: Length, attrs: Attrs) -> list[Phase]:
     stride, dilation = attrs["strides"][axis - 1], attrs["dilations"][axis - 1]
     before, common = attrs["padding"][axis - 1][0], math.gcd(stride, dilation)
     phases = []
@@ -56,19 +57,21 @@ def _picked(x: Tensor, axis: int, wanted: range) -> Tensor:
     return along(x, axis, slice(wanted.start, stop, wanted.step))
 
 
-def _between(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+def _between(x: Tensor, axis: int, start: Length, stop: Length) -> Tensor:
     """Not by a range, which would need the number behind a free length."""
     return x if (start, stop) == (0, x.shape[axis]) else along(x, axis, slice(start, stop))
 
 
-def _cropped(x: Tensor, axis: int, start: int, stop: int) -> tuple[Tensor, tuple[int, int]]:
+def _cropped(
+    x: Tensor, axis: int, start: Length, stop: Length
+) -> tuple[Tensor, tuple[Length, Length]]:
     """What `x` has of a range along `axis`, and how much of the range lies before and after it."""
     inside = _between(x, axis, max(start, 0), max(min(stop, x.shape[axis]), 0))
     before = min(max(-start, 0), stop - start)
     return inside, (before, stop - start - before - inside.shape[axis])
 
 
-def _interleaved(parts: Sequence[Tensor], axis: int, length: int) -> Tensor:
+def _interleaved(parts: Sequence[Tensor], axis: int, length: Length) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     head, tail = parts[0].shape[: axis + 1], parts[0].shape[axis + 1 :]
@@ -189,12 +192,12 @@ def _depthwise_term(dy: Tensor, x: Tensor, filter: Tensor, attrs: Attrs) -> Tens
     return reduction.sum(reshape(y, (*window, batch, *filter.shape[2:])), axis=2)
 
 
-def _padded(x: Tensor, axis: int, amounts: tuple[int, int], fill: float) -> Tensor:
+def _padded(x: Tensor, axis: int, amounts: tuple[Length, Length], fill: float) -> Tensor:
     paddings = [amounts if i == axis else (0, 0) for i in range(x.ndim)]
     return pad(x, paddings, constant_values=fill) if any(amounts) else x
 
 
-def pool_cells(x: Tensor, axis: int, outputs: int, attrs: Attrs, fill: float) -> list[Tensor]:
+def pool_cells(x: Tensor, axis: int, outputs: Length, attrs: Attrs, fill: float) -> list[Tensor]:
     """For each cell of the window along `axis`, what it sees at all `outputs` positions."""
     stride, dilation = attrs["strides"][axis - 1], attrs["dilations"][axis - 1]
     x = _padded(x, axis, attrs["padding"][axis - 1], fill)
@@ -202,10 +205,10 @@ def pool_cells(x: Tensor, axis: int, outputs: int, attrs: Attrs, fill: float) ->
     return [_picked(x, axis, range(start, start + outputs * stride, stride)) for start in starts]
 
 
-def spread(shares: Sequence[Tensor], axis: int, length: int, attrs: Attrs) -> Tensor:
+def spread(shares: Sequence[Tensor], axis: int, length: Length, attrs: Attrs) -> Tensor:
     """The reverse of `pool_cells`: each pixel's sum of the shares of the cells that see it."""
 
-    def term(cell: int, start: int, count: int) -> Tensor:
+    def term(cell: int, start: Length, count: Length) -> Tensor:
         inside, missing = _cropped(shares[cell], axis, start, start + count)
         return _padded(inside, axis, missing, 0)
 

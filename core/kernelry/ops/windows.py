@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.spec import Attrs, Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
@@ -20,11 +21,13 @@ def size_pair(op: str, name: str, given: Any) -> Shape:
     return sizes if len(sizes) == 2 else sizes * 2
 
 
-def extent(window: int, dilation: int) -> int:
+def extent(window: Length, dilation: Length) -> Length:
     return (window - 1) * dilation + 1
 
 
-def same_padding(length: int, window: int, stride: int, dilation: int) -> tuple[int, int]:
+def same_padding(
+    length: Length, window: Length, stride: Length, dilation: Length
+) -> tuple[Length, Length]:
     """Enough for `ceil(length / stride)` outputs, with the odd element at the end."""
     outputs = -(-length // stride)
     total = max(0, (outputs - 1) * stride + extent(window, dilation) - length) if length else 0

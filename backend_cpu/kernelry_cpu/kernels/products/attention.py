@@ -23,11 +23,7 @@ from kernelry_cpu.kernels.products import microkernel
 from kernelry_cpu.kernels.products.reach import Reach, Span
 from kernelry_cpu.kernels.reductions import softmax
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share, round_up
-from kernelry_cpu.program.lengths import (
-    divides,
-    larger,
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, divides, larger, smaller
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Shape, View, merged_axes
 from kernelry_cpu.simd import vector_math
@@ -55,7 +51,7 @@ _MANY_KEYS, _PART = 8192, 1024
 Blanks = Literal["none", "nan", "marked", "masked"]
 
 
-_WHOLE: Reach[View, int] = Reach()
+_WHOLE: Reach[View, Length] = Reach()
 
 
 class Arguments(NamedTuple, Generic[Ptr, Word]):
@@ -83,7 +79,7 @@ _Code = Arguments[Pointer, Int]
 
 
 @dataclass(frozen=True)
-class Attention(Template[Arguments[View, int], _Code]):
+class Attention(Template[Arguments[View, Length], _Code]):
     """A job is some queries of one head."""
 
     tile: Tile
@@ -341,7 +337,7 @@ def attend(
     operands: Sequence[View],
     blanks: Blanks | View,
     causal: bool = False,
-    reach: Reach[View, int] = _WHOLE,
+    reach: Reach[View, Length] = _WHOLE,
     has_mask: bool = False,
 ) -> None:
     """q is [..., queries, depth], k [..., keys, depth] and v [..., keys, columns].
@@ -395,7 +391,7 @@ def attend(
     step.detail = f"attention, {batch} x {queries} x {keys} x {depth}"
 
 
-def _batch_axes(view: View) -> list[tuple[int, int]]:
+def _batch_axes(view: View) -> list[tuple[Length, Length]]:
     axes = [(length, steps[0]) for length, steps in merged_axes(view.shape[:-2], [view.leading(2)])]
     return axes[::-1] + [(1, 0)] * (_BATCH_AXES - len(axes))
 

@@ -35,6 +35,7 @@ from kernelry_cpu.kernels.products.microkernel import Prefetch
 from kernelry_cpu.kernels.products.packing import RightSide, packed
 from kernelry_cpu.kernels.products.product import LeftSide, Product, narrowest
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import Length
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd import dots, levels
@@ -148,7 +149,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class RoundBlocks(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class RoundBlocks(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     """A block's sum is negated: as a float, or with no zero points times the weights' middle."""
 
     blocks: Blocks

@@ -21,6 +21,7 @@ from kernelry_cpu.kernels.formula import Formula
 from kernelry_cpu.kernels.products.attention import Blanks, is_kept
 from kernelry_cpu.kernels.products.reach import Reach, Span
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share, round_up
+from kernelry_cpu.program.lengths import Length
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd import shuffles, vector_math
@@ -55,7 +56,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class AttendChunks(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class AttendChunks(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     """A job is one chunk for one query of a few heads."""
 
     formula: Formula
@@ -72,14 +73,10 @@ class AttendChunks(Template[Arguments[View, int], Arguments[Pointer, Int]]):
         job, query = divmod(job, a.queries)
         job, chunk = divmod(job, a.chunks)
         batch, first = divmod(job * self.heads, a.heads)
-        span, size = (
-            Span.of(a.reach, self.causal, batch, a.queries, a.keys),
-            _part_size(self.columns, f.lanes),
-        )
-        start, stop = (
-            span.start(query).at_least(chunk * _CHUNK),
-            span.stop(query).at_most((chunk + 1) * _CHUNK),
-        )
+        span = Span.of(a.reach, self.causal, batch, a.queries, a.keys)
+        size = _part_size(self.columns, f.lanes)
+        start = span.start(query).at_least(chunk * _CHUNK)
+        stop = span.stop(query).at_most((chunk + 1) * _CHUNK)
 
         def row_of(i: int, head: Int, row: Int) -> Pointer:
             strides = a.strides[i]
@@ -202,11 +199,12 @@ class AttendChunks(Template[Arguments[View, int], Arguments[Pointer, Int]]):
                 (parts[i // len(own)] + own[i % len(own)][0]).store(total)
 
 
-class _Rows(NamedTuple):
+@dataclass(frozen=True)
+class _Rows:
     start: Pointer
     stride: Int
 
-    def __getitem__(self, row: Int) -> Pointer:  # type: ignore[override]
+    def __getitem__(self, row: Int) -> Pointer:
         return self.start + row * self.stride
 
     def prefetch(self, row: Int, length: int) -> None:
@@ -240,7 +238,7 @@ class Joining(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class JoinChunks(Template[Joining[View, int], Joining[Pointer, Int]]):
+class JoinChunks(Template[Joining[View, Length], Joining[Pointer, Int]]):
     blanks: Blanks
     columns: int
 
@@ -285,17 +283,15 @@ def attend(
     operands: Sequence[View],
     blanks: Blanks,
     causal: bool,
-    reach: Reach[View, int],
+    reach: Reach[View, Length],
     has_mask: bool,
 ) -> None:
     """All are [batch, heads, rows, columns], with contiguous rows. k and v may have fewer heads."""
     (batch, heads, queries, depth), (_, groups, keys, columns) = qkv[0].shape, qkv[2].shape
-    depth, columns, shared, lanes = (
-        int(depth),
-        int(columns),
-        int(heads // groups),
-        program.target.lanes,
-    )
+    depth = int(depth)
+    columns = int(columns)
+    shared = int(heads // groups)
+    lanes = program.target.lanes
     most = max(1, min(_MOST_HEADS, _MOST_ELEMENTS // depth))
     together = max(n for n in range(1, most + 1) if shared % n == 0)
     rows, chunks, views = batch * heads * queries, ceil_div(keys, _CHUNK), [*qkv, *operands]

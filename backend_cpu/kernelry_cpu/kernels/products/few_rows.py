@@ -8,10 +8,7 @@ from typing_extensions import override
 
 from kernelry_cpu.kernels.epilogue import Destination, Epilogue, Output
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    is_free,
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, is_free, smaller
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -48,7 +45,7 @@ _Code = Arguments[Pointer, Int]
 
 
 @dataclass(frozen=True)
-class FewRows(Template[Arguments[View, int], _Code]):
+class FewRows(Template[Arguments[View, Length], _Code]):
     """`out = epilogue(a @ b + bias)`, reading `b` in order. A job is some columns of one row."""
 
     epilogue: Epilogue
@@ -121,7 +118,7 @@ def _by_columns(
             (sums + column).store_first(total.across_lanes(Vec.__add__))
 
 
-def suits(rows: int, b: View) -> bool:
+def suits(rows: Length, b: View) -> bool:
     if is_free(rows) or rows > _MOST_ROWS or 1 not in {*b.strides[1:]}:
         return False
     return b.dtype.itemsize > 4 or b.shape[1] <= _DEEPEST

@@ -24,6 +24,7 @@ from kernelry_cpu.kernels.products import microkernel
 from kernelry_cpu.kernels.products.arithmetic import MULTIPLY_ADD, PLAIN, Dot, Format
 from kernelry_cpu.kernels.products.microkernel import Prefetch
 from kernelry_cpu.program.jobs import ceil_div
+from kernelry_cpu.program.lengths import Length
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
 from kernelry_cpu.simd.function import Function
@@ -113,7 +114,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gemm(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class Gemm(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     """`out = epilogue(a @ b + bias)`. A job is some rows and some panels of one of a batch."""
 
     tile: Tile

@@ -11,6 +11,7 @@ A line of a panel has four terms. Past the depth they are 0, so what a row has t
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 from typing_extensions import override
@@ -24,6 +25,7 @@ from kernelry_cpu.kernels.products.packing import RightSide, panels_of
 from kernelry_cpu.kernels.products.product import LeftSide, Product
 from kernelry_cpu.kernels.reductions import choice
 from kernelry_cpu.program.jobs import ceil_div, round_up
+from kernelry_cpu.program.lengths import Numbers
 from kernelry_cpu.program.piecewise import Piecewise, padded
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array, Shape, View
@@ -127,12 +129,14 @@ def _row_sums(program: Program, left: LeftSide, zero: View | None, shape: Shape)
 def _weights(program: Program, right: RightSide, shape: Shape, _: bool) -> tuple[View, View]:
     """One buffer has both, so that the weights are read only once."""
     size, count = math.prod(shape), shape[0] * right.shape[right.perm[3]]
-    key, convert = ("quads", right.shape, right.perm, shape), partial(_quads, right[2:4], shape)
+    key = "quads", right.shape, right.perm, shape
+    # A weight has no free lengths.
+    convert = partial(_quads, right[2:4], cast(Numbers, shape))
     whole = program.laid_out(right.view, (size + count,), INT32, key, convert)
     return View.whole(whole.buffer, shape), whole.along(0, size, count)
 
 
-def _quads(layout: tuple[Shape, Shape], shape: Shape, array: Array) -> Array:
+def _quads(layout: tuple[Shape, Numbers], shape: Numbers, array: Array) -> Array:
     given = array.reshape(layout[0]).transpose(layout[1])
     batch, taps, depth, columns = given.shape
     lines = np.zeros((batch, taps, shape[3], columns, QUAD), given.dtype)

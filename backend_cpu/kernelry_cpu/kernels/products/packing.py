@@ -10,16 +10,14 @@ A weight is packed once, on the host. Anything else is packed by steps of the pr
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.program.alignment import aligned_empty
 from kernelry_cpu.program.jobs import ceil_div
-from kernelry_cpu.program.lengths import (
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, Numbers, smaller
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array, Shape, View
 from kernelry_cpu.simd.elements import DType
@@ -31,7 +29,7 @@ class RightSide(NamedTuple):
     view: View
     is_weight: bool
     shape: Shape
-    perm: Shape
+    perm: Numbers
     # For weights that are kept in "float16" or "bfloat16", or that are bytes and taken as "int32".
     encoding: str = ""
 
@@ -43,7 +41,7 @@ _ENCODERS: dict[str, Callable[[Array], Array]] = {
 
 
 def packed(
-    program: Program, right: RightSide, dtype: DType, width: int, part_depth: int
+    program: Program, right: RightSide, dtype: DType, width: int, part_depth: Length
 ) -> Iterator[View]:
     """Each part of the depth as [batch, panels, taps, depth, width], with zeros past the end."""
     view, is_weight, shape, perm, encoding = right
@@ -56,7 +54,9 @@ def packed(
 
         def convert(array: Array) -> Array:
             array = _ENCODERS.get(encoding, np.asarray)(array)
-            return panels_of(array.reshape(shape).transpose(perm), parts, dtype)
+            # A weight has no free lengths.
+            sizes = cast(list[Numbers], parts)
+            return panels_of(array.reshape(shape).transpose(perm), sizes, dtype)
 
         whole = program.laid_out(view, (*outer, depth, width), dtype, key, convert).buffer
         for start, part in zip(starts, parts, strict=True):
@@ -82,7 +82,7 @@ def _pack_view(program: Program, source: View, panels: View) -> View:
     return panels
 
 
-def panels_of(remaining: Array, parts: list[Shape], dtype: DType, spare: int = 0) -> Array:
+def panels_of(remaining: Array, parts: list[Numbers], dtype: DType, spare: int = 0) -> Array:
     """From [batch, taps, depth, columns], with room for `spare` elements at the end."""
     result = unfilled = aligned_empty((sum(map(math.prod, parts)) + spare,), dtype)[0]
     for part in parts:

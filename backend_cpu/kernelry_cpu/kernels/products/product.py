@@ -9,12 +9,7 @@ from kernelry_cpu.kernels.products import few_columns, gemm, tiling
 from kernelry_cpu.kernels.products.arithmetic import MULTIPLY_ADD, PLAIN, BFloat16, Dot, Format
 from kernelry_cpu.kernels.products.packing import RightSide, packed
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    divides,
-    hint,
-    larger,
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, divides, hint, larger, smaller
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.elements import FLOAT16, FLOAT32, UINT16, DType
@@ -29,11 +24,11 @@ _LARGE_ROW_BLOCK = 3 / 8
 @dataclass(frozen=True)
 class LeftSide:
     start: View
-    batch: int
-    rows: int
-    strides: gemm.Strides[int]
+    batch: Length
+    rows: Length
+    strides: gemm.Strides[Length]
     kind: gemm.RowKind = "strided"
-    convolution: gemm.Convolution[View, int] | None = None
+    convolution: gemm.Convolution[View, Length] | None = None
     # How many elements a row brings into the cache, as a multiple of the depth.
     footprint: int = 1
     # How many neighbouring taps of a window are read as one.
@@ -45,7 +40,7 @@ class Product:
     left: LeftSide
     # [batch, panels, taps, depth, width]
     panels: View
-    columns: int
+    columns: Length
     tile: Tile
     bias: View
     destination: Destination
@@ -57,7 +52,7 @@ class Product:
     lead: int = 0
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> Length:
         """In lines of a panel."""
         return self.panels.shape[2] * self.panels.shape[3]
 
@@ -66,11 +61,11 @@ class Product:
         return self.dot.depth * self.format.steps
 
     @property
-    def multiply_adds(self) -> int:
+    def multiply_adds(self) -> Length:
         return self.left.batch * self.left.rows * self.depth * self.line_terms * self.columns
 
     @property
-    def cost(self) -> int:
+    def cost(self) -> Length:
         """With few rows, most of it is reading the weights."""
         moves = self.left.batch * self.depth * self.columns
         return self.multiply_adds // self.dot.depth + moves * MOVE_COST
@@ -98,7 +93,7 @@ class Product:
         job_columns = even_share(self.columns, ceil_div(self.columns, column_shares), width)
         program.steps.append(self.step(program, job_rows, job_columns))
 
-    def step(self, program: Program, job_rows: int, job_columns: int) -> Step:
+    def step(self, program: Program, job_rows: Length, job_columns: Length) -> Step:
         target = program.target
         left = self.left
         panels = self.panels

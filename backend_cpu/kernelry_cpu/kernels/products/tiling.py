@@ -4,10 +4,7 @@ from functools import lru_cache
 
 from kernelry_cpu.kernels.products.gemm import FEW_ROWS
 from kernelry_cpu.program.jobs import ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    hint,
-    is_free,
-)
+from kernelry_cpu.program.lengths import Length, hint, is_free
 from kernelry_cpu.simd.elements import DType
 from kernelry_cpu.simd.targets import Target, Tile
 
@@ -17,7 +14,7 @@ _LARGEST_PANEL = 320 << 10
 _SMALL_PANEL = 16 << 10
 
 
-def choose_tile(target: Target, dtype: DType, rows: int, columns: int) -> Tile:
+def choose_tile(target: Target, dtype: DType, rows: Length, columns: Length) -> Tile:
     """The width depends on the columns alone, so that all input shapes share packed weights."""
     tallest = _tallest_tile(target, target.lanes_for(dtype.itemsize), hint(columns))
     # Few heights, since each is compiled.
@@ -35,11 +32,13 @@ def _tallest_tile(target: Target, lanes: int, columns: int) -> Tile:
     return min(target.tiles, key=time)
 
 
-def lead_for(target: Target, panel_bytes: int) -> int:
+def lead_for(target: Target, panel_bytes: Length) -> int:
     return target.panel_lead if hint(panel_bytes) > _SMALL_PANEL else 0
 
 
-def part_depth(target: Target, dtype: DType, columns: int, taps: int, depth: int) -> int:
+def part_depth(
+    target: Target, dtype: DType, columns: Length, taps: Length, depth: Length
+) -> Length:
     """Parts of this depth (BLIS's KC) have panels that fit the cache, and accurate sums."""
     lanes = target.lanes_for(dtype.itemsize)
     width = _tallest_tile(target, lanes, hint(columns)).vectors * lanes
@@ -47,6 +46,6 @@ def part_depth(target: Target, dtype: DType, columns: int, taps: int, depth: int
     return depth if depth <= most else even_share(depth, most, lanes)
 
 
-def has_few_columns(lanes: int, depth: int, columns: int) -> bool:
+def has_few_columns(lanes: int, depth: Length, columns: Length) -> bool:
     """Whether vectors along a tap's depth waste less than vectors along the columns."""
     return not is_free(columns) and columns * (ceil_div(hint(depth), lanes) + 4) < hint(depth)

@@ -16,7 +16,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, cast
 
 import numpy as np
 from typing_extensions import override
@@ -28,12 +28,7 @@ from kernelry_cpu.kernels.products.arithmetic import MULTIPLY_ADD, Dot, Format, 
 from kernelry_cpu.kernels.products.toom_cook import TRANSFORMS, Transform, WholeTransform
 from kernelry_cpu.program.alignment import aligned_empty
 from kernelry_cpu.program.jobs import ceil_div, even_share, round_up
-from kernelry_cpu.program.lengths import (
-    hint,
-    larger,
-    smaller,
-    typical,
-)
+from kernelry_cpu.program.lengths import Length, Numbers, hint, larger, smaller, typical
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array, Shape, View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -91,7 +86,7 @@ _Code = Arguments[Pointer, Int]
 
 
 @dataclass(frozen=True)
-class Winograd(Template[Arguments[View, int], _Code]):
+class Winograd(Template[Arguments[View, Length], _Code]):
     transform: Transform | WholeTransform
     tile: Tile
     unroll: int
@@ -224,15 +219,15 @@ def _dot(transform: Transform | WholeTransform) -> Dot:
 
 
 class Choice(NamedTuple):
-    cost: int
+    cost: Length
     transform: Transform | WholeTransform
     tile: Tile
-    grid: tuple[int, int]
-    job_patches: int
+    grid: tuple[Length, Length]
+    job_patches: Length
 
 
 def choose(
-    program: Program, shape: Shape, channels: int, dilations: Shape, in_integers: bool = False
+    program: Program, shape: Shape, channels: Length, dilations: Shape, in_integers: bool = False
 ) -> Choice | None:
     """For a result of this shape, if Winograd's way applies and should beat the direct one."""
     if channels % program.target.lanes + shape[3] % program.target.lanes:
@@ -240,12 +235,11 @@ def choose(
     transforms = (WholeTransform(),) if in_integers else TRANSFORMS
     estimates = (_estimate(program, shape, channels, dilations, each) for each in transforms)
     best = min(estimates, key=lambda each: hint(each.cost))
-    return (
-        best if hint(best.cost) < 0.8 * typical(math.prod(shape), _SPREAD) * 9 * channels else None
-    )
+    bound = 0.8 * typical(math.prod(shape), _SPREAD) * 9 * hint(channels)
+    return best if hint(best.cost) < bound else None
 
 
-def _patches_along(length: int, outputs: int, dilation: int) -> int:
+def _patches_along(length: Length, outputs: int, dilation: Length) -> Length:
     """A dilated patch takes every so many pixels, and the next patches take those between."""
     whole, rest = divmod(length, outputs * dilation)
     return whole * dilation + smaller(rest, dilation)
@@ -254,7 +248,7 @@ def _patches_along(length: int, outputs: int, dilation: int) -> int:
 def _estimate(
     program: Program,
     shape: Shape,
-    channels: int,
+    channels: Length,
     dilations: Shape,
     transform: Transform | WholeTransform,
 ) -> Choice:
@@ -310,7 +304,8 @@ def convolve(
     lines = channels // _dot(transform).depth
     panels = (ceil_div(columns, width), positions, lines, width)
     key = ("winograd", transform, width, filter_zeros)
-    convert = partial(_transformed, transform, panels, filter_zeros)
+    # A weight has no free lengths.
+    convert = partial(_transformed, transform, cast(Numbers, panels), filter_zeros)
     zeros = program.filled(0, bias.dtype, (max(channels, width),))
     arguments = Arguments(
         x=x,
@@ -349,7 +344,7 @@ def convolve(
 
 
 def _transformed(
-    transform: Transform | WholeTransform, shape: Shape, zeros: tuple[int, ...], filter: Array
+    transform: Transform | WholeTransform, shape: Numbers, zeros: Numbers, filter: Array
 ) -> Array:
     """[panels, positions, lines, width]. A line of levels has the shorts of two channels."""
     is_whole, channels = isinstance(transform, WholeTransform), filter.shape[2]

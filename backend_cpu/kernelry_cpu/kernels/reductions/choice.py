@@ -15,10 +15,7 @@ from kernelry_cpu.kernels.operations import LONG
 from kernelry_cpu.kernels.reductions import columns, lanes, rows
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, neutral
 from kernelry_cpu.program.jobs import ceil_div
-from kernelry_cpu.program.lengths import (
-    hint,
-    is_free,
-)
+from kernelry_cpu.program.lengths import Length, hint, is_free
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Axis, Shape, View, merged_axes
 from kernelry_cpu.simd.elements import DType, in_registers
@@ -86,7 +83,7 @@ def reduce(program: Program, op: str, out: View, terms: Terms, axes: Sequence[in
         _in_stages(program, op, out, terms, count)
 
 
-def _in_stages(program: Program, op: str, out: View, terms: Terms, count: int) -> None:
+def _in_stages(program: Program, op: str, out: View, terms: Terms, count: Length) -> None:
     """Partial results first: over the last of several axes, or over the parts of a long one."""
     partial_op, wide = "Sum" if op == "Mean" else op, in_registers(out.dtype)
     if len(terms.shape) > len(out.shape) + 1:

@@ -9,10 +9,7 @@ from typing_extensions import override
 from kernelry_cpu.kernels.formula import COPY, Formula
 from kernelry_cpu.kernels.reductions.combining import REDUCTIONS, neutral
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    is_free,
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, is_free, smaller
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -51,7 +48,7 @@ _Code = Arguments[Pointer, Int]
 
 
 @dataclass(frozen=True)
-class ReduceColumns(Template[Arguments[View, int], _Code]):
+class ReduceColumns(Template[Arguments[View, Length], _Code]):
     op: str
     formula: Formula
     # For each operand, whether it has a value for each column.

@@ -6,11 +6,7 @@ from typing import Generic, NamedTuple
 from typing_extensions import override
 
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    hint,
-    larger,
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, hint, larger, smaller
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd import storage
@@ -41,7 +37,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class Cumulative(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class Cumulative(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     """With one lane, it walks down one column at a time, with its total in a register."""
 
     op: str

@@ -20,11 +20,7 @@ from kernelry_cpu.kernels.formula import Formula
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, REDUCTIONS, beats, neutral
 from kernelry_cpu.kernels.traversal import ALONG, Access, Block, Grid, grid_of
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    hint,
-    reaches,
-    smaller,
-)
+from kernelry_cpu.program.lengths import Length, hint, reaches, smaller
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
@@ -48,7 +44,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class ReduceLanes(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class ReduceLanes(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     op: str
     formula: Formula
     # Of the terms, and of an argmax's running index.

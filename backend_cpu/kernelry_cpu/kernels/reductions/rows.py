@@ -18,9 +18,7 @@ from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.kernels.formula import Formula, Line, Reference
 from kernelry_cpu.kernels.reductions.combining import ARG_REDUCTIONS, REDUCTIONS, beats, neutral
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import (
-    hint,
-)
+from kernelry_cpu.program.lengths import Length, hint
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Shape, View, merged_axes
 from kernelry_cpu.simd import storage
@@ -50,7 +48,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class RowFormula(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class RowFormula(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     """`out = formula(operands)`. A job is some rows along the last of the leading axes."""
 
     formula: Formula

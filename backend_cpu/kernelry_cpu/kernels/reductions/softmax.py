@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from kernelry_cpu.kernels.formula import INTERLEAVE
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
+from kernelry_cpu.program.lengths import Length
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd import vector_math
@@ -45,7 +46,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
 
 
 @dataclass(frozen=True)
-class Softmax(Template[Arguments[View, int], Arguments[Pointer, Int]]):
+class Softmax(Template[Arguments[View, Length], Arguments[Pointer, Int]]):
     @override
     def emit(self, f: Function, a: Arguments[Pointer, Int], job: Int, thread: Int) -> None:
         first = job * a.job_rows

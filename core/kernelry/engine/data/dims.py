@@ -13,11 +13,13 @@ A Dim is a polynomial of atoms: the symbols, and functions of other Dims such as
 Each polynomial is made once, so the same formula is the same object.
 """
 
+from __future__ import annotations
+
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, overload
 
 import numpy as np
 from typing_extensions import override
@@ -25,7 +27,6 @@ from typing_extensions import override
 from kernelry.engine.data import polynomials
 from kernelry.engine.data.polynomials import Polynomial
 
-Length: TypeAlias = "int | Dim"
 Numbers: TypeAlias = tuple[int, ...]
 _LARGEST = 2**63
 # The symbols of the plan that is running, and their numbers.
@@ -82,14 +83,14 @@ class Symbols:
 
     def applied(
         self, function: Callable[..., int], text: str, operands: tuple[Length, ...], *bounds: int
-    ) -> "Dim":
+    ) -> Dim:
         """Any function of lengths, with its least and greatest result if they are known."""
         if (key := (function, *operands)) not in self.known:
             hint = function(*map(Dim.hint, operands))
             self.known[key] = self._atom(_Atom(function, operands, text, hint, *bounds))
         return self.known[key]  # type: ignore[no-any-return]
 
-    def _atom(self, atom: _Atom) -> "Dim":
+    def _atom(self, atom: _Atom) -> Dim:
         self._atoms.append(atom)
         return self._of({(len(self._atoms) - 1,): 1})  # type: ignore[return-value]
 
@@ -217,7 +218,7 @@ def _compared(s: Symbols, a: Length, b: Length, relation: str, opposite: str) ->
 def _operator(plain: Any, formula: Any, *settings: Any, swapped: bool = False) -> Any:
     """A method that does `plain` on numbers, and remembers what `formula` makes of Dims."""
 
-    def method(self: "Dim", other: Any) -> Any:
+    def method(self: Dim, other: Any) -> Any:
         symbols, kind = self._symbols, type(other)
         if formula and bound.get()[0] is not symbols:
             if kind is not int and (kind is not Dim or other._symbols is not symbols):
@@ -227,7 +228,7 @@ def _operator(plain: Any, formula: Any, *settings: Any, swapped: bool = False) -
                 if key not in symbols.known:
                     symbols.known[key] = formula(symbols, *key[1:], *settings)
                 return symbols.known[key]
-        if not isinstance(other, numbers.Number | np.generic | np.ndarray):
+        if not isinstance(other, Dim | numbers.Number | np.generic | np.ndarray):
             return NotImplemented
         pair = int(self), int(other) if type(other) is Dim else other
         return plain(*pair[:: -1 if swapped else 1])
@@ -237,6 +238,22 @@ def _operator(plain: Any, formula: Any, *settings: Any, swapped: bool = False) -
 
 def _operators(plain: Any, formula: Any = None, *settings: Any) -> tuple[Any, Any]:
     return _operator(plain, formula, *settings), _operator(plain, formula, *settings, swapped=True)
+
+
+class _Arithmetic(Protocol):
+    @overload
+    def __call__(self, other: Length, /) -> Length: ...
+    @overload
+    def __call__(self, other: float, /) -> float | Dim: ...
+
+
+class _Comparison(Protocol):
+    def __call__(self, other: float | Dim, /) -> bool: ...
+
+
+# The same function, with the types of the methods that it makes.
+_arithmetic: Callable[..., tuple[_Arithmetic, _Arithmetic]] = _operators
+_comparisons: Callable[..., tuple[_Comparison, _Comparison]] = _operators
 
 
 class Dim:
@@ -260,16 +277,16 @@ class Dim:
             self._hint += hint
             self._low, self._high = self._low + min(ends), self._high + max(ends)
 
-    __add__, __radd__ = _operators(operator.add, _sum)
-    __sub__, __rsub__ = _operators(operator.sub, _sum, -1)
-    __mul__, __rmul__ = _operators(
+    __add__, __radd__ = _arithmetic(operator.add, _sum)
+    __sub__, __rsub__ = _arithmetic(operator.sub, _sum, -1)
+    __mul__, __rmul__ = _arithmetic(
         operator.mul, lambda s, a, b: s._of(polynomials.multiply(_terms(a), _terms(b)))
     )
-    __floordiv__, __rfloordiv__ = _operators(operator.floordiv, _quotient)
-    __mod__, __rmod__ = _operators(operator.mod, lambda _, a, b: a - a // b * b)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, _quotient)
+    __mod__, __rmod__ = _arithmetic(operator.mod, lambda _, a, b: a - a // b * b)
     __divmod__, __rdivmod__ = _operators(divmod, lambda _, a, b: (a // b, a % b))
-    __lt__, __gt__ = _operators(operator.lt, _compared, "<", ">=")
-    __ge__, __le__ = _operators(operator.ge, lambda _, a, b: not a < b)
+    __lt__, __gt__ = _comparisons(operator.lt, _compared, "<", ">=")
+    __ge__, __le__ = _comparisons(operator.ge, lambda _, a, b: not a < b)
     __eq__ = _operator(operator.eq, _compared, "==", "!=")
     __hash__ = object.__hash__
     # These need the number.
@@ -278,13 +295,14 @@ class Dim:
     __lshift__, __rlshift__ = _operators(operator.lshift)
     __rshift__, __rrshift__ = _operators(operator.rshift)
     __and__, __rand__ = _operators(operator.and_)
-    _min, _max = _operator(min, _extreme, min), _operator(max, _extreme, max)
+    _min: _Arithmetic = _operator(min, _extreme, min)
+    _max: _Arithmetic = _operator(max, _extreme, max)
 
     def __bool__(self) -> bool:
         return self != 0
 
     def __neg__(self) -> Length:
-        return 0 - self  # type: ignore[no-any-return]
+        return 0 - self
 
     def __abs__(self) -> Length:
         return Dim.max(self, -self)
@@ -332,11 +350,23 @@ class Dim:
         """Whether two lengths, or tuples of them, are the same formulas. It adds no guard."""
         return hash(a) == hash(b) and bool(a == b)
 
+    @overload
+    @staticmethod
+    def min(a: int, b: int) -> int: ...
+    @overload
+    @staticmethod
+    def min(a: Length, b: Length) -> Length: ...
     @staticmethod
     def min(a: Length, b: Length) -> Length:
         """As a formula, where Python's own would compare them."""
         return a._min(b) if type(a) is Dim else b._min(a) if type(b) is Dim else min(a, b)
 
+    @overload
+    @staticmethod
+    def max(a: int, b: int) -> int: ...
+    @overload
+    @staticmethod
+    def max(a: Length, b: Length) -> Length: ...
     @staticmethod
     def max(a: Length, b: Length) -> Length:
         """As a formula, where Python's own would compare them."""
@@ -349,8 +379,15 @@ class Dim:
         return lambda: function(bound.get()[1])
 
 
+Length: TypeAlias = int | Dim
 numbers.Integral.register(Dim)
-_SYMBOLIC: dict[Any, Any] = {operator.floordiv: operator.floordiv, min: Dim.min, max: Dim.max}
+_SYMBOLIC: dict[Any, Callable[..., Length]] = {
+    operator.floordiv: operator.floordiv,
+    min: Dim.min,
+    max: Dim.max,
+}
+# `np.arange`, typed for Dims. NumPy needs their numbers, so it fixes them.
+fixed_range: Callable[..., np.ndarray[Any, Any]] = np.arange
 
 
 def with_numbers(symbols: Symbols, given: Numbers, function: Callable[..., Any], *args: Any) -> Any:
@@ -363,9 +400,9 @@ def with_numbers(symbols: Symbols, given: Numbers, function: Callable[..., Any],
         bound.reset(token)
 
 
-def integer(given: Any) -> int:
+def integer(given: Any) -> Length:
     """`operator.index`, which leaves a Dim free."""
-    return given if type(given) is Dim else operator.index(given)  # type: ignore[return-value]
+    return given if type(given) is Dim else operator.index(given)
 
 
 def dims_in(given: Any) -> Iterator[Dim]:

@@ -24,7 +24,7 @@ class PendingReshape(Storage):
 
     __slots__ = ("buffer", "detour", "stored")
 
-    def __init__(self, spec: Spec, buffer: Buffer, stored: Spec, detour: Detour) -> None:
+    def __init__(self, spec: Spec[int], buffer: Buffer, stored: Spec[int], detour: Detour) -> None:
         super().__init__(spec, None)
         self.buffer, self.stored, self.detour = buffer, stored, detour
         self.copies[buffer.device, PendingReshape] = buffer
@@ -45,7 +45,7 @@ class PendingReshape(Storage):
         self.read()
 
 
-def reshaped(source: Storage, spec: Spec, device: Device, detour: Detour) -> Storage:
+def reshaped(source: Storage, spec: Spec[int], device: Device, detour: Detour) -> Storage:
     """`source` under the shape of `spec`, with no transfer to or from `device`."""
     buffer = next(iter(source.copies.values())) if source.only_on_device else None
     if buffer is None or buffer.device is not device:

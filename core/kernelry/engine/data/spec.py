@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, TypeAlias
 
-from typing_extensions import override
+from typing_extensions import NamedTuple, TypeVar, override
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import DType
 
-Shape: TypeAlias = tuple[int, ...]
+Shape: TypeAlias = tuple[Length, ...]
 Attrs: TypeAlias = Mapping[str, Any]
 # Input name to one operand, or to a tuple of them for a variadic input.
 Inputs: TypeAlias = Mapping[str, Any]
+_Length = TypeVar("_Length", bound=Length, default=Length, covariant=True)
 
 
-class Spec(NamedTuple):
-    """A shape and a dtype."""
+class Spec(NamedTuple, Generic[_Length]):
+    """A shape and a dtype. A `Spec[int]` has no free lengths."""
 
-    shape: Shape
+    shape: tuple[_Length, ...]
     dtype: DType
 
     @property
@@ -26,14 +28,14 @@ class Spec(NamedTuple):
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> _Length | int:
         """The number of elements."""
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> _Length | int:
         """The bytes that its elements take."""
-        return self.size * self.dtype.itemsize
+        return self.size * self.dtype.itemsize  # type: ignore[return-value]
 
     @override
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ from weakref import ref
 
 from typing_extensions import override
 
+from kernelry.engine.data.dims import Numbers
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Shape, Spec
 from kernelry.engine.errors import KernelryError
@@ -23,14 +24,15 @@ class Storage:
     __slots__ = ("__weakref__", "aliases", "copies", "host", "spec")
 
     def __init__(self, spec: Spec, host: Array | None) -> None:
-        self.spec = spec
+        # Numbers, except in the storages that stand in for data during a trace.
+        self.spec: Spec[Any] = spec
         self.host = host
         self.copies: dict[tuple[Device, Hashable], Buffer] = {}
         self.aliases: dict[Shape, Alias] | None = None
         live.add(ref(self, _forget))
 
     @staticmethod
-    def of_handle(spec: Spec, device: Device, handle: Any) -> "Storage":
+    def of_handle(spec: Spec[int], device: Device, handle: Any) -> "Storage":
         storage = Storage(spec, None)
         storage.copies[device, _PLAIN] = device.adopt(handle, spec.nbytes)
         return storage
@@ -148,7 +150,7 @@ class Operand:
         return self._storage.handle_on(self._device)
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> Numbers:
         """The length of each axis."""
         return self._storage.spec.shape
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import override
 
-from kernelry.engine.data.dims import Dim, Length, current, dims_in, has_dims, map_dims
+from kernelry.engine.data.dims import Dim, Length, Numbers, current, dims_in, has_dims, map_dims
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Shape, Spec
 from kernelry.engine.data.storage import Storage
@@ -30,9 +30,9 @@ class Table(Storage):
         self.make, self.lengths = make, lengths
         # What stands for it in graphs.
         self.value: Any = None
-        self._last: tuple[Shape, Array] | None = None
+        self._last: tuple[Numbers, Array] | None = None
 
-    def array_for(self, lengths: Shape) -> Array:
+    def array_for(self, lengths: Numbers) -> Array:
         if (last := self._last) is None or last[0] != lengths:
             last = self._last = lengths, _array(self.make, lengths, self.spec.dtype)
         return last[1]
@@ -61,10 +61,8 @@ class Table(Storage):
             or self.spec.size > LONGEST_SHAPE
         ):
             return super().items()
-        symbols, text = (
-            next(dims_in(self.lengths))._symbols,
-            f"f({', '.join(['{}'] * len(self.lengths))})",
-        )
+        symbols = next(dims_in(self.lengths))._symbols
+        text = f"f({', '.join(['{}'] * len(self.lengths))})"
         return [
             symbols.applied(partial(self._item, i), text, self.lengths)
             for i in range(self.spec.size)
@@ -74,13 +72,13 @@ class Table(Storage):
         return int(self.array_for(lengths).flat[index])
 
 
-def _array(make: Callable[..., Any], lengths: Shape, dtype: DType) -> Array:
+def _array(make: Callable[..., Any], lengths: Numbers, dtype: DType) -> Array:
     array = np.asarray(make(*lengths), dtype, order="C")
     array.setflags(write=False)
     return array
 
 
-def table(make: Callable[..., Any], lengths: Shape, spec: Spec) -> Tensor:
+def table(make: Callable[..., Any], lengths: tuple[Any, ...], spec: Spec) -> Tensor:
     """`make(*lengths)` as a tensor of `spec`. Equal calls give one value in a graph."""
     if (dim := next(dims_in(lengths), None)) is None:
         array = _array(make, lengths, spec.dtype)

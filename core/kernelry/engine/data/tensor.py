@@ -12,7 +12,6 @@ from typing_extensions import override
 
 import kernelry  # the operators reach the ops: the one import against the layers' direction
 from kernelry.engine.data.dtypes import Array, DType
-from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.storage import Absent, Storage
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError, TraceError, choices
 from kernelry.engine.execution.scope import current_scope
@@ -80,8 +79,8 @@ class Tensor:
         return kernelry.ops.creation.stack_nested(op, data, dtype)
 
     @property
-    def shape(self) -> Shape:
-        """The length of each axis."""
+    def shape(self) -> tuple[Any, ...]:
+        """The length of each axis: an int, or a `kr.graph.Dim` while a free axis is traced."""
         return self._storage.spec.shape
 
     @property
@@ -319,7 +318,7 @@ class Tensor:
     def __len__(self) -> int:
         if not self.shape:
             raise DTypeError("A 0-d tensor has no length. Use float(x) or int(x) for its value.")
-        return self.shape[0]
+        return self.shape[0]  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[i] for i in range(len(self)))

@@ -99,7 +99,7 @@ class Device:
         traffic.moved += array.nbytes
         return self.call(self.backend.upload, array)
 
-    def download(self, handle: Any, spec: Spec) -> Array:
+    def download(self, handle: Any, spec: Spec[int]) -> Array:
         traffic.moved += spec.nbytes
         array = self.call(self._downloaded, handle, spec)
         if array.shape != spec.shape and (flags.strict or array.size != spec.size):
@@ -110,7 +110,7 @@ class Device:
         array.setflags(write=False)
         return array.reshape(spec.shape)
 
-    def _downloaded(self, handle: Any, spec: Spec) -> Array:
+    def _downloaded(self, handle: Any, spec: Spec[int]) -> Array:
         """Copied, unless nothing else refers to it: the backend may reuse what it hands out."""
         array, unshared = self.backend.download(handle, *spec), object()
         is_new = sys.getrefcount(array) == sys.getrefcount(unshared)

@@ -14,7 +14,9 @@ from kernelry.engine.execution.device import Device
 from kernelry.engine.flags import flags
 
 
-def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...]) -> list[Storage]:
+def adopt_results(
+    name: str, device: Device, result: Any, specs: tuple[Spec[int], ...]
+) -> list[Storage]:
     """Storage for `result`: a sequence with one handle for each spec."""
     # The usual case first: the one-row products of benchmarks/matmul.py come this way.
     if device.host_memory and type(result) is tuple and len(result) == len(specs):
@@ -47,7 +49,7 @@ def adopt_results(name: str, device: Device, result: Any, specs: tuple[Spec, ...
     return storages
 
 
-def _host_array(who: str, handle: Any, spec: Spec) -> Array:
+def _host_array(who: str, handle: Any, spec: Spec[int]) -> Array:
     # Generated code trusts a tensor's spec, so this holds with or without `strict`.
     array = np.asarray(handle)
     if array.shape != spec.shape and (flags.strict or array.size != spec.size):
@@ -59,7 +61,7 @@ def _host_array(who: str, handle: Any, spec: Spec) -> Array:
     return array.reshape(spec.shape)
 
 
-def _check_handle(who: str, device: Device, handle: Any, spec: Spec) -> None:
+def _check_handle(who: str, device: Device, handle: Any, spec: Spec[int]) -> None:
     # A handle may have any layout, so one that shows another shape is judged by its download.
     if getattr(handle, "shape", spec.shape) != spec.shape:
         try:

@@ -46,7 +46,10 @@ class Request:
         self.op = op_named(name)
         self.inputs = inputs
         self.attrs = attrs
-        self.outputs = self.op.output_specs(inputs, attrs) if outputs is None else outputs
+        # Numbers, except while a free length is traced.
+        self.outputs: tuple[Spec[Any], ...] = (
+            self.op.output_specs(inputs, attrs) if outputs is None else outputs
+        )
 
     @property
     def key(self) -> Hashable:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
 
+from kernelry.engine.data.dims import Numbers
 from kernelry.engine.data.dtypes import Array, DType
-from kernelry.engine.data.spec import Shape
 
 if TYPE_CHECKING:
     from kernelry.engine.registry.kernels import Call
@@ -73,7 +73,7 @@ class Backend(_OfHandles[Handle]):
         """Turn a read-only C-contiguous array into a handle of your own."""
         raise NotImplementedError(f"{type(self).__name__} must define upload(array).")
 
-    def download(self, data: Handle, shape: Shape, dtype: DType) -> Array:
+    def download(self, data: Handle, shape: Numbers, dtype: DType) -> Array:
         """Turn a handle into a NumPy array, waiting for any work that writes to it."""
         raise NotImplementedError(
             f"{type(self).__name__} must define download(data, shape, dtype)."

@@ -22,7 +22,7 @@ class Call:
     name: str
     inputs: Inputs
     attrs: Attrs
-    outputs: tuple[Spec, ...]
+    outputs: tuple[Spec[int], ...]
     backend: Any
 
     @property

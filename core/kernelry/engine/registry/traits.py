@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec, each_input
 from kernelry.engine.errors import ArgumentError, choices
 
@@ -140,7 +141,7 @@ def _result_shape(trait: str, shapes: list[Shape], attrs: Attrs) -> Shape | None
         return tuple(1 if i in attrs["axes"] else first[i] for i in kept)
     if trait == "rowwise":
         return first if first and all(other == first[-1:] for other in shapes[1:]) else None
-    lengths: list[int] = []
+    lengths: list[Length] = []
     for column in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         lengths.insert(0, next((n for n in column if n != 1), 1))
         if any(n not in (1, lengths[0]) for n in column):

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.dtypes import DType
+from kernelry.engine.data.spec import Shape
 from kernelry.engine.errors import ModelError
 
 # In userDefinedMetadata: the names of inputs and outputs that a node cannot have, by node.
@@ -135,7 +136,7 @@ def encode_type(dtype: DType) -> str:
     return _TYPE_NAMES[narrowed(dtype)]
 
 
-def encode_shape(shape: tuple[int, ...]) -> dict[str, Any]:
+def encode_shape(shape: Shape) -> dict[str, Any]:
     return {"dim": [{"size": str(size)} for size in shape]}
 
 

@@ -1,6 +1,7 @@
 """Which axes of a node's operand are which axes of its result."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class AxisMap:
         varying = [group for group in self.groups if any(array.shape[i] > 1 for i in group[0])]
         varying.sort(key=lambda group: group[1])
         of, to = ([axis for group in varying for axis in group[side]] for side in (0, 1))
-        whole = tuple(n if axis in of else 1 for axis, n in enumerate(self.source))
+        whole: tuple[Any, ...] = tuple(n if axis in of else 1 for axis, n in enumerate(self.source))
         array = array if array.shape == whole else np.broadcast_to(array, whole)
         ordered = array.transpose(of + [axis for axis in range(array.ndim) if axis not in of])
         return ordered.reshape([n if axis in to else 1 for axis, n in enumerate(self.target)])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from kernelry.engine.data.spec import Shape
 from kernelry.graph.analysis.axes import Axes, AxisMap
 
 
@@ -9,7 +10,7 @@ class Regrouping(NamedTuple):
     """Transpose by `gather`, reshape to `shape`, and transpose by `perm`."""
 
     gather: Axes
-    shape: tuple[int, ...]
+    shape: Shape
     perm: Axes
 
 

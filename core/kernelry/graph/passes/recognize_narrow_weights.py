@@ -23,7 +23,7 @@ from kernelry.ops.quantized.levels import BYTES, DEQUANTIZE
 _LONGEST_BLOCK = 256
 # For those, if no such block divides the depth.
 _PADDED_BLOCK = 64
-_PROBE = {
+_PROBE: dict[str, Spec] = {
     "a": Spec((16, 32), float32),
     "b": Spec((16, 1, 16), uint8),
     "scales": Spec((16, 1), float32),

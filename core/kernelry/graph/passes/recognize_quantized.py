@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kernelry.engine.data.dims import fixed_range
 from kernelry.engine.data.dtypes import Array, float32, int32
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.routing import may_reach_override
@@ -108,7 +109,7 @@ def _by_channel(
         return None
     places = np.zeros(1, int)
     for length, stride in groups[1]:
-        places = (places[:, None] + np.arange(length) * stride).ravel()
+        places = (places[:, None] + fixed_range(length) * stride).ravel()
     return array.ravel()[places]
 
 

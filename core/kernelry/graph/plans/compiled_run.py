@@ -60,10 +60,8 @@ def _current(specs: Sequence[Spec]) -> Callable[[], tuple[Spec, ...]]:
     if not has_dims(fixed := tuple(specs)):
         return lambda: fixed
     places = {spec: i for i, spec in enumerate(dict.fromkeys(specs))}
-    shapes, order = (
-        [(Dim.evaluator(shape), dtype) for shape, dtype in places],
-        [places[x] for x in specs],
-    )
+    shapes = [(Dim.evaluator(shape), dtype) for shape, dtype in places]
+    order = [places[x] for x in specs]
 
     def current() -> tuple[Spec, ...]:
         distinct = [Spec(shape(), dtype) for shape, dtype in shapes]
@@ -110,7 +108,7 @@ class CompiledRun:
             inputs[donations[i]] if i in donations else next(others) for i in range(len(results))
         ]
 
-    def _tensors(self, results: Any, specs: tuple[Spec, ...]) -> list[Tensor]:
+    def _tensors(self, results: Any, specs: tuple[Spec[Any], ...]) -> list[Tensor]:
         storages = adopt_results("A compiled graph", self._device, results, specs)
         return [Tensor(storage, self._device.name) for storage in storages]
 

@@ -18,9 +18,12 @@ from kernelry.graph.substitution import is_free, substituted
 
 
 class Runnable(Protocol):
-    run: Callable[[Sequence[Tensor]], list[Tensor]]
-    # For each output, whether nothing else can refer to its memory.
-    unshared: Sequence[bool]
+    @property
+    def run(self) -> Callable[[Sequence[Tensor]], list[Tensor]]: ...
+
+    @property
+    def unshared(self) -> Sequence[bool]:
+        """For each output, whether nothing else can refer to its memory."""
 
 
 def optimized(graph: Graph, symbols: Symbols, optimize: Callable[[Graph], Graph] | None) -> Graph:

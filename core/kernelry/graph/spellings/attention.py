@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.dispatch import dispatch
@@ -31,7 +32,7 @@ class _Operand(NamedTuple):
     def matrix(self) -> Shape:
         return self.value.shape[:0:-1] if self.is_flipped else self.value.shape[1:]
 
-    def view(self, graph: Graph, ops: tuple[str, ...], count: int) -> View | None:
+    def view(self, graph: Graph, ops: tuple[str, ...], count: Length) -> View | None:
         """As `count` matrices of length by depth."""
         shape = self.value.shape
         # Those who share a transposed key will mostly all want it as it was.
@@ -126,7 +127,7 @@ def _factors(product: Node) -> tuple[_Operand, _Operand]:
     return a, _Operand(product.inputs["b"], not product.attrs["transpose_b"])
 
 
-def _heads(scores: Scores, operands: tuple[_Operand, ...], count: int) -> int:
+def _heads(scores: Scores, operands: tuple[_Operand, ...], count: Length) -> Length:
     """Any divisor of `count` would be right. This one spares repeating a mask or the keys."""
     if any(each.value.shape[0] != count for each in operands):
         return count
@@ -135,7 +136,7 @@ def _heads(scores: Scores, operands: tuple[_Operand, ...], count: int) -> int:
 
 
 def _operands(
-    graph: Graph, query: _Operand, key: _Operand, value: _Operand, heads: int
+    graph: Graph, query: _Operand, key: _Operand, value: _Operand, heads: Length
 ) -> dict[str, tuple[View, Shape]] | None:
     count, copies = query.value.shape[0], (*MOVES, "BroadcastTo")
     queries = query.view(graph, (*MOVES, *SCALES), count)
@@ -157,7 +158,7 @@ def _operands(
     return found
 
 
-def _repeats(view: View, shape: Shape) -> int:
+def _repeats(view: View, shape: Shape) -> Length:
     """How many neighbouring heads are the same."""
     groups = view.cut(shape)
     return groups[1][-1].length if groups and groups[1] and not groups[1][-1].stride else 1

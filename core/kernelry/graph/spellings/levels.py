@@ -1,5 +1,6 @@
 """The levels behind a float value: a Dequantize, and then nodes that only move or pick elements."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ from kernelry.ops.quantized.products import (
 PICKS = (*MOVES, "Slice", "GatherV2", "MaxPool")
 # Beyond these, scales and their products leave float32's normal range.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-60, 2.0**30
-_MATRICES = dict.fromkeys(("a", "b"), Spec((1, 16, 16), int8))
+_MATRICES: dict[str, Spec] = dict.fromkeys(("a", "b"), Spec((1, 16, 16), int8))
 _BYTE_PRODUCTS: dict[str, dict[str, Spec]] = {
     INTEGER_MATMUL: _MATRICES,
     QUANTIZED_MATMUL: _MATRICES,
@@ -60,7 +61,7 @@ class Levels(NamedTuple):
             y = new.repeat(node, x=y)
         return y
 
-    def spread(self, parameter: Value, shape: Shape, order: Shape) -> View | None:
+    def spread(self, parameter: Value, shape: Shape, order: Sequence[int]) -> View | None:
         """A parameter for each element of the value, seen in `shape` and transposed by `order`."""
         view = View.whole(parameter).broadcast(parameter.shape, self.source.shape)
         for node in self.moves:

@@ -13,7 +13,7 @@ from functools import reduce
 
 import numpy as np
 
-from kernelry.engine.data.dims import has_dims
+from kernelry.engine.data.dims import Length, has_dims
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
@@ -41,7 +41,7 @@ class Masking:
     is_added: bool = False
     causal: bool = False
 
-    def made(self, new: Rewriter, batch: int, heads: int, like: Value) -> Tensor | None:
+    def made(self, new: Rewriter, batch: Length, heads: Length, like: Value) -> Tensor | None:
         masks = [
             (mask, _by_heads(view.made(new[view.source], shape), mask.frame, batch, heads))
             for mask, view, shape in self.parts
@@ -95,7 +95,7 @@ def _part(graph: Graph, mask: Mask) -> tuple[Mask, View, Shape] | None:
     return (mask, view, (*shape[:-2], shape[-1], shape[-2])) if view else None
 
 
-def _by_heads(x: Tensor, frame: Shape, batch: int, heads: int) -> Tensor:
+def _by_heads(x: Tensor, frame: Shape, batch: Length, heads: Length) -> Tensor:
     """At rank 4. It is repeated only along batch axes that become one with an axis that varies."""
     lead, own, matrix = frame[:-2], x.shape[:-2], x.shape[-2:]
     if math.prod(own) == 1:

@@ -13,6 +13,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.dispatch import dispatch
@@ -26,8 +27,8 @@ SCALES = ("Multiply", "RealDiv")
 
 
 class Digit(NamedTuple):
-    length: int
-    stride: int
+    length: Length
+    stride: Length
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.data.dims import Dim
+from kernelry.engine.data.dims import Dim, Length
 from kernelry.engine.data.dtypes import ALL, INTEGER, int64, require_dtype
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.tensor import Tensor
@@ -36,7 +36,7 @@ def update_cache(
     return dispatch(UPDATE_CACHE, inputs, {**_DEFAULTS, **attrs})
 
 
-def with_length(shape: Shape, axis: int, length: int) -> Shape:
+def with_length(shape: Shape, axis: int, length: Length) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
@@ -68,16 +68,15 @@ def _by_parts(inputs: Inputs, attrs: Attrs) -> Tensor:
 
 def _infer(inputs: Inputs, attrs: Attrs) -> Spec:
     op, cache, update = UPDATE_CACHE, inputs["cache"], inputs["update"]
-    axis, start, length = (
-        normalize_axis(op, attrs["axis"], cache.ndim),
-        attrs["start"],
-        attrs["length"],
-    )
+    axis = normalize_axis(op, attrs["axis"], cache.ndim)
+    start = attrs["start"]
+    length = attrs["length"]
     require_canonical(op, "axis", attrs["axis"], axis)
     require_bool(op, "donated", attrs["donated"])
     if not {type(start), type(length)} <= {int, Dim} or length < -1:
         raise ArgumentError(
-            f"{op}: start is {start!r} and length {length!r}. Use ints, or -1 for the cache's length."
+            f"{op}: start is {start!r} and length {length!r}. "
+            "Use ints, or -1 for the cache's length."
         )
     if (
         update.ndim != cache.ndim
@@ -96,7 +95,8 @@ def _infer(inputs: Inputs, attrs: Attrs) -> Spec:
         require_dtype(f"{op}'s starts", starts.dtype, INTEGER)
         if starts.shape != cache.shape[:1] or not axis:
             raise ShapeError(
-                f"{op}: starts is {starts.shape}. Give one for each of the first axis, {cache.shape[0]}, and update along another."
+                f"{op}: starts is {starts.shape}. Give one for each of the first axis, "
+                f"{cache.shape[0]}, and update along another."
             )
     return Spec(
         with_length(cache.shape, axis, length),

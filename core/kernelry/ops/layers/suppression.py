@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import FLOATING, int64
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
 from kernelry.engine.data.tables import listed
@@ -49,7 +50,7 @@ SUPPRESSION = NewName("NonMaxSuppression")
 def suppress(
     boxes: Tensor,
     scores: Tensor,
-    limit: int,
+    limit: Length,
     iou_threshold: Tensor,
     score_threshold: Tensor | None,
     *,

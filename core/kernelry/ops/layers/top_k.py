@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import REAL, int64
-from kernelry.engine.data.spec import Attrs, Inputs, Spec
+from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
 from kernelry.engine.execution.dispatch import dispatch
@@ -29,7 +30,7 @@ TOP_K = NewName("TopK")
 _MIN_BLOCK = 8
 
 
-def top_k(x: Any, k: int, *, axis: int = -1) -> tuple[Tensor, Tensor]:
+def top_k(x: Any, k: Length, *, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The `k` largest entries along `axis`, in falling order, and their indices.
 
     Of equal entries the first comes first, and NaN is above every number.
@@ -37,7 +38,7 @@ def top_k(x: Any, k: int, *, axis: int = -1) -> tuple[Tensor, Tensor]:
     return ranked(as_tensor(TOP_K, x), k, axis, largest=True)
 
 
-def ranked(x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+def ranked(x: Tensor, k: Length, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
     """`top_k`, or else the `k` smallest in rising order."""
     axis = normalize_axis(TOP_K, axis, x.ndim)
     attrs = {"k": _count(k, x.shape, axis), "largest": largest}
@@ -47,7 +48,7 @@ def ranked(x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]
     return entries, indices
 
 
-def _count(k: Any, shape: tuple[int, ...], axis: int) -> int:
+def _count(k: Any, shape: Shape, axis: int) -> Length:
     counts = () if isinstance(k, list | tuple) else integers(TOP_K, "k", k)
     if len(counts) != 1 or not 0 <= counts[0] <= shape[axis]:
         raise ArgumentError(
@@ -79,12 +80,12 @@ def _by_sorting(inputs: Inputs, attrs: Attrs) -> tuple[Tensor, ...]:
     return tuple(reshape(y, (*x.shape[:-1], k)) for y in found)
 
 
-def _leaders(rows: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+def _leaders(rows: Tensor, k: Length, largest: bool) -> tuple[Tensor, Tensor]:
     order = argsort(rows, descending=largest)[:, :k]
     return take_along_axis(rows, order), order
 
 
-def _from_best_blocks(rows: Tensor, k: int, block: int) -> tuple[Tensor, Tensor]:
+def _from_best_blocks(rows: Tensor, k: Length, block: Length) -> tuple[Tensor, Tensor]:
     """The winners all lie in the `k` blocks with the largest maxima, so only those are sorted."""
     if missing := -rows.shape[1] % block:
         rows = pad(rows, [(0, 0), (0, missing)], constant_values=-math.inf)

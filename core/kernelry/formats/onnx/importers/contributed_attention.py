@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import float32
 from kernelry.engine.data.spec import Attrs, Inputs
 from kernelry.engine.data.tensor import Tensor
@@ -71,7 +72,7 @@ def _call(
     return *canonical_call(query, *present, bias, **attrs), present
 
 
-def _unpadded(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
+def _unpadded(mask: Tensor, batch: Length, queries: Length, keys: Length) -> Tensor:
     """Which keys are not padding, in a shape that broadcasts to the scores."""
     if mask.shape in ((batch, keys), (batch, queries, keys)):
         return reshape(mask > 0, (batch, 1, queries if mask.ndim == 3 else 1, keys))

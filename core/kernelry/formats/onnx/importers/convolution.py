@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kernelry.engine.data.dims import fixed_range
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -107,7 +108,7 @@ def _spread(x: Tensor, w: Tensor, b: Tensor | None, axes: list[Axis], group: int
     if len(axes) > 2:
         reach = np.arange(first.window)[:, None] * first.dilation
         planes, between = np.divmod(
-            np.arange(first.length) + first.padding[0] - reach, first.stride
+            fixed_range(first.length) + first.padding[0] - reach, first.stride
         )
         planes = np.where(between, -1, planes)
         return _by_planes(x, w, b, planes, lambda x, w: _spread(x, w, None, axes[1:], group))

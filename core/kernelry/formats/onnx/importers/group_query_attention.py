@@ -5,7 +5,7 @@ ones. The exception is a first prompt, whose length is `total`. It starts at the
 entry, and its shorter rows are padded on the right.
 """
 
-from kernelry.engine.data.dims import Dim
+from kernelry.engine.data.dims import Dim, Length
 from kernelry.engine.data.dtypes import int64
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -117,8 +117,8 @@ def _split(
 
 
 def _lengths(
-    last: Tensor | None, total: Tensor | None, batch: int, queries: int
-) -> tuple[Tensor, int]:
+    last: Tensor | None, total: Tensor | None, batch: Length, queries: Length
+) -> tuple[Tensor, Length]:
     if last is None or total is None or last.size != batch or total.size != 1:
         raise ModelError(
             f"it needs seqlens_k, with {batch} entries, and total_sequence_length, with one."
@@ -131,7 +131,7 @@ def _lengths(
     return astype(reshape(last, (batch,)), int64) + 1, count
 
 
-def _positions(given: Tensor | None, starts: Tensor | None, queries: int) -> Tensor:
+def _positions(given: Tensor | None, starts: Tensor | None, queries: Length) -> Tensor:
     steps = numbered((1, queries))
     if given is None:
         return steps if starts is None else steps + starts[:, None]
@@ -139,7 +139,7 @@ def _positions(given: Tensor | None, starts: Tensor | None, queries: int) -> Ten
     return reshape(given, -1)[:1] + steps if starts is None else given
 
 
-def _updated(past: Tensor | None, new: Tensor, starts: Tensor | None, total: int) -> Tensor:
+def _updated(past: Tensor | None, new: Tensor, starts: Tensor | None, total: Length) -> Tensor:
     # A file may leave the depth of its cache free, so an empty one need not have the right one.
     if past is None or not past.size:
         if starts is None:
@@ -162,7 +162,7 @@ def _updated(past: Tensor | None, new: Tensor, starts: Tensor | None, total: int
     return update_cache(past, new, starts, axis=2, length=Dim.max(total, past.shape[2]))
 
 
-def _for_keys(bias: Tensor, keys: int) -> Tensor:
+def _for_keys(bias: Tensor, keys: Length) -> Tensor:
     """The cache may have room for more keys than the bias covers."""
     if (missing := keys - bias.shape[-1]) > 0:
         return pad_along(bias, bias.ndim - 1, 0, missing)

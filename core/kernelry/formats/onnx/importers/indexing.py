@@ -1,8 +1,10 @@
 """Operators that select elements, or add some around the edges."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.operands import Ints, ints, per_axis
@@ -49,7 +51,7 @@ def strided_slice(
 
 @imports("Split", since=2, max_outputs=None)
 def split_by_attribute(
-    x: Tensor, *, output_count: int, axis: int = 0, split: Ints = ()
+    x: Tensor, *, output_count: int, axis: int = 0, split: Sequence[Length] = ()
 ) -> list[Tensor]:
     axis = normalize_axis("Split", axis, x.ndim)
     sizes = split or [x.shape[axis] // output_count] * output_count
@@ -97,7 +99,8 @@ def pad(
 ) -> Tensor:
     chosen = normalize_axes("Pad", range(x.ndim) if axes is None else ints(axes), x.ndim)
     amounts = per_axis("pads", ints(pads), 2 * len(chosen), 0)
-    crops, widths = {}, [(0, 0)] * x.ndim
+    crops = {}
+    widths: list[tuple[Length, Length]] = [(0, 0)] * x.ndim
     for i, axis in enumerate(chosen):
         before, after = amounts[i :: len(chosen)]
         if x.shape[axis] + before + after < 0:

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import float32, float64, int32
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -33,7 +34,7 @@ def _scalar(name: str, x: Tensor | None) -> Tensor | None:
     return x if x is None else reshape(x, ())
 
 
-def _vector(name: str, x: Tensor | None, channels: int) -> Tensor | None:
+def _vector(name: str, x: Tensor | None, channels: Length) -> Tensor | None:
     if x is not None and x.size != 1 and (x.size, *x.shape[-1:]) != (channels, channels):
         raise ModelError(f"{name} is {x.shape}, but must be one number or {channels}.")
     return x if x is None else broadcast_to(reshape(x, (x.size,)), (channels,))

@@ -1,7 +1,9 @@
 """Operators that rearrange elements."""
 
 import math
+from collections.abc import Sequence
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.operands import Ints, ints
@@ -32,7 +34,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @imports("Squeeze")
-def squeeze_by_attribute(x: Tensor, *, axes: Ints = ()) -> Tensor:
+def squeeze_by_attribute(x: Tensor, *, axes: Sequence[Length] = ()) -> Tensor:
     return manipulation.squeeze(x, axes or None)
 
 
@@ -42,7 +44,7 @@ def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
 
 
 @imports("Unsqueeze")
-def unsqueeze_by_attribute(x: Tensor, *, axes: Ints) -> Tensor:
+def unsqueeze_by_attribute(x: Tensor, *, axes: Sequence[Length]) -> Tensor:
     return manipulation.expand_dims(x, axes)
 
 

@@ -1,5 +1,8 @@
 """Random numbers. An importer that has the parameter `random_key` is given its node's own."""
 
+from collections.abc import Sequence
+
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import FLOATING, DType, float32, float64
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -18,7 +21,9 @@ def _float_like(x: Tensor, dtype: int | None) -> DType:
     return x.dtype if dtype is None else DTYPES[dtype][0]
 
 
-def _normal(key: Tensor, shape: Ints, dtype: DType, mean: float, scale: float) -> Tensor:
+def _normal(
+    key: Tensor, shape: Sequence[Length], dtype: DType, mean: float, scale: float
+) -> Tensor:
     y = random.normal(key, shape, float64 if dtype == float64 else float32)
     return astype(y * scale + mean, dtype)
 

@@ -1,13 +1,14 @@
 """Resize, one axis at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -89,10 +90,11 @@ class _Axis:
     scale: float | None
     region: Array
 
-    def factor(self, length: int, count: int) -> float:
+    def factor(self, length: Length, count: Length) -> float:
         return self.scale if self.scale is not None else count / length if length else 1.0
 
-    def sources(self, length: int, count: int) -> Array:
+    def sources(self, length: Length, count: Length) -> Array:
+        length, count = int(length), int(count)  # NumPy needs the numbers
         return _sources(self.coordinates, length, count, self.factor(length, count), self.region)
 
     def nearest(self, rounding: str | None, length: int, count: int) -> Array:
@@ -127,15 +129,15 @@ def _reach(cubic: float | None, stretch: float) -> int:
     return math.ceil((1 if cubic is None else 2) * stretch)
 
 
-def _scaled(length: int, scale: np.float32) -> int:
+def _scaled(length: Length, scale: Any) -> Length:
     """In integers where that is the same, which a free length allows."""
     times, over = float(scale).as_integer_ratio()
     return length * times // over if length * times < 1 << 24 else int(scale * length)
 
 
 def _targets(
-    lengths: Ints, scales: Tensor | None, sizes: Tensor | None, policy: str
-) -> list[tuple[int, float | None]]:
+    lengths: Sequence[Length], scales: Tensor | None, sizes: Tensor | None, policy: str
+) -> list[tuple[Length, float | None]]:
     """Each axis's new length, and its scale unless that is the ratio of the lengths."""
     given = [x for x in (scales, sizes) if x is not None and x.size]
     if len(given) != 1 or given[0].shape != (len(lengths),) or min(ints(given[0])) < 0:

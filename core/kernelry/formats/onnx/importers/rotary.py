@@ -5,6 +5,7 @@
 As one formula over a reversed view, it needs no step to split the pairs or to join them again.
 """
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.heads import by_heads, heads_joined
@@ -43,7 +44,7 @@ def angles_at(positions: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
     return take(cos, positions, axis=0), take(sin, positions, axis=0)
 
 
-def require_positions(count: int, cos: Tensor) -> None:
+def require_positions(count: Length, cos: Tensor) -> None:
     if count > cos.shape[0]:
         raise ModelError(
             f"{count} tokens are more than the model's context, which has {cos.shape[0]} "

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import int64
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -77,7 +78,7 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
             f"Give it the shape (batch, {rank}, {rank + 1})."
         )
 
-    def line(n: int) -> Tensor:
+    def line(n: Length) -> Tensor:
         steps = 2 * arange(n, dtype=y.dtype)
         return steps / max(n - 1, 1) - 1 if align_corners else (steps + 1) / max(n, 1) - 1
 
@@ -99,7 +100,7 @@ def grid_sample(
     if grid.ndim != x.ndim or (len(grid), grid.shape[-1]) != (len(x), x.ndim - 2):
         raise ModelError(f"grid {grid.shape} does not fit x {x.shape}.")
 
-    def folded(at: Tensor, length: int) -> Tensor:
+    def folded(at: Tensor, length: Length) -> Tensor:
         span, low = (length - 1, 0.0) if align_corners else (length, -0.5)
         if padding_mode == "reflection" and span:
             at = span - abs((at - low) % (2 * span) - span) + low

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import fixed_range
 from kernelry.engine.data.dtypes import int64
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -157,8 +159,8 @@ def columns_to_image(
     dilations = per_axis("dilations", dilations, rank, 1)
     # The padding all goes to one spare place at the end.
     widths = [pads[i::rank] for i in range(rank)]
-    numbers = np.pad(np.arange(size).reshape(image), widths, constant_values=size)
-    extents = [(n - 1) * d + 1 for n, d in zip(block, dilations, strict=True)]
+    numbers = np.pad(fixed_range(size).reshape(image), widths, constant_values=size)
+    extents: list[Any] = [(n - 1) * d + 1 for n, d in zip(block, dilations, strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(numbers, extents)
     places = windows[tuple(slice(None, None, step) for step in (*strides, *dilations))]
     cells = asarray(places.reshape(-1, math.prod(block)).T)

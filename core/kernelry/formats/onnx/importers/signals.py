@@ -3,6 +3,7 @@
 import numpy as np
 
 from kernelry import fft
+from kernelry.engine.data.dims import Length, fixed_range
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.operands import ints, wide
@@ -17,7 +18,12 @@ from kernelry.ops.indexing import take
 
 @imports("DFT", since=17)
 def dft_by_attribute(
-    x: Tensor, length: Tensor | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+    x: Tensor,
+    length: Tensor | None = None,
+    *,
+    axis: Length = 1,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> Tensor:
     if x.shape[-1] not in (1, 2) or (onesided and not inverse and x.shape[-1] == 2):
         raise ModelError(f"x {x.shape} needs a last axis of 1, or of 2 for a two-sided spectrum.")
@@ -51,8 +57,8 @@ def short_time_transform(
     onesided: int = 1,
 ) -> Tensor:
     size = ints(length)[0] if length is not None else x.shape[1] if window is None else len(window)
-    starts = np.arange(0, x.shape[1] - size + 1, ints(step)[0])
-    frames = take(x if x.ndim == 3 else x[..., None], starts[:, None] + np.arange(size), axis=1)
+    starts = fixed_range(0, x.shape[1] - size + 1, ints(step)[0])
+    frames = take(x if x.ndim == 3 else x[..., None], starts[:, None] + fixed_range(size), axis=1)
     return dft(frames if window is None else frames * window[:, None], onesided=onesided)
 
 

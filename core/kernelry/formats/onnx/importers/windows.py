@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import Length, fixed_range
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
@@ -22,14 +23,14 @@ AUTO_PAD = {"auto_pad": ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")}
 class Axis:
     """How a window moves along one axis."""
 
-    length: int = 1
+    length: Length = 1
     window: int = 1
     stride: int = 1
     dilation: int = 1
-    padding: tuple[int, int] = (0, 0)
+    padding: tuple[Length, Length] = (0, 0)
 
     @property
-    def overhang(self) -> int:
+    def overhang(self) -> Length:
         """How far past the padding the extra window of `ceil_mode` reaches."""
         room = self.length + sum(self.padding) - extent(self.window, self.dilation)
         last_start = -(-room // self.stride) * self.stride
@@ -38,8 +39,10 @@ class Axis:
     def cells(self, ceil_mode: int = 0) -> Array:
         """[window, outputs]: where each cell of each window lies. Padding is out of range."""
         room = self.length + sum(self.padding) - extent(self.window, self.dilation)
-        starts = np.arange(0, room + (self.overhang if ceil_mode else 0) + 1, self.stride)
-        return starts - self.padding[0] + np.arange(self.window)[:, None] * self.dilation
+        starts = fixed_range(0, room + (self.overhang if ceil_mode else 0) + 1, self.stride)
+        reach = np.arange(self.window)[:, None] * self.dilation
+        cells: Array = starts - self.padding[0] + reach
+        return cells
 
 
 def require_one_padding(auto_pad: str, pads: Ints) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data import dtypes
+from kernelry.engine.data.dims import Length, fixed_range
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -100,16 +101,16 @@ def crop_and_resize(
     return where((in_rows & in_columns)[..., None], y, extrapolation_value)
 
 
-def _crop_places(ends: Tensor, length: int, count: int) -> Tensor:
+def _crop_places(ends: Tensor, length: Length, count: Length) -> Tensor:
     """For each box, where its `count` pixels lie along an axis of the image."""
-    gaps, steps = (count - 1, np.arange(count)) if count > 1 else (2, np.ones(1))
+    gaps, steps = (count - 1, fixed_range(count)) if count > 1 else (2, np.ones(1))
     ends, later = ends * (length - 1), asarray(steps, dtypes.float32)
     # Divided last, so that a place which is a whole number comes out as one.
     places: Tensor = (ends[:, :1] * (gaps - later) + ends[:, 1:] * later) / gaps
     return places
 
 
-def _taps(places: Tensor, length: int, method: str) -> Taps:
+def _taps(places: Tensor, length: Length, method: str) -> Taps:
     """The pixels around each place, with their weights."""
     if method == "NEAREST" or length == 1:
         return [(cast(floor(places + 0.5), dtypes.int32), asarray(1.0))]
@@ -134,17 +135,17 @@ def _weighted(pixels: Tensor, weights: Tensor) -> Tensor:
     return y
 
 
-def _reflected(places: Tensor, length: int) -> Tensor:
+def _reflected(places: Tensor, length: Length) -> Tensor:
     cycle = places % (2 * length)
     return where(cycle >= length, 2 * length - 1 - cycle, cycle)
 
 
-def _wrapped(places: Tensor, length: int) -> Tensor:
+def _wrapped(places: Tensor, length: Length) -> Tensor:
     turns = trunc(places / max(length - 1, 1))
     return places - length * where(places < 0, turns - 1, where(places > length - 1, turns, 0))
 
 
-_EDGES: dict[str, Callable[[Tensor, int], Tensor]] = {
+_EDGES: dict[str, Callable[[Tensor, Length], Tensor]] = {
     "REFLECT": _reflected,
     "WRAP": _wrapped,
     "NEAREST": lambda places, length: places,
@@ -170,7 +171,7 @@ def warp(
     a = [transforms[:, i, None, None] for i in range(8)]
     depth = a[6] * x + a[7] * y[:, None] + 1
 
-    def taps(first: int, length: int) -> Taps:
+    def taps(first: int, length: Length) -> Taps:
         """The pixels around each place, with their weights. One outside the image is at -1."""
         places = (a[first] * x + a[first + 1] * y[:, None] + a[first + 2]) / where(
             depth == 0, 1, depth

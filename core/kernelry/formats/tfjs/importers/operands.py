@@ -3,6 +3,7 @@
 from typing import Any
 
 from kernelry.engine.data import dtypes
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.dtypes import DType
 from kernelry.engine.data.tables import listed
 from kernelry.engine.data.tensor import Tensor
@@ -14,7 +15,7 @@ from kernelry.ops.promotion import cast
 LAYOUTS = ("NWC", "NHWC", "NDHWC", "NCW", "NCHW", "NCDHW")
 
 
-def ints(x: Tensor) -> list[int]:
+def ints(x: Tensor) -> list[Length]:
     return listed(x) if x.dtype.kind == "i" else [int(each) for each in listed(x)]
 
 
@@ -23,7 +24,7 @@ def number(x: Tensor) -> float:
     return value
 
 
-def pairs(x: Tensor) -> list[tuple[int, int]]:
+def pairs(x: Tensor) -> list[tuple[Length, Length]]:
     flat = ints(x)
     if len(flat) % 2 or min(flat, default=0) < 0:
         raise ModelError(f"{x.numpy().tolist()} must be [before, after] pairs of 0 or more.")
@@ -53,6 +54,6 @@ def as_declared(y: Tensor, declared: DType | str | None) -> Tensor:
     return y if declared is None or isinstance(declared, str) else cast(y, declared)
 
 
-def within(indices: Tensor, lengths: Any, total: int) -> Tensor:
+def within(indices: Tensor, lengths: Any, total: Length) -> Tensor:
     """An index out of its own range must not land in a neighbour's, so it is sent past them all."""
     return where((indices < 0) | (indices >= lengths), total, cast(indices, dtypes.int64))

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from kernelry.engine.data import dtypes
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
@@ -36,7 +37,7 @@ imports("Concat")(lambda axis, *tensors: joined(*tensors, axis))
 def packed(first: Tensor, *rest: Tensor, axis: int = 0) -> Tensor:
     """TF.js lets the shapes differ by axes of length 1."""
 
-    def long_axes(x: Tensor) -> list[int]:
+    def long_axes(x: Tensor) -> list[Length]:
         return [length for length in x.shape if length != 1]
 
     alike = [x.shape != first.shape and long_axes(x) == long_axes(first) for x in rest]
@@ -50,7 +51,7 @@ def unpacked(x: Tensor, *, axis: int = 0) -> tuple[Tensor, ...]:
     return unstack(x, axis=axis)
 
 
-def _pieces(x: Tensor, lengths: list[int], axis: int) -> tuple[Tensor, ...]:
+def _pieces(x: Tensor, lengths: list[Length], axis: int) -> tuple[Tensor, ...]:
     refuse_many_outputs(len(lengths))
     if sum(lengths) != x.shape[axis] or min(lengths) < 0:
         raise ModelError(f"axis {axis} of {x.shape} does not split into lengths {lengths}.")
@@ -95,7 +96,7 @@ def strided(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Tensor:
-    def item(bit: int, start: int, stop: int, step: int) -> Any:
+    def item(bit: int, start: Length, stop: Length, step: Length) -> Any:
         if bit & (ellipsis_mask | new_axis_mask):
             return ... if bit & ellipsis_mask else None
         if bit & shrink_axis_mask:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kernelry.engine.data.dims import Length
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.tfjs.importers.operands import ints, number, pairs
@@ -43,7 +44,7 @@ def squeezed(x: Tensor, *, squeeze_dims: Sequence[int] = (), axis: Sequence[int]
     return squeeze(x, axis or squeeze_dims or None)
 
 
-def _for_each_axis(paddings: Tensor, x: Tensor) -> list[tuple[int, int]]:
+def _for_each_axis(paddings: Tensor, x: Tensor) -> list[tuple[Length, Length]]:
     if paddings.size != 2 * x.ndim:
         raise ModelError(f"paddings {paddings.shape} must have a pair for each axis of {x.shape}.")
     return pairs(paddings)
@@ -62,7 +63,7 @@ def mirrored(x: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
     return pad(x, _for_each_axis(paddings, x), mode.lower())
 
 
-def cropped(x: Tensor, crops: Sequence[tuple[int, int]]) -> Tensor:
+def cropped(x: Tensor, crops: Sequence[tuple[Length, Length]]) -> Tensor:
     """`x` without so many entries at the ends of the axes that follow the batch."""
     sides = list(zip(crops, x.shape[1:], strict=False))
     if any(sum(crop) > length for crop, length in sides):
