@@ -70,7 +70,9 @@ def in_a_session(model: kr.Model) -> Feed:
 
 def runtime_decoder(path: Path, threads: int, empty: Feeds) -> Contender:
     session = onnx_runtime(path, threads)
-    outputs, names = ([x.name for x in side] for side in (session.get_outputs(), session.get_inputs()))
+    outputs, names = (
+        [x.name for x in side] for side in (session.get_outputs(), session.get_inputs())
+    )
 
     def run(feeds: Feeds) -> Feeds:
         return dict(zip(outputs, session.run(None, feeds), strict=True))

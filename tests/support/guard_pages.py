@@ -75,7 +75,9 @@ class _OnCpu(_Guarded):
         moved = [allocate((x.size,), x.dtype)[1] for x in self.given]
         for buffer, old, new in zip(self.given, addresses, moved, strict=True):
             ctypes.memmove(new, old, buffer.nbytes)
-        with mock.patch.multiple(executable, aligned_empty=allocate, new_result=allocate, _arenas=[]):
+        with mock.patch.multiple(
+            executable, aligned_empty=allocate, new_result=allocate, _arenas=[]
+        ):
             return [y.copy() for y in self._loaded.run(moved, None)]
 
 

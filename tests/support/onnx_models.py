@@ -11,7 +11,7 @@ _rng = np.random.default_rng(1)
 
 def parsed(text, opset=17, ir_version=8, **weights):
     """The bytes of the graph `text`, with `weights` as initializers. Python floats are float32."""
-    local = ', "local": 1' if "local." in text else ""
+    local = "".join(f', "{x}": 1' for x in ("local", "com.microsoft") if f"{x}." in text)
     model = onnx.parser.parse_model(
         f'<ir_version: {ir_version}, opset_import: ["": {opset}{local}]> graph {text}'
     )

@@ -740,6 +740,17 @@ heads(
     by=lambda x, w, bias: one_head(*np.split(x @ w + bias, 3, axis=2)),
     large=5,
 )
+product(
+    *("GroupQueryAttention", f(1, 2, 16), f(1, 2, 8), f(1, 2, 8), None, None),
+    *(np.int32([1]), np.int32(2)),
+    num_heads=2,
+    kv_num_heads=1,
+    outputs=3,
+    by=RUNTIME,
+    batch=(0, 1, 2, 5),
+    large=5,
+)
+product("RotaryEmbedding", f(1, 2, 4), [1], f(4, 2), f(4, 2), by=RUNTIME)
 case(
     "MatMulIntegerToFloat",
     octets(2, 3),

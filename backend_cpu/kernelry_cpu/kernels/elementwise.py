@@ -17,6 +17,7 @@ from typing_extensions import override
 from kernelry_cpu.kernels import parts
 from kernelry_cpu.kernels.formula import COPY, INTERLEAVE, Formula
 from kernelry_cpu.kernels.traversal import ALONG, Access, Block, Grid, grid_of, traversal_of
+from kernelry_cpu.program import piecewise
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
 from kernelry_cpu.program.lengths import Length, hint, is_free, larger, reaches, smaller
 from kernelry_cpu.program.piecewise import Piecewise
@@ -142,9 +143,9 @@ def cells_of(
     shape: Shape, operands: Sequence[View | Piecewise]
 ) -> list[list[tuple[Length, Length]]]:
     """For each axis, the start and length of each stretch that no operand's border cuts."""
-    piecewise = [x for x in operands if isinstance(x, Piecewise)]
+    joined = [x for x in operands if isinstance(x, Piecewise)]
     borders = (
-        sorted({0, length}.union(*(x.borders(axis) for x in piecewise)))
+        sorted({0, length}.union(*(x.borders(axis) for x in joined)))
         for axis, length in enumerate(shape)
     )
     return [
@@ -185,15 +186,27 @@ def stored(program: Program, x: View | Piecewise, dtype: DType | None = None) ->
     return copy(program, program.new(x.shape, x.dtype if dtype is None else dtype), x)
 
 
+def padded(
+    program: Program, x: View | Piecewise, paddings: Sequence[tuple[Length, Length]], fill: View
+) -> View | Piecewise:
+    """`fill` is one element. A free border may be empty, so it cannot be a piece."""
+    if not any(is_free(length) for pair in paddings for length in pair):
+        return piecewise.padded(x, paddings, fill)
+    shape = tuple(n + sum(pair) for n, pair in zip(x.shape, paddings, strict=True))
+    out = stored(program, fill.broadcast(shape))
+    copy(program, out.sliced(tuple(before for before, _ in paddings), x.shape), x)
+    return out
+
+
 def zeros(program: Program, length: Length, dtype: DType) -> View:
     if is_free(length):
         return stored(program, program.filled(0, dtype).broadcast((length,)))
     return program.filled(0, dtype, (length,))
 
 
-def dense(program: Program, view: View) -> View:
+def dense(program: Program, view: View | Piecewise) -> View:
     """The same elements in row-major order, copied only if they are not."""
-    return view if view.is_dense else stored(program, view)
+    return view if isinstance(view, View) and view.is_dense else stored(program, view)
 
 
 def in_even_rows(program: Program, view: View) -> View:

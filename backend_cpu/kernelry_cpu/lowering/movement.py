@@ -7,7 +7,7 @@ from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.placement import is_in_place
 from kernelry_cpu.program.lengths import hint
-from kernelry_cpu.program.piecewise import Piecewise, padded, pieces_of
+from kernelry_cpu.program.piecewise import Piecewise, pieces_of
 from kernelry_cpu.program.views import View
 
 # Each reader's work grows with the pieces, so a join of more is stored.
@@ -34,7 +34,8 @@ def _slice(lowering: Lowering, node: Node) -> View | Piecewise:
 def _pad(lowering: Lowering, node: Node) -> View | Piecewise:
     fill = lowering.program.filled(node.attrs["constant_value"], node.output.dtype)
     x = lowering.in_pieces(node.inputs["x"])
-    return _joined(lowering, node, padded(x, node.attrs["paddings"], fill))
+    whole = elementwise.padded(lowering.program, x, node.attrs["paddings"], fill)
+    return whole if isinstance(whole, View) else _joined(lowering, node, whole)
 
 
 def _concat(lowering: Lowering, node: Node) -> View | Piecewise:

@@ -11,8 +11,7 @@ from kernelry_cpu.kernels.products.packing import RightSide
 from kernelry_cpu.kernels.products.product import LeftSide, Product, in_parts
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.support import CONVOLUTIONS, accumulator_of
-from kernelry_cpu.program.lengths import same
-from kernelry_cpu.program.piecewise import padded
+from kernelry_cpu.program.lengths import may_pad, same
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd.elements import FLOAT32, in_registers
 
@@ -108,7 +107,7 @@ def conv2d(lowering: Lowering, node: Node, destination: Destination) -> None:
 def is_pointwise(node: Node) -> bool:
     """Whether a convolution is a plain product of its pixels."""
     same_size = same(node.output.shape[1:3], node.inputs["x"].shape[1:3])
-    is_padded = any(map(any, node.attrs["padding"]))
+    is_padded = may_pad(node.attrs["padding"])
     return node.inputs["filter"].shape[:2] == (1, 1) and same_size and not is_padded
 
 
@@ -126,10 +125,12 @@ def conv2d_parts(lowering: Lowering, node: Node, destination: Destination) -> It
     groups, padding, dilations = attrs["groups"], attrs["padding"], attrs["dilations"]
     # Then a line of the window is contiguous in the image, and counts as one tap.
     joinable = is_in_one_part(lowering, node) and groups == dilations[1] == 1
-    if joinable and depth <= _FEW_CHANNELS and any(map(any, padding)):
-        whole = padded(x, ((0, 0), *padding, (0, 0)), program.filled(0, x.dtype))
-        x, padding = elementwise.stored(program, whole), ((0, 0),) * 2
-    is_padded = any(map(any, padding))
+    if joinable and depth <= _FEW_CHANNELS and may_pad(padding):
+        whole = elementwise.padded(
+            program, x, ((0, 0), *padding, (0, 0)), program.filled(0, x.dtype)
+        )
+        x, padding = elementwise.dense(program, whole), ((0, 0),) * 2
+    is_padded = may_pad(padding)
     joined = joinable and not is_padded and width > 1
     x = (elementwise.dense if joined else elementwise.in_even_rows)(program, x)
     left = windows_of(node, x, padding, joined, program.filled(0, x.dtype, (depth,)))
@@ -162,5 +163,5 @@ def windows_of(
         zeros=zeros,
     )
     footprint = math.prod(map(min, attrs["strides"], (height, width)))
-    kind: gemm.RowKind = "padded window" if any(map(any, padding)) else "window"
+    kind: gemm.RowKind = "padded window" if may_pad(padding) else "window"
     return LeftSide(x, groups, rows, strides, kind, convolution, footprint, width if joined else 1)

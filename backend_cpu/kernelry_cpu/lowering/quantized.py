@@ -10,8 +10,7 @@ from kernelry_cpu.kernels.products.integers import QUAD
 from kernelry_cpu.kernels.products.packing import RightSide
 from kernelry_cpu.lowering import products, windows
 from kernelry_cpu.lowering.context import Lowering
-from kernelry_cpu.program.lengths import Length
-from kernelry_cpu.program.piecewise import padded
+from kernelry_cpu.program.lengths import Length, may_pad
 from kernelry_cpu.program.views import View
 
 # With fewer input channels, a line of the window is read as one tap.
@@ -86,11 +85,13 @@ def _direct_conv2d(lowering: Lowering, node: Node, destination: Destination) -> 
     program, filter, attrs = lowering.program, node.inputs["filter"], node.attrs
     x, (height, width, depth, outputs) = lowering[node.inputs["x"]], filter.shape
     groups, padding = attrs["groups"], attrs["padding"]
-    is_padded, joinable = any(map(any, padding)), groups == attrs["dilations"][1] == 1 and width > 1
+    is_padded, joinable = may_pad(padding), groups == attrs["dilations"][1] == 1 and width > 1
     joined = joinable and (depth < _FEW_CHANNELS or not is_padded)
     run = depth * width if joined else depth
     if joined and is_padded:
-        whole = padded(x, ((0, 0), *padding, (0, 0)), _zeros(lowering, node, 1).strided((), ()))
+        whole = elementwise.padded(
+            program, x, ((0, 0), *padding, (0, 0)), _zeros(lowering, node, 1).strided((), ())
+        )
         x, padding = integers.with_room_behind(program, whole), ((0, 0),) * 2
     elif run % QUAD:
         x = integers.with_room_behind(program, x)
@@ -127,7 +128,8 @@ def block_matmul(lowering: Lowering, node: Node, destination: Destination) -> No
         a = lowering[given]
         if missing := b.shape[1] * layout.size - a.shape[1]:
             a = elementwise.stored(
-                program, padded(a, ((0, 0), (0, missing)), program.filled(0, a.dtype))
+                program,
+                elementwise.padded(program, a, ((0, 0), (0, missing)), program.filled(0, a.dtype)),
             )
         a = a if a.strides[1] == 1 else elementwise.dense(program, a)
         return blocks.rounded(program, a, layout) if rounds else a

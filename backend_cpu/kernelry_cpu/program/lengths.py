@@ -4,6 +4,7 @@ Each comparison of one is a guard, and a length that fails it builds the plan ag
 computed with `smaller` and `larger`, and what only affects speed is chosen by the `hint`.
 """
 
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from typing_extensions import TypeIs
@@ -18,6 +19,7 @@ __all__ = [
     "hint",
     "is_free",
     "larger",
+    "may_pad",
     "reaches",
     "same",
     "smaller",
@@ -38,6 +40,10 @@ def is_free(length: object) -> TypeIs[Dim]:
 def divides(divisor: Length, length: Length) -> bool:
     """Whether it does at every length."""
     return same(length % divisor, 0)
+
+
+def may_pad(paddings: Iterable[Iterable[Length]]) -> bool:
+    return not all(same(length, 0) for pair in paddings for length in pair)
 
 
 def reaches(length: Length, least: Length) -> bool:

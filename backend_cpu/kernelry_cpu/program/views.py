@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from kernelry_cpu.program.lengths import Length, divides, same
+from kernelry_cpu.program.lengths import Length, divides, is_free, same
 from kernelry_cpu.simd.elements import FLOAT32, FLOAT64, UINT8, UINT16, DType
 
 Array: TypeAlias = NDArray[Any]
@@ -118,7 +118,8 @@ class View(NamedTuple):
         return self.strided(self.shape[:-dropped], self.strides[:-dropped])
 
     def broadcast(self, shape: Shape) -> "View":
-        own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        axes = zip(self.shape, self.strides, shape[len(shape) - len(self.shape) :], strict=True)
+        own = [stride if (is_free(n) and n is to) or n != 1 else 0 for n, stride, to in axes]
         return self.strided(shape, (*[0] * (len(shape) - len(self.shape)), *own))
 
     def reshaped(self, shape: Shape) -> "View | None":
@@ -145,7 +146,7 @@ def merged_axes(shape: Shape, views: Sequence[View]) -> list[Axis]:
     axes: list[Axis] = []
     by_axis = zip(*[view.strides for view in views], strict=True)
     for length, strides in zip(shape, by_axis, strict=True):
-        if length == 1:
+        if same(length, 1):
             continue
         if axes and same(axes[-1][1], tuple([stride * length for stride in strides])):
             length *= axes.pop()[0]

@@ -21,7 +21,7 @@ from kernelry.engine.data.storage import Storage
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.device import Device
 from kernelry.engine.registry.backends import current_device
-from kernelry.graph.ir import Graph, Node, Schedule, Value
+from kernelry.graph.ir import Graph, Node, Value
 from kernelry.graph.plans.free_plan import Runnable
 from kernelry.graph.plans.plan import Plan
 from kernelry.graph.rewriting import Rewriter, live_nodes
@@ -153,7 +153,7 @@ class _AppendingPlan:
     ) -> None:
         self._run, self._count = plan.run, len(graph.outputs)
         self.unshared: Sequence[bool] = plan.unshared[: self._count]
-        self._check, self._expected = Schedule(check, check.nodes).run, Dim.evaluator(expected)
+        self._check, self._expected = Plan(check).run, Dim.evaluator(expected)
         # Most are alike, and share the work on their shapes.
         groups: dict[tuple[Spec, Spec], list[tuple[int, int]]] = {}
         for given, made, room, _ in appends:

@@ -2,16 +2,17 @@
 
 import gc
 import itertools
-import operator
 
 import numpy as np
 import pytest
-from kernelry.engine.data.lengths import LengthTape, NumberNeeded
 
 import kernelry as kr
+from kernelry import onnx_backend
+from kernelry.engine.registry.backends import current_device
 from kernelry.formats.onnx import registry
 from kernelry.formats.program import Step
 from kernelry.ops.subscripts import _picked
+from support.graph_compiler import give_compiler
 from support.onnx_models import floats, onnx_runtime, parsed
 
 IMAGES = """(float[N, 3, H, W] x) => (y) {
@@ -70,7 +71,7 @@ def test_new_image_sizes_are_not_traced(backend, optimize, traced):
     model = kr.load(data, optimize=optimize)
     assert_right(model, data, [(1, 3, 20, 20), (1, 3, 23, 18)])
     traced.clear()
-    assert_right(model, data, [(1, 3, h, w) for h, w in [(16, 16), (31, 32), (12, 63), (64, 9)]])
+    assert_right(model, data, [(1, 3, h, w) for h, w in [(16, 16), (31, 32), (12, 55), (64, 9)]])
     assert not traced
     assert_right(model, data, [(2, 3, 9, 9), (1, 3, 1, 4), (3, 3, 3, 3), (1, 3, 4, 17)])
 
@@ -126,28 +127,70 @@ def swallowing(n):
         swallowing,
     ],
 )
-def test_whatever_an_importer_does_with_a_length_holds_for_that_length_alone(use, monkeypatch):
+def test_whatever_a_users_importer_does_with_a_length_holds_for_that_length_alone(use, monkeypatch):
     monkeypatch.setitem(registry.IMPORTERS, ("", "Relu"), {})
-    registry.imports("Relu")(lambda x: x * use(x.shape[0]))
+    onnx_backend.register_importer("Relu")(lambda x: x * use(x.shape[0]))
     model = kr.load(parsed("(float[N] x) => (y) { y = Relu(x) }"))
     for n in range(3, 13):
         expected = np.full(n, use(n), np.float32)
         np.testing.assert_array_equal(model(np.ones(n, np.float32)), expected, strict=True)
 
 
-def test_a_tape_replays_just_where_its_comparisons_hold():
-    def f(a, b):
-        return max(a - 2 * b, -(-a // 3)) * abs(7 - b) % (a or 5)
+def test_a_backend_that_asks_for_free_lengths_compiles_once(npu):
+    npu.free_lengths, shapes = True, []
+    npu.can_compile = lambda node: True
 
-    for first in itertools.product(range(9), repeat=2):
-        tape = LengthTape(first)
-        result = f(*tape.free)
-        assert tape.replay(first)
-        for other in itertools.product(range(9), repeat=2):
-            if numbers := tape.replay(other):
-                assert numbers[result.slot] == f(*other)
-    with pytest.raises(NumberNeeded):
-        operator.index(result)
+    def compile(graph):
+        rows, columns = graph.outputs[0].shape
+        shapes.append((str(rows), columns))
+        return lambda x: (npu.allocate(np.resize(npu.buffers[x], (int(rows), columns))),)
+
+    npu.compile = compile
+    data = parsed("(float[N, 3] x) => (y) { y = Concat<axis=0>(x, x) }")
+    assert_right(kr.load(data), data, [(n, 3) for n in (5, 2, 9, 100)])
+    assert shapes == [("2*N", 3)]
+
+
+def test_any_other_backend_gets_numbers(npu, traced):
+    graphs, data = give_compiler(npu), parsed(TOKENS, **TOKEN_WEIGHTS)
+    model = kr.load(data)
+    assert_right(model, data, [(3, 9, 8), (5, 11, 8)])
+    traced.clear()
+    assert_right(model, data, [(3, 5, 8), (6, 17, 8), (3, 5, 8)])
+    assert (len(graphs), traced) == (4, [])
+    values = [x for graph in graphs for node in graph.nodes for x in node.outputs]
+    assert {type(n) for x in values for n in x.shape} == {int}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "wasm"], indirect=True)
+def test_a_new_length_builds_nothing(backend, monkeypatch):
+    data = parsed(TOKENS, **TOKEN_WEIGHTS)
+    model = kr.load(data)
+    assert_right(model, data, [(3, 9, 8), (5, 11, 8)])
+    monkeypatch.setattr(type(current_device().backend), "compile", None)
+    assert_right(model, data, [(n % 5 + 2, n, 8) for n in range(2, 64, 3)])
+
+
+def test_the_profile_says_why_a_model_was_traced_again():
+    model = kr.load(parsed(TOKENS, **TOKEN_WEIGHTS))
+    with kr.profile() as profile:
+        for length in (9, 11, 12, 1):
+            model(floats(3, length, 8))
+    assert len(profile.traces) == 2
+    assert "relied on T > 1, and it is now 1" in profile.traces[-1]
+    assert profile.traces[-1] in str(profile)
+
+
+@pytest.mark.parametrize("name", ["axes", "starts", "steps"])
+def test_a_slice_may_take_any_of_its_numbers_from_an_input(name):
+    fixed = {"starts": [2], "ends": [5], "axes": [2], "steps": [2]}
+    del fixed[name]
+    text = "(float[A, B, C, D] x, int64[1] NAME) => (y) { y = Slice(x, starts, ends, axes, steps) }"
+    data = parsed(text.replace("NAME", name), **fixed)
+    model = kr.load(data)
+    for number in (2, 3, 2, 1, 3):
+        feeds = {"x": floats(4, 5, 6, 7), name: np.int64([number])}
+        np.testing.assert_array_equal(model(feeds), onnx_runtime(data, feeds)[0], strict=True)
 
 
 def test_slices_follow_pythons_rules():
@@ -248,7 +291,7 @@ def test_branches_and_loops_follow_the_values_at_every_length():
     assert_right(kr.load(data), data, [(n,) for n in [*range(3, 12)] * 3])
 
 
-def test_a_count_too_large_is_a_model_error_once_there_is_a_template():
+def test_a_count_too_large_is_a_model_error_once_counts_are_free():
     model = kr.load(parsed("(int64 n) => (y) { y = Range(zero, n, one) }", zero=0, one=1))
     for n in (3, 4, 5):
         np.testing.assert_array_equal(model(n), np.arange(n))

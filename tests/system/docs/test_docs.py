@@ -14,7 +14,8 @@ from support.requirements import require_backend
 
 ROOT = Path(__file__).resolve().parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+# test_chat.py runs those two, on a model that needs no download.
+EXAMPLES = sorted(x for x in ROOT.glob("examples/*.py") if x.stem not in ("chat", "llama"))
 
 
 def python_of(page):

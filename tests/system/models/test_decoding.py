@@ -1,10 +1,13 @@
 """Decoding token by token, with a key/value cache that starts empty and grows at each call."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 import kernelry as kr
-from support.onnx_models import onnx_runtime, parsed
+from support import decoders
+from support.onnx_models import onnx_runtime, parsed, runtime_session
 from support.oracles import assert_close
 
 WORDS, HEADS, DEPTH, LONGEST = 29, 2, 8, 32
@@ -88,3 +91,35 @@ def test_each_step_matches_onnx_runtime_on_the_whole_text(backend, decoder, rng)
             assert_close(results["keys"], keys[:, :, :end])
             assert_close(results["values"], values[:, :, :end])
             cache, start = {"past_keys": results["keys"], "past_values": results["values"]}, end
+
+
+@pytest.mark.parametrize("backend", ["cpu", "wasm", "gpu"], indirect=True)
+def test_a_session_appends_to_a_plain_exports_cache(backend, decoder, rng):
+    text = rng.integers(0, WORDS, (1, 12))
+    logits, keys, _ = onnx_runtime(decoder, {"tokens": text, **NO_CACHE})
+    session = kr.load(decoder).session({"past_keys": "keys", "past_values": "values"})
+    for start, end in pairwise([0, 4, 5, 6, 11, 12]):
+        with kr.profile() as profile:
+            results = session.run({"tokens": text[:, start:end]})
+        assert_close(results["logits"], logits[:, start:end])
+        names = {record.name for record in profile.records}
+        assert backend == "gpu" or ("UpdateCache" in names and "Concat" not in names)
+    assert_close(session.state["past_keys"], keys)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "wasm", "gpu"], indirect=True)
+def test_logits_follow_onnx_runtime_through_two_turns(backend):
+    data, tokens = decoders.grouped_decoder(), 2 if backend == "gpu" else 300
+    model, counts = kr.load(data), [11, *[1] * tokens, 9, 1]
+    session, traces = model.session(), []
+    for feeds, past, expected in decoders.following(runtime_session(data), decoders.turns(counts)):
+        with kr.profile() as profile:
+            assert_close(session.run(feeds)["logits"], expected["logits"])
+        traces += profile.traces
+        products = [record for record in profile.records if record.name == "BatchMatMul"]
+        checked = products if backend == "gpu" else profile.records
+        assert {(r.backend, r.reason) for r in checked} == {(backend, "compiled")}
+        assert backend == "gpu" or "Attention" in {record.name for record in checked}
+        for name, y in model.run(feeds | past).items():
+            assert_close(y, expected[name])
+    assert len(traces) == 2  # for one token, and for several after a past

@@ -25,8 +25,8 @@ from kernelry_cpu.kernels.products.packing import RightSide, panels_of
 from kernelry_cpu.kernels.products.product import LeftSide, Product
 from kernelry_cpu.kernels.reductions import choice
 from kernelry_cpu.program.jobs import ceil_div, round_up
-from kernelry_cpu.program.lengths import Numbers
-from kernelry_cpu.program.piecewise import Piecewise, padded
+from kernelry_cpu.program.lengths import Numbers, may_pad
+from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array, Shape, View
 from kernelry_cpu.simd import dots
@@ -158,8 +158,10 @@ def _variable(
         terms = choice.Terms(given.shape, INT32, [given], COPY.then("Cast", INT32))
         choice.reduce(program, "Sum", sums, terms, (1, 2))
     missing = (0, 0), (0, 0), (0, round_up(depth, QUAD) - depth), (0, count * width - columns)
-    if any(map(any, missing)):
-        given = elementwise.stored(program, padded(given, missing, program.filled(0, given.dtype)))
+    if may_pad(missing):
+        given = elementwise.dense(
+            program, elementwise.padded(program, given, missing, program.filled(0, given.dtype))
+        )
     split = elementwise.reshaped(program, given, (batch, taps, lines, QUAD, count, width))
     quads = elementwise.stored(program, split.transposed((0, 4, 1, 2, 5, 3)))
     return View.whole(quads.buffer, shape)._replace(dtype=INT32), sums

@@ -17,7 +17,7 @@ import numpy as np
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.program.alignment import aligned_empty
 from kernelry_cpu.program.jobs import ceil_div
-from kernelry_cpu.program.lengths import Length, Numbers, smaller
+from kernelry_cpu.program.lengths import Length, Numbers, is_free, smaller
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import Array, Shape, View
 from kernelry_cpu.simd.elements import DType
@@ -69,6 +69,10 @@ def packed(
 
 def _pack_view(program: Program, source: View, panels: View) -> View:
     width, by_row = panels.shape[4], panels.transposed((0, 2, 3, 1, 4))
+    if is_free(columns := source.shape[3]):  # there may be no whole panel, or no other
+        paddings = (0, 0), (0, 0), (0, 0), (0, panels.shape[1] * width - columns)
+        filled = elementwise.padded(program, source, paddings, program.filled(0, source.dtype))
+        source = elementwise.dense(program, filled)
     whole, rest = divmod(source.shape[3], width)
     for start, count, used in ((0, whole, width), (whole, int(rest > 0), rest)):
         if count:

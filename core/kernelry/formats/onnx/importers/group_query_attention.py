@@ -15,7 +15,7 @@ from kernelry.formats.onnx.importers.operands import ints
 from kernelry.formats.onnx.importers.rotary import angles_at, require_positions, rotated
 from kernelry.formats.onnx.registry import imports_microsoft
 from kernelry.ops.creation import astype, numbered, zeros
-from kernelry.ops.elementwise import where
+from kernelry.ops.elementwise import minimum, where
 from kernelry.ops.layers.attention import ATTENTION, WIDEST_WINDOW, canonical_call
 from kernelry.ops.layers.cache import update_cache, with_length
 from kernelry.ops.layers.norms import rms_norm
@@ -86,8 +86,13 @@ def group_query_attention(
     present = [_updated(past, x, starts, total) for past, x in ((past_key, k), (past_value, v))]
     keys, values = (k, v) if starts is None else present
     mask = None if attention_bias is None else _for_keys(attention_bias, keys.shape[2])
+    window = min(max(local_window_size, 0), WIDEST_WINDOW)
     if starts is None:
-        is_token = numbered((queries,)) < reshape(lengths, (batch, 1, 1, 1))
+        ends, places = reshape(lengths, (batch, 1, 1, 1)), numbered((queries,))
+        is_token = places < ends
+        if batch > 1 and window:  # padding has the window of the last token
+            is_token = is_token & (places >= minimum(numbered((queries, 1)) + 1, ends) - window)
+            window = 0
         mask = is_token if mask is None else where(is_token, mask, float("-inf"))
     if head_sink is None and smooth_softmax == 1:
         head_sink = zeros(num_heads, dtype=q.dtype)
@@ -95,7 +100,7 @@ def group_query_attention(
         *(q, keys, values, mask, None if starts is None else lengths, head_sink),
         scale=scale or None,
         causal=bool(causal),
-        window=min(max(local_window_size, 0), WIDEST_WINDOW),
+        window=window,
         softcap=max(softcap, 0.0),
     )
     return [heads_joined(dispatch(ATTENTION, *call)), *present]
