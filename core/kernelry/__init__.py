@@ -48,6 +48,7 @@ from kernelry.engine.registry.backends import (
 from kernelry.engine.registry.kernels import Call, list_kernels, register_kernel, unregister_kernel
 from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.engine.registry.ops import close_built_in_ops as _close_built_in_ops
+from kernelry.graph.nested.functions import cond, scan, while_loop
 from kernelry.graph.plans.jit import jit
 from kernelry.graph.trees import tree_map
 from kernelry.model.loading import load
@@ -263,6 +264,7 @@ __all__ = [
     "complex64",
     "complex128",
     "concat",
+    "cond",
     "conj",
     "copysign",
     "cos",
@@ -375,6 +377,7 @@ __all__ = [
     "roll",
     "round",
     "run_kernel",
+    "scan",
     "scatter_add",
     "searchsorted",
     "set_backend",
@@ -417,6 +420,7 @@ __all__ = [
     "var",
     "vecdot",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -202,8 +202,8 @@ def fold(op: str, inputs: Inputs, attrs: Attrs, outputs: tuple[Spec, ...]) -> li
 
 
 def can_evaluate(request: Request) -> bool:
-    """False for an op that only some device can run, and for a call with free lengths."""
-    if has_dims(tuple(request.attrs.values())):
+    """False for an op that only some device can run, for a loop, and for free lengths."""
+    if request.op.run or has_dims(tuple(request.attrs.values())):
         return False
     inputs, attrs = tuple(request.inputs.items()), tuple(request.attrs.items())
     return _has_route(request.op, inputs, attrs, revision.token)

@@ -49,6 +49,8 @@ def _constant(storage: Storage) -> str:
 def _attribute(op: str, name: str, value: Any) -> Any:
     if type(value) in _PLAIN or isinstance(value, np.dtype):
         return value
+    if hasattr(type(value), "fingerprint"):  # a body
+        return "graph", value.fingerprint()
     if type(value) is Dim:
         return "formula", repr(value)
     if isinstance(value, tuple | frozenset):

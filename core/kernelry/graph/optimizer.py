@@ -1,10 +1,12 @@
 """The passes, their order, and running them over a graph. No pass runs another."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from kernelry.engine.errors import ArgumentError
 from kernelry.engine.flags import flags
 from kernelry.graph.ir import Graph
+from kernelry.graph.nested.nodes import is_nested, with_bodies
 from kernelry.graph.passes.collapse_batch_norm import collapse_batch_norm
 from kernelry.graph.passes.drop_zero_points import drop_zero_points
 from kernelry.graph.passes.expand_batch_norm import expand_batch_norm
@@ -25,6 +27,7 @@ from kernelry.graph.passes.recognize_quantized import recognize_quantized
 from kernelry.graph.passes.remove_dead import remove_dead
 from kernelry.graph.passes.simplify import simplify
 from kernelry.graph.passes.sink_transposes import sink_transposes
+from kernelry.graph.passes.tidy_loops import tidy_loops
 from kernelry.graph.passes.unflatten_groups import unflatten_groups
 from kernelry.graph.passes.widen_halves import widen_halves
 from kernelry.graph.validation import validate
@@ -34,12 +37,14 @@ Pass = Callable[[Graph], Graph]
 #: What `optimize`, `kr.jit` and `kr.load` run, in order.
 PIPELINE: tuple[Pass, ...] = (
     remove_dead,
+    tidy_loops,
     fold_around_levels,
     keep_levels,
     recognize_quantized,
     recognize_narrow_weights,
     multiply_levels_as_floats,
     fold_constants,
+    tidy_loops,  # more captures are constants now
     drop_zero_points,
     simplify,
     recognize_activations,
@@ -59,6 +64,7 @@ PIPELINE: tuple[Pass, ...] = (
     collapse_batch_norm,
     simplify,
     recognize_activations,
+    tidy_loops,
 )
 # `widen_halves` changes how results are rounded, so only loaded models get it unasked.
 MODEL_PIPELINE = (widen_halves, *PIPELINE)
@@ -77,12 +83,15 @@ _WITH_COMPANIONS: dict[str, tuple[Pass, ...]] = {
 
 
 def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:
-    """A new graph that computes the same. Each pass is a name or a function of a graph."""
+    """A new graph that computes the same. Each pass is a name or a function of a graph.
+
+    After the graph, a pass is given the bodies of its loops and branches.
+    """
     if not isinstance(graph, Graph):
         raise ArgumentError(
             f"optimize: graph is a {type(graph).__name__}. Make a Graph with kr.graph.trace."
         )
-    result = graph
+    result, has_bodies = graph, any(map(is_nested, graph.nodes))
     for each in resolve_passes("optimize", PIPELINE if passes is None else passes):
         name, before, result = getattr(each, "__name__", repr(each)), result, each(result)
         if not isinstance(result, Graph):
@@ -92,6 +101,8 @@ def optimize(graph: Graph, passes: Sequence[str | Pass] | None = None) -> Graph:
             )
         if flags.strict and result is not before:
             validate(name, before, result)
+        if has_bodies:
+            result = with_bodies(result, partial(optimize, passes=[each]))
     return graph.replace(graph.nodes) if result is graph else result
 
 

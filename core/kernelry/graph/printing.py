@@ -1,5 +1,6 @@
 """A graph as text, and as a Graphviz drawing."""
 
+from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from kernelry.engine.registry.ops import op_named
@@ -23,11 +24,18 @@ def _constant(value: "Value") -> str:
 
 def _settings(node: "Node") -> list[str]:
     defaults = op_named(node._name).attrs
-    return [f"{name}={value}" for name, value in node.attrs.items() if value != defaults[name]]
+    shown = (name for name in node.attrs if name not in _bodies(node))
+    return [f"{name}={node.attrs[name]}" for name in shown if node.attrs[name] != defaults[name]]
 
 
-def to_text(graph: "Graph") -> str:
-    """One line a node. Attributes at their defaults are left out."""
+def _bodies(node: "Node") -> "dict[str, Graph]":
+    from kernelry.graph.nested.nodes import bodies_of
+
+    return bodies_of(node)
+
+
+def to_text(graph: "Graph", title: str = "graph") -> str:
+    """One line a node, with its bodies below it. Attributes at their defaults are left out."""
     names = _names(graph)
 
     def show(given: Any) -> str:
@@ -38,11 +46,12 @@ def to_text(graph: "Graph") -> str:
     def declare(values: "tuple[Value, ...]") -> str:
         return ", ".join(f"{names[value]}: {value.spec}" for value in values)
 
-    lines = [f"graph({declare(graph.inputs)}):"]
+    lines = [f"{title}({declare(graph.inputs)}):"]
     for node in graph.nodes:
         arguments = [f"{name}={show(given)}" for name, given in node.inputs.items()]
         call = ", ".join(arguments + _settings(node))
         lines.append(f"  {declare(node.outputs)} = {node.op}({call})")
+        lines += [indent(to_text(body, name), "    ") for name, body in _bodies(node).items()]
     return "\n".join([*lines, f"  return {', '.join(map(show, graph.outputs))}"])
 
 
@@ -53,8 +62,13 @@ def _label(*lines: object) -> str:
 
 def to_dot(graph: "Graph") -> str:
     """A box for each node, listing its constants, and an arrow for each other value used."""
-    sources = {value: f"in{i}" for i, value in enumerate(graph.inputs)}
-    lines = [f"{name} [shape=ellipse, {_label(name)}];" for name in sources.values()]
+    return "digraph kernelry {\n" + "".join(f"  {line}\n" for line in _drawn(graph, "")) + "}\n"
+
+
+def _drawn(graph: "Graph", prefix: str) -> list[str]:
+    """A body is a frame, tied to its node by a dashed line."""
+    sources = {value: f"{prefix}in{i}" for i, value in enumerate(graph.inputs)}
+    lines = [f"{x} [shape=ellipse, {_label(x.removeprefix(prefix))}];" for x in sources.values()]
 
     def draw(name: str, shape: str, text: list[str], inputs: "list[tuple[str, Value]]") -> None:
         text += [f"{role}: {_constant(value)}" for role, value in inputs if value not in sources]
@@ -68,8 +82,12 @@ def to_dot(graph: "Graph") -> str:
             for role, given in node.inputs.items()
             for value in (given if isinstance(given, tuple) else [given])
         ]
-        draw(f"n{i}", "box", [node.op, *_settings(node)], inputs)
-        sources |= dict.fromkeys(node.outputs, f"n{i}")
+        draw(box := f"{prefix}n{i}", "box", [node.op, *_settings(node)], inputs)
+        sources |= dict.fromkeys(node.outputs, box)
+        for name, body in _bodies(node).items():
+            inner = [f"{_label(name)};", *_drawn(body, f"{box}_{name}_")]
+            lines += [f"subgraph cluster_{box}_{name} {{", *(f"  {line}" for line in inner), "}"]
+            lines.append(f"{box}_{name}_out0 -> {box} [style=dashed];")
     for i, value in enumerate(graph.outputs):
-        draw(f"out{i}", "ellipse", [f"out{i}"], [("value", value)])
-    return "digraph kernelry {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+        draw(f"{prefix}out{i}", "ellipse", [f"out{i}"], [("value", value)])
+    return lines

@@ -61,7 +61,7 @@ def record(
     specs = specs or [x._storage.spec for x in arguments.tensors]
     inputs = [*map(Value, specs), *(Value(x._storage.spec) for x in lent)]
     count = len(arguments.tensors)
-    with _leaving_outer_tensors_alone() as log:
+    with leaving_outer_tensors_alone("jit") as log:
         with _lending(trace, lent, inputs[count:]), trace.recording():
             given = arguments.holding([trace.tensor_of(value) for value in inputs[:count]])
             flat = Flat(RESULTS, f(*given))
@@ -131,7 +131,7 @@ def _lending(trace: Trace, tensors: Sequence[Tensor], values: Sequence[Value]) -
 
 
 @contextmanager
-def _leaving_outer_tensors_alone() -> Iterator[_Log]:
+def leaving_outer_tensors_alone(op: str) -> Iterator[_Log]:
     """Undoes and refuses assignments to tensors that outlive the trace: a plan repeats none."""
     log: _Log = []
     token = assignments.set(log)
@@ -146,6 +146,6 @@ def _leaving_outer_tensors_alone() -> Iterator[_Log]:
             x._storage = storage
     if outer:
         raise TraceError(
-            f"jit: the function assigns to a {outer[0][1].spec} tensor from outside it, which "
+            f"{op}: the function assigns to a {outer[0][1].spec} tensor from outside it, which "
             "later calls would not repeat. Pass the tensor in, and return its new value."
         )

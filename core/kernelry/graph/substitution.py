@@ -8,6 +8,7 @@ from kernelry.engine.data.spec import Spec, map_inputs
 from kernelry.engine.data.tables import Table
 from kernelry.graph import constants
 from kernelry.graph.ir import Graph, Node, Value
+from kernelry.graph.nested.nodes import all_graphs, bodies_of
 from kernelry.graph.rewriting import Rewriter
 
 
@@ -30,6 +31,7 @@ def substituted(graph: Graph, convert: Callable[[Dim], Length], fold: bool) -> G
     for node in graph.nodes:
         operands = map_inputs(renamed, node.inputs)
         attrs = {name: map_dims(convert, given) for name, given in node.attrs.items()}
+        attrs |= {name: substituted(x, convert, fold) for name, x in bodies_of(node).items()}
         if fold and all(renamed(value).is_constant for value in node.operands()):
             new.update(zip(node.outputs, rewriter.add(node.op, operands, attrs), strict=True))
         else:
@@ -41,12 +43,11 @@ def is_free(graph: Graph, symbols: Symbols) -> bool:
     """Whether anything in it depends on these symbols."""
     if not symbols.has_free:
         return False
-    values = {
-        *graph.outputs,
-        *(x for node in graph.nodes for x in (*node.operands(), *node.outputs)),
-    }
+    nodes = [node for each in all_graphs(graph) for node in each.nodes]
+    values = {y for each in all_graphs(graph) for y in each.outputs}
+    values.update(x for node in nodes for x in (*node.operands(), *node.outputs))
     lengths = [value._table.lengths if value._table else value.shape for value in values]
-    lengths += [(*node.attrs.values(),) for node in graph.nodes]
+    lengths += [(*node.attrs.values(),) for node in nodes]
     return any(dim._symbols is symbols for dim in dims_in((*lengths,)))
 
 

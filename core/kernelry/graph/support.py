@@ -16,6 +16,7 @@ from kernelry.engine.registry.backend import Backend
 from kernelry.engine.registry.kernels import Call, kernels_for
 from kernelry.engine.registry.plugins import borrows_compiler
 from kernelry.graph.ir import Node
+from kernelry.graph.nested.nodes import bodies_of
 from kernelry.graph.substitution import with_hints
 
 
@@ -28,7 +29,8 @@ def can_compile(node: Node, device: Device) -> bool:
     seen = node if device.backend.free_lengths else with_hints(node)
     if flags.check_numerics or not device.call(device.backend.can_compile, seen):
         return False
-    return not is_users(node, device)
+    inner = (each for body in bodies_of(node).values() for each in body.nodes)
+    return not is_users(node, device) and all(can_compile(each, device) for each in inner)
 
 
 def link_of(node: Node, device: Device) -> Any:

@@ -70,7 +70,7 @@ class Symbol(Absent):
 def constant_storage(tensor: Tensor) -> Storage | None:
     """The data of `tensor`, unless it depends on the inputs of a trace."""
     storage = tensor._storage
-    return storage.derived if isinstance(storage, Symbol) else storage
+    return getattr(storage, "derived", None) if isinstance(storage, Absent) else storage
 
 
 class Trace:
@@ -110,6 +110,10 @@ class Trace:
             self._constants[storage] = Value._of(storage)
         return self._constants[storage]
 
+    def data_of(self, tensor: Tensor) -> Storage | None:
+        """What Python may read through the results of calls on `tensor`."""
+        return constant_storage(tensor)
+
     def _intercept(self, name: str, inputs: Inputs, attrs: Attrs) -> Any:
         specs = map_inputs(_spec_of, inputs)
         results = self.call(Request.remembered(name, specs, attrs), inputs)
@@ -118,7 +122,8 @@ class Trace:
     def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
         """Record one kernel call, and return its outputs."""
         derived: Sequence[Storage] = ()
-        if None not in each_input(storages := map_inputs(constant_storage, inputs)):
+        storages = map_inputs(self.data_of, inputs)
+        if None not in each_input(storages) and not request.op.run:
             has_tables = any(isinstance(x, Table) for x in each_input(storages))
             if has_tables and (result := on_shapes(request, storages)) is not None:
                 return [result]

@@ -75,7 +75,9 @@ def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
     if runner is None:
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
-        runner = routes[key] = _resolve(Request.of_tensors(name, inputs, attrs))
+        runner = _resolve(request := Request.of_tensors(name, inputs, attrs))
+        if request.op.run is None:
+            routes[key] = runner
     return runner(inputs, attrs)
 
 
@@ -95,6 +97,8 @@ def dispatch_binary(name: str, a: Tensor, b: Tensor) -> Tensor:
 def _resolve(request: Request) -> Runner:
     scope, device = current_scope(), current_device()
     route = main_route(request, device, scope.decomposing)
+    if request.op.run and route.hop == "decomposed":
+        return request.op.run
     main = _runner(request, route, device.name)
     leaves = route.hop == "forwarded" and not _relies_on_forwarding(device)
     if leaves and request.op.name == "Reshape" and not kernels_for("Reshape", device.name):

@@ -59,6 +59,8 @@ class Request:
     def remembered(name: str, inputs: Inputs, attrs: Attrs) -> "Request":
         """For traced calls: layers repeat, and checks are slow."""
         key = (op_named(name), tuple(inputs.items()), tuple(attrs.items()))
+        if key[0].run:
+            return Request(name, inputs, attrs)
         return Request(name, inputs, attrs, _outputs(*key, repr(attrs)))
 
     @staticmethod
@@ -93,6 +95,8 @@ def main_route(request: Request, device: Device, busy: frozenset[Hashable]) -> R
         if kernel.replaceable and (parts := through_override(request, device, busy)):
             return Route("decomposed", "a user's kernel takes one of its pieces", device, parts)
         return Route("native", "", device, kernel)
+    if request.op.run:
+        return Route("decomposed", "its body runs as a plan", device, Decomposition(request.op.run))
     if request.op.traits.layer:
         parts = through_override(request, device, busy) or _most_native(request, device, busy)
     else:
@@ -282,7 +286,7 @@ def _stays(piece: Request, device: Device, busy: frozenset[Hashable], of: Decomp
 def _runs_somewhere(
     piece: Request, device: Device, busy: frozenset[Hashable], of: Decomposition
 ) -> bool:
-    if any(_native(piece, place)[0] for place in (device, *forward_chain(device))):
+    if piece.op.run or any(_native(piece, x)[0] for x in (device, *forward_chain(device))):
         return True
     return _decomposition(piece, device, busy, _runs_somewhere) is not None
 

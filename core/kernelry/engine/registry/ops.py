@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,9 @@ class Op:
     scaling: str | None
     doc: str
     traits: Traits
+    # For an op that holds graphs: how the core runs a call that the backend has no kernel for.
+    # Such calls are in no cache, which would keep their graphs' weights alive.
+    run: Callable[[Inputs, Attrs], Any] | None = None
 
     def output_specs(self, inputs: Inputs, attrs: Attrs) -> tuple[Spec, ...]:
         """Check a call, given its inputs' specs, and say what it returns."""
@@ -201,6 +204,10 @@ def register_op(
     _ops[name] = op
     if earlier:
         revision.advance()
+
+
+def run_in_core(name: str, run: Callable[[Inputs, Attrs], Any]) -> None:
+    _ops[name] = replace(_ops[name], run=run)
 
 
 def op_named(name: str) -> Op:

@@ -19,8 +19,11 @@ from kernelry.engine.execution.dispatch import mention_float64
 from kernelry.engine.execution.scope import changed
 from kernelry.engine.registry.backends import current_device, get_backend
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
+from kernelry.graph.nested.nodes import is_nested, with_bodies
 from kernelry.graph.optimizer import PASSES, optimize
+from kernelry.graph.passes.tidy_loops import tidy_loops
 from kernelry.graph.plans.compiled_run import CompiledRun, compile_run
+from kernelry.graph.plans.host_loops import host_loop
 from kernelry.graph.plans.host_run import HostRun
 from kernelry.graph.plans.legalization import Origin, legalize
 from kernelry.graph.plans.partition import partition
@@ -30,13 +33,13 @@ from kernelry.graph.support import request_of
 
 
 class Plan:
-    def __init__(self, graph: Graph, declined: bool = False) -> None:
+    def __init__(self, graph: Graph, declined: bool = False, is_body: bool = False) -> None:
         """If `declined`, the backend has seen this graph and does not compile it."""
         self.graph, device = graph, current_device()
-        if not declined:
+        if not declined and not is_body:
             graph = _after_passes(graph, device)
         placement = Placement(device, compiling=not declined)
-        graph, origins = legalize(graph, placement)
+        graph, origins = legalize(_with_legal_bodies(graph, placement), placement)
         steps = list(_steps(graph, placement, origins))
         self.run: Runner = Schedule(graph, steps).run
         # One compiled run needs no schedule, which would add a seventh to a small jitted call
@@ -67,6 +70,22 @@ def _on_own_inputs(step: Compiled, graph: Graph) -> Runner:
         return [*function([given[i] for i in order])]
 
     return run
+
+
+def _with_legal_bodies(graph: Graph, placement: Placement) -> Graph:
+    """So that a backend can tell whether it compiles all of a loop."""
+
+    def legal(body: Graph) -> Graph:
+        return legalize(_with_legal_bodies(body, placement), placement)[0]
+
+    if not any(map(is_nested, graph.nodes)):
+        return graph
+    # Pieces may bring tables, which a compiled body can only have as captures.
+    return tidy_loops(with_bodies(graph, legal))
+
+
+def _needs_host(node: Node, placement: Placement) -> bool:
+    return is_nested(node) and not placement.takes(node)
 
 
 def _after_passes(graph: Graph, device: Device) -> Graph:
@@ -108,7 +127,7 @@ def _steps(
     for place, run in runs:
         for nodes in ([node] for node in run) if place is Place.DISPATCHED else [run]:
             own = [origins.get(node.output) for node in nodes] if origins else []
-            if place is Place.DISPATCHED and not any(own):
+            if place is Place.DISPATCHED and not any(own) and not _needs_host(nodes[0], placement):
                 yield nodes[0]
                 continue
             part = _subgraph(graph, nodes, last_reader)
@@ -127,6 +146,9 @@ def _runner(
         linked = part.replace([placement.linked(node) for node in part.nodes])
         linked._whole = part._whole
         return compile_run(linked, device) or Plan(part, declined=True)
+    if place is Place.DISPATCHED and _needs_host(node := part.nodes[0], placement):
+        whole = Graph([*node.operands()], [node], node.outputs)
+        return Schedule(part, [Compiled(whole, host_loop(node, partial(Plan, is_body=True)))]).run
     if place is Place.DISPATCHED:
         return Schedule(part, part.nodes).run
     calls, host = [], str(device.backend.forward_to)

@@ -1,0 +1,1 @@
+"""Nodes that hold graphs: loops and branches."""
