@@ -34,6 +34,21 @@ class TensorInfo(NamedTuple):
         return f"{self.name!r} {self.dtype or 'any'}[{', '.join(map(str, lengths))}]"
 
 
+class Container:
+    """A value that is no tensor, such as a list of them. Steps pass it on as it is.
+
+    It is no list or tuple, which stand for several results. Error messages show its `str`.
+    """
+
+    @override
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+def described(value: Tensor | Container) -> str:
+    return str(value if isinstance(value, Container) else value._storage.spec)
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """A function over ops. It may read an input's data, and is then traced for each value.
@@ -46,7 +61,7 @@ class Step:
     outputs: tuple[str, ...]
     function: Callable[..., Any]
 
-    def apply(self, values: dict[str, Tensor]) -> None:
+    def apply(self, values: dict[str, Any]) -> None:
         """Add the results to `values`, which holds the inputs. Errors name the step."""
         inputs = [values[name] if name else None for name in self.inputs]
         try:
@@ -56,7 +71,9 @@ class Step:
             for name, result in zip_longest(self.outputs, results[: len(self.outputs)]):
                 if name and result is None:
                     raise ModelError(f"it gives nothing for its output {name!r}.")
-                if name:
+                if name and isinstance(result, Container):
+                    values[name] = result
+                elif name:
                     values[name] = as_tensor(f"the output {name!r}", result)
         except DataNeeded:
             raise
@@ -68,7 +85,7 @@ class Step:
                 raise as_model_error(error, self.label) from error
             raise type(error)(f"{self.label}: {error}") from error
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            shapes = ", ".join(str(x._storage.spec) for x in inputs if x is not None)
+            shapes = ", ".join(described(x) for x in inputs if x is not None)
             raise ModelError(
                 f"{self.label} is not valid for its inputs ({shapes}): {error}"
             ) from error
@@ -130,9 +147,7 @@ class Program:
         return steps[::-1]
 
 
-def applied(
-    steps: Sequence[Step], values: dict[str, Tensor], kept: Collection[str]
-) -> Iterator[Step]:
+def applied(steps: Sequence[Step], values: dict[str, Any], kept: Collection[str]) -> Iterator[Step]:
     """Yields each step, then applies it. A value goes after its last use, unless it is `kept`."""
     last_use = {name: step for step in steps for name in (*step.outputs, *step.inputs)}
     for step in steps:

@@ -141,7 +141,7 @@ class StageTrace(Trace):
                     # What tells the step's own tensors from the others.
                     self._own: tuple[int, Any] = (
                         next(self._numbers),
-                        {id(values[x]._storage) for x in step.inputs if x},
+                        {id(getattr(values[x], "_storage", None)) for x in step.inputs if x},
                     )
         except _Failure as failure:
             raise failure.args[0] from failure.args[0].__cause__
