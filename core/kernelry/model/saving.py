@@ -6,19 +6,28 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
+from typing_extensions import override
+
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.dims import Symbols
-from kernelry.engine.data.spec import Spec
+from kernelry.engine.data.spec import Inputs, Spec
+from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError, choices
+from kernelry.engine.execution.routing import Request
+from kernelry.formats.limits import count_steps, shared_steps
 from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import QUANTIZATIONS, write_tfjs
 from kernelry.graph.ir import Graph, Value
+from kernelry.graph.nested.bodies import called
+from kernelry.graph.nested.nodes import SCAN, split
 from kernelry.graph.optimizer import PIPELINE, Pass, optimize
 from kernelry.graph.tracing import Trace
 from kernelry.model.feeds import Signature
 from kernelry.model.stages import Break, StageTrace
 from kernelry.ops.arguments import one_of
+from kernelry.ops.arrangement import stack
+from kernelry.ops.creation import zeros
 
 
 def save(
@@ -41,7 +50,9 @@ def save(
                 "run. Export the model with its noise as an input."
             )
         values = {name: Value(spec) for name, spec in specs.items()}
-        graph = StageTrace(Symbols(), False, _refuse_break).last_graph(program, values, [*outputs])
+        graph = _UnrollingTrace(Symbols(), False, _refuse_break).last_graph(
+            program, values, [*outputs]
+        )
         graph = optimize(graph, [*PIPELINE, *passes])
         metadata = program.metadata.get("userDefinedMetadata")
         document, weights = write_tfjs(graph, inputs, outputs, quantize, metadata)
@@ -53,6 +64,26 @@ def save(
     except OSError as error:
         reason = error.strerror or error
         raise ModelError(f"Cannot save the model to {str(folder)!r}: {reason}.") from None
+
+
+class _UnrollingTrace(StageTrace):
+    """The writer knows no loops, so each Scan is recorded as its steps."""
+
+    @override
+    def call(self, request: Request, inputs: Inputs) -> Sequence[Tensor]:
+        if request.op.name != SCAN or not request.op.run:
+            return super().call(request, inputs)
+        attrs, carries, rows = request.attrs, [*inputs["carries"]], []
+        order = slice(None, None, -1 if attrs["reverse"] else 1)
+        with self.recording(), shared_steps():
+            count_steps(attrs["length"])
+            for i in range(attrs["length"])[order]:
+                items = (x[i] for x in inputs["xs"])
+                results = called(attrs["body"], *carries, *items, *inputs["captures"])
+                carries, row = split(results, len(carries))
+                rows.append(row)
+            empty = (zeros(y.shape, dtype=y.dtype) for y in request.outputs[len(carries) :])
+            return [*carries, *(map(stack, zip(*rows[order], strict=True)) if rows else empty)]
 
 
 def _refuse_break(graph: Graph, end: Break) -> NoReturn:

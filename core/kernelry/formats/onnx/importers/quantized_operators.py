@@ -14,7 +14,7 @@ from kernelry.formats.onnx.importers.contributed_norms import embed_layer_normal
 from kernelry.formats.onnx.importers.integer_products import matmul_integer_to_float
 from kernelry.formats.onnx.importers.operands import Ints
 from kernelry.formats.onnx.importers.quantization import dequantize, given_or_zero, quantize
-from kernelry.formats.onnx.importers.recurrent import LAYOUTS, lstm, unroll
+from kernelry.formats.onnx.importers.recurrent import LAYOUTS, lstm, recur
 from kernelry.formats.onnx.importers.windows import AUTO_PAD, channels_last_form
 from kernelry.formats.onnx.registry import imports_microsoft
 from kernelry.ops import activations, reduction
@@ -183,7 +183,7 @@ def quantized_embedding(
     return embed_layer_normalization(*operands, epsilon=epsilon)[:2]
 
 
-@imports_microsoft("DynamicQuantizeLSTM", like=unroll, only=LAYOUTS, max_outputs=3)
+@imports_microsoft("DynamicQuantizeLSTM", like=recur, only=LAYOUTS, max_outputs=3)
 def quantized_lstm(
     x: Tensor, w: Tensor, r: Tensor, *rest: _Given, input_forget: int = 0, **attrs: Any
 ) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over the sequence."""
+"""Recurrent layers: one product that projects all the inputs, and then a Scan of the cell."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.formats.limits import count_steps
 from kernelry.formats.onnx.importers.activations import BY_NAME
 from kernelry.formats.onnx.registry import imports
+from kernelry.graph.nested.bodies import scanned
 from kernelry.ops import elementwise
 from kernelry.ops.arrangement import moveaxis, stack
 from kernelry.ops.creation import arange, zeros
 from kernelry.ops.elementwise import where
+from kernelry.ops.manipulation import broadcast_to
 from kernelry.ops.matmul import fused_matmul
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -47,7 +48,17 @@ def _gates(x: Tensor, count: int) -> list[Tensor]:
     return [x[..., i * size : (i + 1) * size] for i in range(count)]
 
 
-def unroll(
+def _step(cell: Cell, count: int, *given: Tensor) -> list[Tensor]:
+    """From the states and a row of each sequence, to the next states and the output."""
+    states, (projected, *running) = given[:count], given[count:]
+    new = cell(projected, *states)
+    if not running:
+        return [*new, new[0]]
+    kept = (where(running[0], *pair) for pair in zip(new, states, strict=True))
+    return [*kept, where(running[0], new[0], 0)]
+
+
+def recur(
     make_cell: Callable[[int, Sequence[Activation], Activation], tuple[Tensor | None, Cell]],
     defaults: Sequence[str],
     x: Tensor,
@@ -70,31 +81,28 @@ def unroll(
         raise ModelError(f"R {r.shape} does not fit {direction=} and {hidden_size=}.")
     functions = _functions(activations or [*defaults] * 2, activation_alpha, activation_beta)
     x, runs = moveaxis(x, layout, 0), []
-    count_steps(len(x))
-    if lengths is not None:  # a NaN in the padding is dropped below, but would reach the gradient
-        x = where(arange(len(x))[:, None, None] < lengths[:, None], x, 0)
+    # States have the rank of the product's kernel, so that no reshape parts it from its sum.
+    steps, shape = x.shape[0], (1, x.shape[1], r.shape[2])
+    running = [] if lengths is None else [arange(steps)[:, None, None] < lengths[:, None]]
+    if running:  # a NaN in the padding is dropped by the step, but would reach the gradient
+        x = where(running[0], x, 0)
 
     def clipped(y: Tensor) -> Tensor:
         return y if clip is None else elementwise.clip(y, -clip, clip)
 
     for d, backward in enumerate(backwards):
         bias, cell = make_cell(d, functions[d * len(defaults) :][: len(defaults)], clipped)
-        blank = zeros((x.shape[1], r.shape[2]), dtype=x.dtype)
         states = [
-            blank if given is None else given[:, d] if layout else given[d] for given in initial
+            zeros(shape, dtype=x.dtype)
+            if given is None
+            else broadcast_to(given[:, d] if layout else given[d], shape)
+            for given in initial
         ]
-        projected, outputs = _project(x, w[d], bias), [blank] * len(x)
-        for t in range(len(x))[:: -1 if backward else 1]:
-            new = cell(projected[t], *states)
-            outputs[t] = new[0]
-            if lengths is not None:
-                running = lengths[:, None] > t
-                outputs[t] = where(running, new[0], blank)
-                new = [where(running, *pair) for pair in zip(new, states, strict=True)]
-            states = new
+        rows = [each[:, None] for each in (_project(x, w[d], bias), *running)]
+        *states, y = scanned(partial(_step, cell, len(states)), states, rows, steps, backward)
         if lengths is not None:
-            states = [where(lengths[:, None] > 0, state, blank) for state in states]
-        runs.append((stack(outputs) if outputs else blank[None][:0], *states))
+            states = [where(lengths[:, None] > 0, state, 0) for state in states]
+        runs.append((y[:, 0], *(state[0] for state in states)))
     sequences, *finals = zip(*runs, strict=True)
     y = stack(sequences, axis=1)
     return [moveaxis(y, 2, 0) if layout else y, *(stack(final, axis=layout) for final in finals)]
@@ -104,7 +112,7 @@ def _both_biases(b: Tensor | None, d: int) -> Tensor | None:
     return None if b is None else elementwise.add(*_gates(b[d], 2))
 
 
-@imports("RNN", since=7, like=unroll, only=LAYOUTS, max_outputs=2)
+@imports("RNN", since=7, like=recur, only=LAYOUTS, max_outputs=2)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -118,10 +126,10 @@ def rnn(
         (f,), weights = functions, r[d]
         return _both_biases(b, d), lambda step, h: [f(clipped(_project(h, weights) + step))]
 
-    return unroll(make_cell, ["Tanh"], x, w, r, lengths, [initial_h], **attrs)
+    return recur(make_cell, ["Tanh"], x, w, r, lengths, [initial_h], **attrs)
 
 
-@imports("GRU", since=7, like=unroll, only=LAYOUTS, max_outputs=2)
+@imports("GRU", since=7, like=recur, only=LAYOUTS, max_outputs=2)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -134,7 +142,7 @@ def gru(
     **attrs: Any,
 ) -> list[Tensor]:
     def make_cell(d: int, functions: Sequence[Activation], clipped: Activation) -> Any:
-        (f, g), split = functions, 2 * r.shape[2]
+        (f, g), split, weights = functions, 2 * r.shape[2], r[d]
         input_bias, state_bias = (None, None) if b is None else _gates(b[d], 2)
         for_gates, for_candidate = (
             partial(
@@ -144,16 +152,21 @@ def gru(
         )
 
         def cell(step: Tensor, h: Tensor) -> list[Tensor]:
-            update, reset = _gates(f(clipped(for_gates(h) + step[:, :split])), 2)
-            past = reset * for_candidate(h) if linear_before_reset else for_candidate(reset * h)
-            return [(1 - update) * g(clipped(past + step[:, split:])) + update * h]
+            if linear_before_reset:  # one product serves the gates and the candidate
+                sums = _project(h, weights, state_bias)
+                update, reset = _gates(f(clipped(sums[..., :split] + step[..., :split])), 2)
+                past = reset * sums[..., split:]
+            else:
+                update, reset = _gates(f(clipped(for_gates(h) + step[..., :split])), 2)
+                past = for_candidate(reset * h)
+            return [(1 - update) * g(clipped(past + step[..., split:])) + update * h]
 
         return input_bias, cell
 
-    return unroll(make_cell, ["Sigmoid", "Tanh"], x, w, r, lengths, [initial_h], **attrs)
+    return recur(make_cell, ["Sigmoid", "Tanh"], x, w, r, lengths, [initial_h], **attrs)
 
 
-@imports("LSTM", since=7, like=unroll, only=LAYOUTS, max_outputs=3)
+@imports("LSTM", since=7, like=recur, only=LAYOUTS, max_outputs=3)
 def lstm(
     x: Tensor,
     w: Tensor,
@@ -184,4 +197,4 @@ def lstm(
         return _both_biases(b, d), cell
 
     defaults = ["Sigmoid", "Tanh", "Tanh"]
-    return unroll(make_cell, defaults, x, w, r, lengths, [initial_h, initial_c], **attrs)
+    return recur(make_cell, defaults, x, w, r, lengths, [initial_h, initial_c], **attrs)
