@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 # These pin NumPy's BLAS to slower kernels. Its threads must not spin through our turn either.
 os.environ.pop("OPENBLAS_CORETYPE", None)
@@ -25,6 +27,25 @@ def compare(
     print(f"| {name} | {threads} | {cells} | {timings.ratio('ours', 'peer'):.2f} |", flush=True)
 
 
+def filled(x: Any) -> Any:
+    """Each row from the one before."""
+    for i in range(1, len(x)):
+        x[i] = -x[i - 1]
+    return x
+
+
+def read_diagonal(x: Any) -> Any:
+    for i in range(len(x)):
+        element = x[i, i]
+    return element
+
+
+def write_diagonal(x: Any) -> Any:
+    for i in range(len(x)):
+        x[i, i] = 1.5
+    return x
+
+
 def main() -> None:
     print(f"{processor()}, cpu_target={kr.flags.cpu_target}, NumPy {np.__version__}\n")
     print("| Call | Threads | kernelry, µs | NumPy, µs | Time ratio |\n|---|---|---|---|---|")
@@ -43,6 +64,14 @@ def main() -> None:
     compare("`kr.add`, 16 elements", 1, lambda: kr.add(x, y), lambda: np.add(u, v))
     add = kr.jit(kr.add)
     compare("The same under `jit`", 1, lambda: add(x, y), lambda: np.add(u, v))
+    for name, length, loop in (
+        ("Reading 1,000 elements one by one", 1000, read_diagonal),
+        ("Writing 1,000 elements one by one", 1000, write_diagonal),
+        ("Filling 500 by 500, row by row", 500, filled),
+        ("Filling 2,000 by 2,000, row by row", 2000, filled),
+    ):
+        matrix = rng.standard_normal((length, length), np.float32)
+        compare(name, 1, partial(loop, kr.asarray(matrix)), partial(loop, matrix))
 
 
 if __name__ == "__main__":

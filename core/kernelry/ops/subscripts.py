@@ -8,14 +8,23 @@ import numpy as np
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dims import Dim, Length, fixed_range, integer
+from kernelry.engine.data.drafts import write
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.storage import Absent
-from kernelry.engine.data.tensor import Tensor
+from kernelry.engine.data.tensor import Tensor, assignments
 from kernelry.engine.errors import IndexingError, ShapeError, TraceError
 from kernelry.ops.arguments import broadcast_shapes, require_broadcasts_to
 from kernelry.ops.arrangement import moveaxis
 from kernelry.ops.creation import counted, numbered
 from kernelry.ops.elementwise import where
+from kernelry.ops.host_indexing import (
+    REFUSALS,
+    access,
+    is_being_filled,
+    is_plain,
+    numpy_value,
+    read,
+)
 from kernelry.ops.indexing import Pick, scatter, sliced, take
 from kernelry.ops.manipulation import broadcast_to, concat, reshape, result_as
 from kernelry.ops.promotion import cast
@@ -71,12 +80,54 @@ def _picked(item: slice, length: Length) -> Pick:
 
 
 def getitem(x: Tensor, index: Any) -> Tensor:
+    allowed = access()
+    if allowed.reads and is_plain(index) and (y := read(x, index, allowed)) is not None:
+        return y
     items = _items(index)
     parts = _parts(x, items)
     if any(isinstance(item, Tensor) for item in items):
-        return _gathered(x, items, parts)
+        # A device would need all of x again after each assignment.
+        on_host = allowed.reads and is_being_filled(x)
+        y = read(x, _numpy_index(x, items), allowed) if on_host else None
+        return _gathered(x, items, parts) if y is None else y
     y = sliced(x, [part.pick for part in parts if part.lengths])
     return result_as(y, _sliced_shape(parts))
+
+
+def setitem(x: Tensor, index: Any, value: Any) -> None:
+    """`x[index] = value`: on the host and if possible in place, or else by kernels."""
+    allowed = access()
+    try:
+        if (
+            allowed.writes
+            and assignments.get() is None
+            and (not allowed.on_device or is_being_filled(x) or not _suits_device(x, index))
+        ):
+            plain = index if is_plain(index) else _numpy_index(x, _items(index))
+            write(x, plain, numpy_value(value, x._storage.spec.dtype))
+            return
+    except REFUSALS:
+        pass  # the kernels say what is wrong
+    x._update("setitem", with_item(x, index, value))
+
+
+def _suits_device(x: Tensor, index: Any) -> bool:
+    """Whether the assignment costs about as much as all of `x` wherever it runs."""
+    items = _items(index)
+    if any(isinstance(item, Tensor) for item in items):
+        return any(map(_is_mask, items))
+    return _is_most_of(x, [part.pick for part in _parts(x, items) if part.lengths])
+
+
+def _numpy_index(x: Tensor, items: list[Any]) -> tuple[Any, ...]:
+    _parts(x, items)  # NumPy lets an empty mask fit any axis
+
+    def array(item: Tensor) -> dtypes.Array:
+        data = item._storage.read()
+        # NumPy would wrap a huge index around to a negative one, which may be in range.
+        return np.minimum(data, 2**63 - 1) if data.dtype is dtypes.uint64 else data
+
+    return tuple(array(item) if isinstance(item, Tensor) else item for item in items)
 
 
 def with_item(x: Tensor, index: Any, value: Any) -> Tensor:
@@ -104,6 +155,10 @@ def _joins(x: Tensor, block: list[Pick], value: Tensor) -> bool:
     """Always in a trace, since plans compile Slice and Concat, and not Scatter."""
     if isinstance(x._storage, Absent) or isinstance(value._storage, Absent):
         return True
+    return _is_most_of(x, block)
+
+
+def _is_most_of(x: Tensor, block: list[Pick]) -> bool:
     least = max(_MIN_JOINED * len(block), _MIN_JOINED_SHARE * x.size)
     return math.prod(pick.size for pick in block) >= least
 

@@ -1,4 +1,4 @@
-"""A tensor's data, which never changes, and every copy of it."""
+"""A tensor's data, which never changes while anything can see it, and every copy of it."""
 
 from collections.abc import Callable, Hashable
 from typing import Any

@@ -15,6 +15,7 @@ from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.storage import Absent, Storage
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError, TraceError, choices
 from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.numpy_spellings import MissingAttributes
 from kernelry.engine.registry.backends import device_of
 
 Operator = Callable[["Tensor", Any], "Tensor"]
@@ -63,7 +64,7 @@ def _method(name: str, *positional: str) -> Method:
     return method
 
 
-class Tensor:
+class Tensor(MissingAttributes):
     """An n-dimensional array that behaves as a value. Make one with `kr.asarray`."""
 
     __slots__ = ("__weakref__", "_device", "_storage")
@@ -335,7 +336,7 @@ class Tensor:
         return kernelry.ops.subscripts.getitem(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._update("setitem", kernelry.ops.subscripts.with_item(self, index, value))
+        kernelry.ops.subscripts.setitem(self, index, value)
 
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
