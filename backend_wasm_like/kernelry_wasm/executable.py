@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import time
 from functools import partial
 from typing import Any
 
@@ -14,10 +13,11 @@ from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.program.words import Linker, Sizes
 from kernelry_cpu.runtime.code_cache import cached_object
+from kernelry_cpu.runtime.stopwatch import Stopwatch
 from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.compiler import Machine, compile_object
 from kernelry_cpu.simd.function import ENTRY
-from kernelry_cpu.simd.runner import BUDGET, SerialRunner
+from kernelry_cpu.simd.runner import BUDGET, SERIAL_HEADER, SerialRunner
 from kernelry_cpu.simd.targets import WASM
 from kernelry_wasm.heap import Block
 from kernelry_wasm.sandbox import Sandbox, as_i32
@@ -52,7 +52,7 @@ class Executable:
         self._sandbox, self._program, self._linker = sandbox, program, Linker(program)
         self.given = self._linker.given
         # The step and job that the runner has reached, then the bases.
-        self._call = sandbox.allocate(_WORD_BYTES * (3 + len(program.results) + len(self.given)))
+        self._call = sandbox.allocate(_WORD_BYTES * (SERIAL_HEADER + self._linker.base_count))
         self._words = sandbox.allocate(_WORD_BYTES * len(self._linker.words(id)))
         self._link()
 
@@ -67,28 +67,32 @@ class Executable:
         self._generation = sandbox.generation
 
     def _write(self, block: Block, words: list[int]) -> None:
-        self._sandbox.write(block.address, (ctypes.c_uint32 * len(words))(*words), block.nbytes)
+        array = (ctypes.c_uint32 * len(words))(*words)
+        self._sandbox.write(block.address, array, ctypes.sizeof(array))
 
     @staticmethod
     def address_of(handle: Block) -> int:
         return handle.address
 
-    def run(self, addresses: list[int], owners: object) -> tuple[Block, ...]:
-        arena, *outputs = self._prepare(addresses)
-        self._run_until(len(self._program.steps))
-        del arena
-        return tuple(outputs)
+    def run(
+        self, addresses: list[int], owners: object, watch: Stopwatch | None = None
+    ) -> tuple[Block, ...]:
+        blocks, steps = self._prepare(addresses), len(self._program.steps)
+        sandbox, call, reached = self._sandbox, self._call.address, ctypes.c_uint32()
+        places = [as_i32(at) for at in (self._words.address, call + SERIAL_HEADER * _WORD_BYTES)]
+        while (step := reached.value) < steps:
+            # A call for each job if they are timed, since the sandbox has no clock.
+            sandbox.call("a generated kernel", self._runner, *places, steps, 1 if watch else BUDGET)
+            sandbox.read(call, ctypes.byref(reached), _WORD_BYTES)
+            if watch:
+                watch(step)
+        return tuple(blocks[1:])
 
     def timed(
         self, addresses: list[int], owners: object
     ) -> tuple[tuple[Block, ...], list[tuple[str, float]]]:
-        """One call for each step, since the sandbox has no clock."""
-        blocks, seconds = self._prepare(addresses), []
-        for i, step in enumerate(self._program.steps):
-            start = time.perf_counter()
-            self._run_until(i + 1)
-            seconds.append((step.name, time.perf_counter() - start))
-        return tuple(blocks[1:]), seconds
+        watch = Stopwatch([step.name for step in self._program.steps])
+        return self.run(addresses, owners, watch), watch.steps
 
     def _prepare(self, addresses: list[int]) -> list[Block]:
         """The arena and the results."""
@@ -105,10 +109,3 @@ class Executable:
         blocks = [self._sandbox.allocate(count) for count in counts]
         self._write(self._call, [0, 0, *(block.address for block in blocks), *addresses])
         return blocks
-
-    def _run_until(self, end: int) -> None:
-        sandbox, call, reached = self._sandbox, self._call.address, ctypes.c_uint32()
-        places = [as_i32(at) for at in (self._words.address, call + 2 * _WORD_BYTES, call)]
-        while reached.value < end:
-            sandbox.call("a generated kernel", self._runner, *places, end, BUDGET)
-            sandbox.read(call, ctypes.byref(reached), _WORD_BYTES)

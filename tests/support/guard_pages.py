@@ -43,7 +43,7 @@ class _Guarded:
 
     def __init__(self, load, program):
         views = [x for step in program.steps for x in step.arguments if isinstance(x, View)]
-        scratch = {x.buffer for x in views if not x.buffer.is_given}
+        scratch = {x.buffer for x in views if not x.buffer.is_given and x.buffer.targets is None}
         scratch -= {view.buffer for view in program.results}
         self._program, self._count = copy.copy(program), len(program.outputs)
         self._program.outputs = [*program.outputs, *(View.whole(x, (x.size,)) for x in scratch)]

@@ -31,6 +31,10 @@ class Lowering:
         self.bakes = peepholes.may_bake(graph)
         self._weights = set(weights)
         self._values: dict[Value, View | Piecewise] = {}
+        # A body's inputs that are not its own to write to.
+        self.borrowed: Container[Buffer] = ()
+        # The number of the region that is being lowered, and of the last that reads each value.
+        self.turn, self.last_reads = 0, dict[Value, float]()
         self._shared: dict[Hashable, View] = {}
 
     def __setitem__(self, value: Value, where: View | Piecewise) -> None:
@@ -71,6 +75,22 @@ class Lowering:
 
     def place_for(self, value: Value) -> View:
         return self.places.get(value) or self.new(value)
+
+    def may_overwrite(self, value: Value, others: Container[Value]) -> bool:
+        """Whether it is dense, in memory that no later region and none of the `others` can see."""
+        view = self.in_pieces(value)
+        if not isinstance(view, View) or not view.is_dense:
+            return False
+        return not (view.buffer.is_given or view.buffer in self.borrowed) and not any(
+            self.lies_in(x, view.buffer)
+            for x in self._values
+            if x in others or self.last_reads.get(x, 0) > self.turn
+        )
+
+    def lies_in(self, value: Value, buffer: Buffer) -> bool:
+        found = self.in_pieces(value)
+        views = [found] if isinstance(found, View) else [piece.view for piece in found.pieces]
+        return any(view.buffer is buffer for view in views)
 
     def name_steps(self, first: int, name: str) -> None:
         """What profiles call those from `first` on that have no name yet."""

@@ -1,10 +1,10 @@
-"""GatherV2 and Resample. Constant indices are checked once, and others by a step of each run."""
+"""GatherV2, Resample and Scatter. Constant indices are checked once, and others in each run."""
 
 import numpy as np
 
 from kernelry.graph import Node
 from kernelry_cpu.impl.movement import check_indices
-from kernelry_cpu.kernels import elementwise, gather, indices
+from kernelry_cpu.kernels import elementwise, gather, indices, scatter
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.program.lengths import hint, is_free
 from kernelry_cpu.program.views import Array, View
@@ -22,6 +22,25 @@ def lower(lowering: Lowering, node: Node) -> View:
     return gather.gather(
         program, lowering.place_for(node.output), lowering[x], axis, table, factors
     )
+
+
+def lower_scatter(lowering: Lowering, node: Node) -> View:
+    """In place, if nothing needs the old contents."""
+    x, updates, program = node.inputs["x"], node.inputs["updates"], lowering.program
+    table = _words(lowering, node) if node.inputs["indices"].size else None
+    if table is None or not x.size:
+        return lowering[x]
+    if lowering.may_overwrite(x, ()):
+        out = lowering[x]
+    else:
+        place = lowering.place_for(node.output)
+        out = elementwise.copy(
+            program, place if place.is_dense else lowering.new(x), lowering.in_pieces(x)
+        )
+    read = elementwise.stored if lowering.lies_in(updates, out.buffer) else elementwise.dense
+    rows = read(program, lowering.in_pieces(updates))
+    scatter.scatter(program, out, node.attrs["axis"], table, rows, node.attrs["add"])
+    return out
 
 
 def _words(lowering: Lowering, node: Node) -> View:

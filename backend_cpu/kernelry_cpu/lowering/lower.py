@@ -7,11 +7,12 @@
 A region's result is a view, which the regions after it look up by its value.
 """
 
+import math
 from collections.abc import Callable, Iterable
 
 import kernelry as kr
 from kernelry.graph import Graph, Node, Region, Value, find_regions
-from kernelry_cpu.kernels import elementwise
+from kernelry_cpu.kernels import elementwise, jumps
 from kernelry_cpu.kernels.reductions.cumulative import CUMULATIVE
 from kernelry_cpu.lowering import (
     anchors,
@@ -20,6 +21,7 @@ from kernelry_cpu.lowering import (
     formulas,
     gathers,
     linked,
+    loops,
     movement,
     ranking,
 )
@@ -27,10 +29,11 @@ from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.placement import is_in_place, places_of
 from kernelry_cpu.lowering.policy import GeneratorPolicy
 from kernelry_cpu.lowering.products import winograd_candidates
-from kernelry_cpu.lowering.support import GATHERS, NORMS, op_of
+from kernelry_cpu.lowering.support import GATHERS, NESTING, NORMS, op_of
 from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
+from kernelry_cpu.simd.elements import INT64
 from kernelry_cpu.simd.targets import Target
 
 kr.flags.define(
@@ -47,6 +50,9 @@ _SINGLES: dict[str, Callable[[Lowering, Node], _Lowered]] = {
     "Softmax": formulas.lower_softmax,
     "Attention": attention.lower_named,
     "TopK": ranking.lower,
+    "Scatter": gathers.lower_scatter,
+    "Cond": lambda *given: loops.lower_branch(_lower_nodes, *given),
+    **dict.fromkeys(("Scan", "While"), lambda *given: loops.lower_loop(_lower_nodes, *given)),
 }
 
 
@@ -72,11 +78,13 @@ def lower(
     program = Program(target, threads)
     winograd = winograd_candidates(graph) if kr.flags.winograd and not exact else ()
     lowering = Lowering(graph, program, weights, places_of(graph), winograd)
-    for region in chains.with_chains(lowering, find_regions(graph, GeneratorPolicy())):
-        if isinstance(region, chains.Chain):
-            chains.lower(lowering, region)
-        else:
-            _lower_region(lowering, region)
+    has_jumps = any(op_of(node) in NESTING for node in graph.nodes)
+    _lower_nodes(lowering, has_jumps)
+    if has_jumps and program.reports:  # a check that is jumped over reports nothing
+        steps, program.steps = program.steps, []
+        elementwise.copy(program, program.results[-1], program.filled(0, INT64))
+        lowering.name_steps(0, "GatherV2")
+        program.steps += steps
     for place, value in enumerate(graph.outputs):
         first, producer = len(program.steps), graph.producer(value)
         if producer and is_in_place(graph, producer):
@@ -87,9 +95,28 @@ def lower(
     return program
 
 
+def _lower_nodes(lowering: Lowering, has_jumps: bool = True) -> None:
+    graph, program = lowering.graph, lowering.program
+    parts = [*chains.with_chains(lowering, find_regions(graph, GeneratorPolicy()))]
+    for turn, part in enumerate(parts):
+        for region in filter(None, part) if isinstance(part, chains.Chain) else [part]:
+            lowering.last_reads |= dict.fromkeys(region.inputs, turn)
+    lowering.last_reads |= dict.fromkeys(graph.outputs, math.inf)
+    for lowering.turn, part in enumerate(parts):
+        if isinstance(part, chains.Chain):
+            chains.lower(lowering, part)
+            continue
+        checks = len(program.checks)
+        _lower_region(lowering, part)
+        if has_jumps and op_of(part.main) not in NESTING:
+            failures = [program.rows_of(check) for check in program.checks[checks:]]
+            for rows in failures if part.main.link is None else [program.failure()]:
+                jumps.stop_at_failure(program, program.steps[-1].name, rows)
+
+
 def _lower_region(lowering: Lowering, region: Region) -> None:
     first, outputs = len(lowering.program.steps), region.outputs
-    if any(value.size for value in outputs) or region.main.op in GATHERS:
+    if any(value.size for value in outputs) or region.main.op in (*GATHERS, "Scatter"):
         made = _REGIONS[region.kind](lowering, region)
     else:
         made = [lowering.new(value) for value in outputs]

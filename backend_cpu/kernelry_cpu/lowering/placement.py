@@ -9,9 +9,9 @@ from kernelry_cpu.program.views import Buffer, View
 _ANY_STRIDES = ("Concat", "Slice")
 
 
-def places_of(graph: Graph) -> dict[Value, View]:
+def places_of(graph: Graph, asked: Mapping[Value, View] | None = None) -> dict[Value, View]:
     """Where values should be written. One that ends up elsewhere is copied there as usual."""
-    places: dict[Value, View] = {}
+    places = dict(asked or {})
     for node in reversed(graph.nodes):
         y = node.output
         if node.op == "Reshape" and y in places:

@@ -27,7 +27,9 @@ MOVEMENTS = frozenset({"Reshape", "Transpose", "BroadcastTo", "Slice", "PadV2", 
 GATHERS = frozenset({"GatherV2", "Resample"})
 NORMS = frozenset({"LayerNorm", "RMSNorm"})
 LAYERS = NORMS | {"Gelu", "Attention"}
-_OTHERS = {*CUMULATIVE, "Softmax", "TopK", "UpdateCache"}
+_OTHERS = {*CUMULATIVE, "Softmax", "Scatter", "TopK", "UpdateCache"}
+# The ops that hold graphs, which only plans take.
+NESTING = frozenset({"Scan", "While", "Cond"})
 KERNELS = ANCHORS | ELEMENTWISE | REDUCING | MOVEMENTS | GATHERS | LAYERS | _OTHERS
 
 # For the kernel of rows. Shorter ones leave lanes idle. Longer ones leave the cache, and are too
@@ -73,13 +75,15 @@ def takes(op: str, dtypes: Sequence[DType]) -> bool:
         return all(dtype == FLOAT32 for dtype in dtypes if dtype.kind == "f")
     if op == "Attention" and FLOAT64 in dtypes:
         return False
-    return op in KERNELS and all(dtype.kind in kinds for dtype in dtypes)
+    return (op in KERNELS or op in NESTING) and all(dtype.kind in kinds for dtype in dtypes)
 
 
 def suits(op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> bool:
     """Whether these shapes and attributes suit the op's kernel. If not, its pieces do better."""
     if op in NORMS:
         return suits_rows(inputs["x"].shape[-1])
+    if op == "Scatter":
+        return not attrs["add"] or inputs["x"].dtype.kind != "b"
     if op == "UpdateCache":
         return "starts" not in inputs and attrs["length"] < 0
     if op != "Attention":

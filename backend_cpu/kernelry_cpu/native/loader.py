@@ -11,7 +11,7 @@ from kernelry_cpu.runtime.code_cache import cached_object
 from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.compiler import Machine, compile_object, llvm, llvm_lock
 from kernelry_cpu.simd.function import ENTRY
-from kernelry_cpu.simd.runner import ThreadedRunner
+from kernelry_cpu.simd.runner import SerialRunner, ThreadedRunner
 from kernelry_cpu.simd.targets import ALL_TARGETS, Target
 
 _PREFIXES = {"x86_64": ("x86_64",), "aarch64": ("aarch64", "arm64")}
@@ -105,7 +105,7 @@ def _machine_for(target: Target) -> Machine:
 class Code:
     """A loaded function. Its address is valid for as long as this object lives."""
 
-    def __init__(self, generated: Kernel | ThreadedRunner) -> None:
+    def __init__(self, generated: Kernel | SerialRunner | ThreadedRunner) -> None:
         machine = _machine_for(generated.target)
         code = cached_object(
             repr((generated, machine)), lambda: compile_object(generated.source(), machine)
@@ -124,11 +124,11 @@ class Code:
 
 
 # Plans keep code alive that the cache has dropped.
-_loaded = WeakValueDictionary[Kernel | ThreadedRunner, Code]()
+_loaded = WeakValueDictionary[Kernel | SerialRunner | ThreadedRunner, Code]()
 
 
 @lru_cache(maxsize=512)
-def load(generated: Kernel | ThreadedRunner) -> Code:
+def load(generated: Kernel | SerialRunner | ThreadedRunner) -> Code:
     code = _loaded[generated] = _loaded.get(generated) or Code(generated)
     return code
 

@@ -2,9 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,17 +17,41 @@ from kernelry_cpu.simd.elements import INT64, DType
 from kernelry_cpu.simd.targets import LINE_BYTES, Target
 
 
-@dataclass
+@dataclass(eq=False)
+class Label:
+    """A word for the number of the step that follows another, or else of the program's end."""
+
+    after: "Step | None" = None
+
+
+class BaseOf(NamedTuple):
+    """A word for a buffer's place among the bases."""
+
+    buffer: Buffer
+
+
+Argument: TypeAlias = Length | View | Kernel | Label | BaseOf
+
+
+class Rest(NamedTuple):
+    """A last argument of any length, as words. With it, a kernel gets the bases too."""
+
+    items: Sequence[Argument] = ()
+
+
+@dataclass(eq=False)
 class Step:
     kernel: Kernel
     jobs: Length
     cost: Length
-    arguments: list[Length | View | Kernel]
+    arguments: list[Argument]
     # For profiles: the op that it goes by, the arithmetic that it cannot do without, and the
     # sizes of its work.
     name: str = ""
     multiply_adds: Length = 0
     detail: str = ""
+    # Whether it is a part of a loop or a branch, for which the serial runner is needed.
+    jumps: bool = False
 
 
 class Inlined(NamedTuple):
@@ -62,6 +87,8 @@ class Program:
         # The row of the report that says whether a user's kernel has failed.
         self.failure_row: Length | None = None
         self._report = Buffer(0, INT64)
+        # For the loop that is being lowered: the steps before it, and the buffers that it only reads.
+        self._loop: tuple[list[Step], Container[Buffer]] = self.steps, ()
         self._literals: dict[Hashable, Buffer] = {}
 
     @property
@@ -106,16 +133,38 @@ class Program:
 
     def check(self, op: str, shape: Shape, axis: int, dtype: DType, job_count: Length) -> View:
         """The rows of the report for a step that checks indices."""
-        first, offset = self._report.size // REPORT_COLUMNS, self._report.size
+        first = self._report.size // REPORT_COLUMNS
         self.checks.append(IndexCheck(op, shape, axis, dtype, slice(first, first + job_count)))
         self._report.size += job_count * REPORT_COLUMNS
-        return View.whole(self._report, (job_count, REPORT_COLUMNS))._replace(offset=offset)
+        return self.rows_of(self.checks[-1])
+
+    def rows_of(self, check: IndexCheck) -> View:
+        first, count = check.rows.start, check.rows.stop - check.rows.start
+        return View.whole(self._report, (count, REPORT_COLUMNS))._replace(
+            offset=first * REPORT_COLUMNS
+        )
 
     def failure(self) -> View:
         if self.failure_row is None:
             self.failure_row = self._report.size // REPORT_COLUMNS
             self._report.size += REPORT_COLUMNS
         return View.whole(self._report, ())._replace(offset=self.failure_row * REPORT_COLUMNS)
+
+    @contextmanager
+    def in_loop(self, fixed: Container[Buffer]) -> Iterator[list[Step]]:
+        """Gives the steps that are launched within it, which are not yet part of the program."""
+        outer, self._loop, self.steps = self._loop, (self.steps, fixed), []
+        yield self.steps
+        self.steps, self._loop = self._loop[0], outer
+
+    @contextmanager
+    def hoisting(self, source: View) -> Iterator[None]:
+        """For steps that read only `source`. They go before a loop that does not change it."""
+        steps = self.steps
+        if source.buffer in self._loop[1]:
+            self.steps = self._loop[0]
+        yield
+        self.steps = steps
 
     def wanted_jobs(self, cost: Length) -> Length:
         """How many jobs work of this cost should be cut into."""
@@ -131,7 +180,7 @@ class Program:
         cost: Length,
     ) -> Step:
         """A step that is not yet part of the program."""
-        flat: list[Length | View | Kernel] = []
+        flat: list[Argument] = []
         kernel = Kernel(template, _flatten([arguments], flat)[0], self.target, lanes)
         return Step(kernel, jobs, cost, flat)
 
@@ -153,12 +202,12 @@ class Program:
         return list(dict.fromkeys([*(step.kernel for step in self.steps), *called]))
 
 
-def _flatten(arguments: Iterable[Any], flat: list[Length | View | Kernel]) -> tuple[Form, ...]:
+def _flatten(arguments: Iterable[Any], flat: list[Argument]) -> tuple[Form, ...]:
     """Append the arguments' parts to `flat`, and return their forms."""
     forms: list[Form] = []
     for given in arguments:
         kind = type(given)
-        if kind is int or kind is View or is_free(given):
+        if kind in (int, View, Label) or is_free(given):
             flat.append(given)
             forms.append(given.dtype.char if kind is View else WORD)
         elif kind is list or kind is tuple:
@@ -166,6 +215,9 @@ def _flatten(arguments: Iterable[Any], flat: list[Length | View | Kernel]) -> tu
         elif kind is Step:
             flat += [given.kernel, *given.arguments]
             forms.append(Called(given.kernel.signature))
+        elif kind is Rest:
+            flat += given.items
+            forms.append(REST)
         elif kind is Inlined:
             for step in given.steps:
                 words = sum(1 + (type(x) is View) for x in step.arguments)

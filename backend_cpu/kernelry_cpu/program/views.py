@@ -28,6 +28,8 @@ class Buffer:
     value: Any = None
     layout: tuple[Hashable, Callable[[Array], Array]] | None = None
     literal: Array | None = None
+    # A loop's moving buffer has no memory of its own. In each turn it lies within one of these.
+    targets: "list[Buffer] | None" = None
 
     @property
     def nbytes(self) -> Length:

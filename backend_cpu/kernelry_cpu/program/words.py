@@ -9,8 +9,8 @@ import numpy as np
 from kernelry_cpu.program.alignment import address_of as address_of_array
 from kernelry_cpu.program.arena import Arena
 from kernelry_cpu.program.lengths import Dim, Length, Numbers, hint, is_free, larger, smaller
-from kernelry_cpu.program.program import Program
-from kernelry_cpu.program.views import Array, View
+from kernelry_cpu.program.program import BaseOf, Label, Program
+from kernelry_cpu.program.views import Array, Buffer, View
 from kernelry_cpu.simd.abi import Kernel
 from kernelry_cpu.simd.elements import DType
 from kernelry_cpu.simd.runner import BUDGET, STEP_WORDS
@@ -29,15 +29,37 @@ class Sizes(NamedTuple):
 
 
 class Linker:
-    """A call's `bases` are the arena, then the program's results, then the `given` buffers."""
+    """A call's `bases` are the arena, then the program's results, then the `given` buffers.
+
+    After them is room for those that move.
+    """
 
     def __init__(self, program: Program) -> None:
         self._steps, self._results, self._cost = program.steps, program.results, program.cost
+        self.has_jumps = any(step.jumps for step in program.steps)
+        self._numbers = {step: i for i, step in enumerate(program.steps)}
         used = [[x.buffer for x in step.arguments if type(x) is View] for step in program.steps]
+        moving = [x.buffer for step in self._steps for x in step.arguments if type(x) is BaseOf]
+        if self.has_jumps:
+            self._keep_through_loops(used)
         self.given = list({buffer: None for each in used for buffer in each if buffer.is_given})
-        own_base = [*(view.buffer for view in program.results), *self.given]
+        own_base = [*(view.buffer for view in program.results), *self.given, *moving]
+        self.base_count = 1 + len(own_base)
         self._bases = bases = {buffer: 1 + i for i, buffer in enumerate(own_base)}
         self.arena = Arena([[buffer for buffer in each if buffer not in bases] for each in used])
+
+    def _keep_through_loops(self, used: list[list[Buffer]]) -> None:
+        """What a loop takes over from before it, or moves through, is in use until its last step."""
+        for i, (step, own) in enumerate(zip(self._steps, used, strict=True)):
+            for buffer in own:
+                own += [target for target in buffer.targets or () if target not in own]
+            for label in step.arguments:
+                if type(label) is Label and (turn := self._number_of(label)) < i:
+                    inside = {buffer for each in used[turn:i] for buffer in each}
+                    own += [x for each in used[: turn + 1] for x in each if x in inside]
+
+    def _number_of(self, label: Label) -> int:
+        return len(self._steps) if label.after is None else self._numbers[label.after] + 1
 
     def words(self, address_of: Callable[[Kernel], int]) -> list[Length]:
         records: list[Length] = []
@@ -53,6 +75,10 @@ class Linker:
                 if type(x) is View:
                     offset = self.arena.offsets.get(x.buffer, 0) + x.offset * x.dtype.itemsize
                     arguments += [self._bases.get(x.buffer, 0), offset]
+                elif type(x) is Label:
+                    arguments.append(self._number_of(x))
+                elif type(x) is BaseOf:
+                    arguments.append(self._bases[x.buffer])
                 else:
                     arguments.append(address_of(x) if type(x) is Kernel else x)
         return records + arguments

@@ -109,7 +109,8 @@ class BoundProgram(kr.CompiledGraph):
             if self._failure_row is not None and report[self._failure_row, 0]:
                 self._raise_from_kernel(inputs)
             for op, shape, axis, dtype, rows in self._checks:
-                check_indices(report[rows, 1:].astype(dtype), tuple(map(int, shape)), axis, op)
+                if report[rows, 0].any():
+                    check_indices(report[rows, 1:].astype(dtype), tuple(map(int, shape)), axis, op)
 
     def _raise_from_kernel(self, inputs: Sequence[Any]) -> None:
         """An exception cannot pass through generated code, so Python makes the calls again."""

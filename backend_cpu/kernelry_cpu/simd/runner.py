@@ -20,6 +20,11 @@ from kernelry_cpu.simd.targets import Target
 from kernelry_cpu.simd.values import Condition, Int
 
 STEP_WORDS = 4
+SERIAL_HEADER = 2
+# Added to a step's number, it makes the serial runner return.
+PAUSED = 1 << 30
+# What the smallest job counts for, so that a loop of them still comes to the end of its budget.
+_CALL_COST = 256
 # In multiply-adds: some hundredths of a second. It fits wasm's words.
 BUDGET = (1 << 31) - 1
 # About 0.1 ms. Yielding sooner would hand the core to another process at every step.
@@ -40,28 +45,35 @@ def _variable(f: Function, value: Int | int) -> Pointer:
     return place
 
 
-class SerialRunner(NamedTuple):
-    """`run(words, bases, reached, end_step, budget)`, for a runtime without threads.
+def next_step(bases: Pointer) -> Pointer:
+    """Where the serial runner keeps the number of its next step. A kernel may change it."""
+    return bases + -SERIAL_HEADER
 
-    `reached` holds the next step and its next job.
+
+class SerialRunner(NamedTuple):
+    """`run(words, bases, end_step, budget)`, for one thread. Only this runner follows jumps.
+
+    The two words before the bases hold the next step and its next job.
     """
 
     target: Target
+    # Or it would equal a ThreadedRunner.
+    kind: str = "serial"
 
     def source(self) -> str:
-        f = Function(self.target, (Pointer, Pointer, Pointer, Int, Int))
-        words, bases, reached, end, budget = f.parameters
-        left = _variable(f, budget)
+        f = Function(self.target, (Pointer, Pointer, Int, Int))
+        words, bases, end, budget = f.parameters
+        left, reached = _variable(f, budget), next_step(bases)
 
         def next_job() -> Condition:
             step, job = reached[0], reached[1]
             kernel, jobs, arguments, cost = _step(words, step)
-            kernel.call(arguments, bases, job, f.integer(0))
-            left[0] -= cost
             more = job + 1 < jobs
-            reached[0] = following = more.select(step, step + 1)
+            reached[0] = more.select(step, step + 1)
             reached[1] = more.select(job + 1, f.integer(0))
-            return (f.integer(following) < f.integer(end)) & (left[0] > 0)
+            kernel.call(arguments, bases, job, f.integer(0))
+            left[0] -= cost.at_least(_CALL_COST)
+            return (reached[0] < end) & (left[0] > 0)
 
         with f.when(reached[0] < end):
             f.repeat(next_job)

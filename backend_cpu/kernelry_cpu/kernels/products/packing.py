@@ -62,12 +62,16 @@ def packed(
         for start, part in zip(starts, parts, strict=True):
             yield View.whole(whole, part)._replace(offset=math.prod(outer) * start * width)
     else:
-        source = elementwise.reshaped(program, view, shape).transposed(perm)
+        with program.hoisting(view):
+            source = elementwise.reshaped(program, view, shape).transposed(perm)
         for start, part in zip(starts, parts, strict=True):
-            yield _pack_view(program, source.along(2, start, part[3]), program.new(part, dtype))
+            panels = program.new(part, dtype)
+            with program.hoisting(view):
+                _pack_view(program, source.along(2, start, part[3]), panels)
+            yield panels
 
 
-def _pack_view(program: Program, source: View, panels: View) -> View:
+def _pack_view(program: Program, source: View, panels: View) -> None:
     width, by_row = panels.shape[4], panels.transposed((0, 2, 3, 1, 4))
     if is_free(columns := source.shape[3]):  # there may be no whole panel, or no other
         paddings = (0, 0), (0, 0), (0, 0), (0, panels.shape[1] * width - columns)
@@ -83,7 +87,6 @@ def _pack_view(program: Program, source: View, panels: View) -> View:
         # These lanes reach no result, but what the arena held may be denormal, which is slow.
         spare = by_row.along(3, whole, 1).along(4, rest, width - rest)
         elementwise.copy(program, spare, program.filled(0, spare.dtype))
-    return panels
 
 
 def panels_of(remaining: Array, parts: list[Numbers], dtype: DType, spare: int = 0) -> Array:

@@ -7,9 +7,9 @@ from typing import Any
 import kernelry.graph.nested.ops  # noqa: F401 - declares the kernels
 from kernelry.engine.data.conversion import PYTHON_NUMBERS, as_tensor
 from kernelry.engine.data.dims import Length, integer
-from kernelry.engine.data.dtypes import DType, bool_
+from kernelry.engine.data.dtypes import DType, bool_, complex128, float64
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.data.weak import Weak
+from kernelry.engine.data.weak import Weak, plain_cast
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
 from kernelry.graph.nested.bodies import branched, repeated, scanned
 from kernelry.graph.recording import leaving_outer_tensors_alone
@@ -17,6 +17,7 @@ from kernelry.graph.trees import Leaves, Tree, is_array, unflatten
 from kernelry.ops.manipulation import reshape
 
 _KINDS = "buifc"
+_EXACT = {"f": float64, "c": complex128}
 
 
 def _is_number(item: Any) -> bool:
@@ -115,6 +116,8 @@ class _Carry:
         self._op, (self._leaves, self._tree) = op, _LEAVES.flatten(init)
         pairs = zip(self._leaves, dtypes or [None] * len(self._leaves), strict=True)
         self.tensors = [_tensor(op, leaf, dtype) for leaf, dtype in pairs]
+        # A loop's first trace only finds the dtypes that the Python numbers in its carry take.
+        self._is_trial = op != "cond" and any(map(_is_number, self._leaves))
         self._tried = [{x.dtype} for x in self.tensors]
 
     @property
@@ -122,12 +125,21 @@ class _Carry:
         return [x.dtype for x in self.tensors]
 
     def holding(self, tensors: Sequence[Tensor]) -> Any:
+        if self._is_trial:
+            pairs = zip(self._leaves, tensors, strict=False)
+            tensors = [_as_number(x) if _is_number(leaf) else x for leaf, x in pairs]
         return unflatten(self._tree, tensors)
 
     def next(self, given: Any) -> list[Tensor]:
         leaves, tree = _LEAVES.flatten(given)
         if len(leaves) == len(self._leaves) and _is_alike(tree, self._tree):
             by_name = dict(zip(names_of(tree), leaves, strict=True))
+            if self._is_trial:
+                self._is_trial, found = False, (by_name[x] for x in names_of(self._tree))
+                pairs = zip(self._leaves, found, strict=True)
+                self.tensors = [_tensor(self._op, x, _tensor(self._op, y).dtype) for x, y in pairs]
+                self._tried = [{x.dtype} for x in self.tensors]
+                raise _Retyped
             return [
                 self._matched(i, name, by_name[name]) for i, name in enumerate(names_of(self._tree))
             ]
@@ -197,6 +209,10 @@ def _tensor(op: str, leaf: Any, dtype: DType | None = None) -> Tensor:
     ):
         return Tensor(x._storage, x.device)
     return leaf.converted(dtype) if type(leaf) is Weak else as_tensor(op, leaf, dtype)
+
+
+def _as_number(x: Tensor) -> Weak:
+    return Weak(plain_cast(x, _EXACT.get(x.dtype.kind, x.dtype)))
 
 
 def _truth(subject: str, given: Any) -> Tensor:
