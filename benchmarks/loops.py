@@ -7,9 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 
-# Before JAX counts the cores.
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-
 import jax
 import numpy as np
 import onnx
@@ -99,6 +96,7 @@ def lstm(width: int, batch: int) -> None:
 
 
 def main() -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # before JAX starts its threads
     kr.flags.num_threads = 1
     print(f"{processor()}, JAX {jax.__version__}\n")
     print(f"| Case | ms | Ratio | First call in s: ours, the peer's |\n{'|---' * 4}|")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 from typing_extensions import override
@@ -24,7 +25,7 @@ _SHORTEST_CHAINED = 16
 
 
 class Arguments(NamedTuple, Generic[Ptr, Word]):
-    """`out` is [outer, entries, columns], and `updates` [outer, count, columns]."""
+    """`out` is [outer, entries, columns], and `updates` [outer, rows, columns]."""
 
     out: Ptr
     updates: Ptr
@@ -33,7 +34,7 @@ class Arguments(NamedTuple, Generic[Ptr, Word]):
     chains: Ptr | None
     outer: Word
     entries: Word
-    count: Word
+    rows: Word
     columns: Word
 
 
@@ -50,38 +51,39 @@ class Scatter(Template[Arguments[View, Length], _Code]):
     def emit(self, f: Function, a: _Code, job: Int, thread: Int) -> None:
         if a.chains is not None:
             _link(f, a, a.chains)
-        with f.loop(0, a.outer) as outer, f.loop(0, a.count) as update:
+        with f.loop(0, a.outer) as outer, f.loop(0, a.rows) as update:
             i, entry = update.index, a.indices[update.index]
             into = a.out + (outer.index * a.entries + entry) * a.columns
-            rows = a.updates + outer.index * a.count * a.columns
+            rows = a.updates + outer.index * a.rows * a.columns
 
             def write(at: Int, mask: Condition | None) -> None:
                 y = (rows + (i * a.columns + at)).load(mask)
                 (into + at).store((into + at).load(mask) + y if self.add else y, mask)
 
-            def add_chain(at: Int, mask: Condition | None) -> None:
+            def add_chain(links: Pointer, at: Int, mask: Condition | None) -> None:
                 def more(values: list[Any]) -> tuple[list[Any], Condition]:
                     link, total = values
                     total += (rows + (link * a.columns + at)).load(mask).astype(FLOAT64)
-                    link = chains[a.entries + link]
+                    link = links[link]
                     return [link, total], link >= 0
 
-                _, total = f.iterate([i, (into + at).load(mask).astype(FLOAT64)], more)
+                first: list[Any] = [i, (into + at).load(mask).astype(FLOAT64)]
+                _, total = f.iterate(first, more)
                 (into + at).store(total.astype(a.out.dtype), mask)
 
             if (chains := a.chains) is None:
                 each_vector(f, a.columns, write)
             else:
                 with f.when(chains[entry].equals(i)):
-                    each_vector(f, a.columns, add_chain)
+                    each_vector(f, a.columns, partial(add_chain, chains + a.entries))
 
 
 def _link(f: Function, a: _Code, chains: Pointer) -> None:
     """Entries without an update are never touched, so the time does not grow with them."""
-    with f.loop(0, a.count) as update:
+    with f.loop(0, a.rows) as update:
         chains[a.indices[update.index]] = -1
-    with f.loop(0, a.count) as update:
-        i = a.count - 1 - update.index
+    with f.loop(0, a.rows) as update:
+        i = a.rows - 1 - update.index
         chains[a.entries + i] = chains[a.indices[i]]
         chains[a.indices[i]] = i
 

@@ -87,7 +87,7 @@ class Program:
         # The row of the report that says whether a user's kernel has failed.
         self.failure_row: Length | None = None
         self._report = Buffer(0, INT64)
-        # For the loop that is being lowered: the steps before it, and the buffers that it only reads.
+        # For the loop that is being lowered: the steps before it, and the buffers it only reads.
         self._loop: tuple[list[Step], Container[Buffer]] = self.steps, ()
         self._literals: dict[Hashable, Buffer] = {}
 

@@ -49,7 +49,7 @@ class Linker:
         self.arena = Arena([[buffer for buffer in each if buffer not in bases] for each in used])
 
     def _keep_through_loops(self, used: list[list[Buffer]]) -> None:
-        """What a loop takes over from before it, or moves through, is in use until its last step."""
+        """What a loop takes over from before it, or moves through, is in use until its end."""
         for i, (step, own) in enumerate(zip(self._steps, used, strict=True)):
             for buffer in own:
                 own += [target for target in buffer.targets or () if target not in own]

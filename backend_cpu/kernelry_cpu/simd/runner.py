@@ -73,7 +73,7 @@ class SerialRunner(NamedTuple):
             reached[1] = more.select(job + 1, f.integer(0))
             kernel.call(arguments, bases, job, f.integer(0))
             left[0] -= cost.at_least(_CALL_COST)
-            return (reached[0] < end) & (left[0] > 0)
+            return (reached[0] < f.integer(end)) & (left[0] > 0)
 
         with f.when(reached[0] < end):
             f.repeat(next_job)

@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from kernelry.engine.execution.profile import Record, profile
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.backends import use_backend
 from kernelry.graph.ir import Graph, Node, Schedule, Value
+from kernelry.graph.nested.nodes import COND, SCAN, WHILE, is_nested, split
 from kernelry.graph.plans.plan import Plan
 from kernelry.testing.blame import described
 from kernelry.testing.comparison import Precision, disagreement
@@ -26,6 +28,8 @@ _WHOLE_GRAPH_SLACK = 10
 _LEAST_DECIBELS = 12
 # So is a product that may round its rows to 8 bits, which leaves about 45.
 _ROUNDED_ROWS_DECIBELS = 30
+# Of a loop's body. The first may hide a fault behind a carry of zeros.
+_MOST_CALLS = 8
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,7 @@ class Comparison:
                 layers.append(LayerError(index + 1, node.op, result, *error, not problem))
             if problem and not first:
                 first = Divergence(index, node, problem, records, alone=True)
+                first = (is_nested(node) and self._inside(first, known)) or first
             if problem and not got:  # it raised, and the device may be in any state
                 break
             known.update(zip(node.outputs, expected, strict=True))
@@ -103,6 +108,36 @@ class Comparison:
                 if self.graph.consumers(value)[-1] is node:
                     del known[value]
         return Outcome(first, on_device, layers)
+
+    def _inside(self, outer: Divergence, known: dict[Value, Array]) -> Divergence | None:
+        """The node to blame in the body of a loop or a branch, if one is wrong by itself."""
+        given = [known[x] if x.constant is None else x.constant for x in outer.node.operands()]
+        for name, inputs in islice(self._calls_in(outer.node, given), _MOST_CALLS):
+            inner = replace(self, graph=outer.node.attrs[name], inputs=inputs)
+            if found := inner._node_by_node(lambda *_: None).divergence:
+                place = f"node {found.index + 1} in the {name} of that {outer.node.op}"
+                return replace(found, index=outer.index, problem=f"{found.problem} It is {place}.")
+        return None
+
+    def _calls_in(self, node: Node, given: list[Array]) -> Iterator[tuple[str, list[Array]]]:
+        """The name of each body that the node runs, with its inputs on the reference."""
+        if node.op is COND:
+            yield "if_true" if given[0] else "if_false", given[1:]
+        elif node.op is SCAN or node.op is WHILE:
+            count = len(node.inputs["carries"])
+            carries, xs, captures = split(given, count, len(node.inputs.get("xs", ())))
+            for i in range(node.attrs.get("length", _MOST_CALLS)):
+                inputs = [
+                    *carries,
+                    *(x[~i if node.attrs["reverse"] else i, ...] for x in xs),
+                    *captures,
+                ]
+                if node.op is WHILE:
+                    yield "condition", inputs
+                    if not self._expected(node.attrs["condition"], inputs)[0]:
+                        return
+                yield "body", inputs
+                carries = self._expected(node.attrs["body"], inputs)[:count]
 
     def _was_computed_here(self, node: Node, records: Sequence[Record]) -> bool:
         """A decomposed call is recorded under the backend wherever its pieces go."""

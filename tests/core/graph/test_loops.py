@@ -10,6 +10,8 @@ import pytest
 
 import kernelry as kr
 from kernelry.engine.errors import ArgumentError, TraceError
+from kernelry.testing.comparison import Precision
+from kernelry.testing.divergence import Comparison
 from support import python_loops
 from support.graph_compiler import give_compiler
 from support.mock_backend import batch_matmul, routes_of
@@ -148,3 +150,15 @@ def test_an_error_names_the_value_and_the_fix(call, error, message):
     with pytest.raises(error, match=message):
         call()
     assert X.numpy().tolist() == [1, 1, 1]
+
+
+def test_a_comparison_blames_a_node_in_the_body(npu):
+    npu.implement("BatchMatMul", lambda *given, **attrs: batch_matmul(*given, **attrs) * 1.1)
+    graph = kr.graph.trace(lambda xs: kr.scan(lambda h, x: (h @ W + x, h), kr.zeros(4), xs), W)
+    found = (
+        Comparison(graph, [W], "npu", "reference", Precision({}, None))
+        .run(lambda *_: None)
+        .divergence
+    )
+    assert (graph.nodes[found.index].op, found.node.op) == ("Scan", "BatchMatMul")
+    assert "in the body of that Scan" in found.problem

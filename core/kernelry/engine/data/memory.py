@@ -17,7 +17,7 @@ def memory() -> Memory:
     """What live tensors hold now. Backends' pools of spare memory are not counted."""
     alive = [found for found in (ref() for ref in storage.live.copy()) if found is not None]
     # Sets, because a reshaped tensor shares its source's memory.
-    arrays = {(s.host.ctypes.data, s.host.nbytes) for s in alive if s.host is not None}
+    arrays = {(x.ctypes.data, x.nbytes) for s in alive if (x := s.host) is not None}
     buffers = {buffer for s in alive for buffer in s.copies.copy().values()}
     tensors = sum(not isinstance(s, storage.Alias) for s in alive)
     return Memory(tensors, sum(size for _, size in arrays) + sum(b.nbytes for b in buffers))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 import kernelry.graph.nested.ops  # noqa: F401 - declares the kernels
@@ -89,7 +90,7 @@ def cond(
         return f(*unflatten(tree, [x.copy() for x in given]))
 
     def true() -> list[Tensor]:
-        dtypes = first[0].dtypes if first else None
+        dtypes = first[0].dtypes if first else []
         first[:] = [_Carry("cond", branch(if_true), dtypes)]
         return first[0].tensors
 
@@ -112,9 +113,9 @@ def _settled(op: str, call: Callable[[], list[Tensor]]) -> list[Tensor]:
 class _Carry:
     """Values that others must match: a loop's first carry, or the result of a first branch."""
 
-    def __init__(self, op: str, init: Any, dtypes: Sequence[DType] | None = None) -> None:
+    def __init__(self, op: str, init: Any, dtypes: Sequence[DType] = ()) -> None:
         self._op, (self._leaves, self._tree) = op, _LEAVES.flatten(init)
-        pairs = zip(self._leaves, dtypes or [None] * len(self._leaves), strict=True)
+        pairs = zip_longest(self._leaves, dtypes)
         self.tensors = [_tensor(op, leaf, dtype) for leaf, dtype in pairs]
         # A loop's first trace only finds the dtypes that the Python numbers in its carry take.
         self._is_trial = op != "cond" and any(map(_is_number, self._leaves))
