@@ -1,5 +1,6 @@
 """Reverse-mode differentiation over the ops' gradient rules."""
 
+from kernelry.autodiff import loops as _loops  # noqa: F401 - gives tapes their rules
 from kernelry.autodiff.custom import custom_grad, stop_gradient
 from kernelry.autodiff.transforms import grad, value_and_grad
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from kernelry.autodiff.tape import Tape, distinct, storages_of
+from kernelry.autodiff.tape import Tape, dense, distinct, storages_of
 from kernelry.engine.data.conversion import PYTHON_NUMBERS, as_tensor
 from kernelry.engine.data.dtypes import float64
 from kernelry.engine.data.tensor import Tensor
@@ -59,8 +59,8 @@ def value_and_grad(
             result = f(*arguments.values(), **kwargs)
         loss = _loss_of(result, has_aux)
         value, root = loss.copy(), exact_of(loss)
-        found = tape.gradients(root._storage, as_tensor("grad", 1, root.dtype), sources)
-        gradients = unflatten(tree, weakened(found, weak))
+        found = tape.walk_back([(root._storage, as_tensor("grad", 1, root.dtype))], sources)
+        gradients = unflatten(tree, weakened(dense(found, sources), weak))
         return (
             (value, result[1]) if has_aux else value,
             gradients if isinstance(argnums, Sequence) else gradients[0],
