@@ -1,10 +1,12 @@
 """A numeric library in which every operation is a named kernel, run by a backend."""
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
 from kernelry import fft, fused, graph, linalg, nn, random
 from kernelry import former_modules as _former_modules  # noqa: F401
-from kernelry.autodiff import custom_grad, grad, stop_gradient, value_and_grad
+from kernelry.autodiff import custom_grad, grad, jvp, stop_gradient, value_and_grad, vjp
+from kernelry.batching import jacobian, vmap
 from kernelry.engine.data.dtypes import bool_ as bool
 from kernelry.engine.data.dtypes import (
     complex64,
@@ -36,6 +38,7 @@ from kernelry.engine.errors import (
 from kernelry.engine.execution.dispatch import run_kernel
 from kernelry.engine.execution.profile import profile
 from kernelry.engine.flags import flags
+from kernelry.engine.numpy_spellings import missing_name as _missing_name
 from kernelry.engine.registry.array_kernel import ArrayKernel
 from kernelry.engine.registry.backend import Backend, CompiledGraph
 from kernelry.engine.registry.backends import (
@@ -214,6 +217,9 @@ newaxis = None
 
 _close_built_in_ops()
 
+if not TYPE_CHECKING:  # a checker would take every name for one of ours
+    __getattr__ = _missing_name
+
 __all__ = [
     "ArrayKernel",
     "Backend",
@@ -319,7 +325,9 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "jacobian",
     "jit",
+    "jvp",
     "less",
     "less_equal",
     "linalg",
@@ -419,6 +427,8 @@ __all__ = [
     "value_and_grad",
     "var",
     "vecdot",
+    "vjp",
+    "vmap",
     "where",
     "while_loop",
     "zeros",

@@ -88,16 +88,13 @@ def _slice_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Input
     shape = inputs["x"].shape
     if dy.size == 0:
         return {"x": broadcast_to(dy.dtype.type(0), shape)}
-    picks = [
-        range(first, first + count * step, step)
-        for first, count, step in zip(*attrs.values(), strict=True)
-    ]
+    picks = [*map(Pick, attrs["begin"], attrs["size"], attrs["strides"])]
     if any(pick.step < 0 for pick in picks):
         dy = dy[tuple(slice(None, None, -1 if pick.step < 0 else 1) for pick in picks)]
     for axis, pick in enumerate(picks):
-        if len(pick) > 1 and abs(pick.step) > 1:
+        if abs(pick.step) > 1 and pick.size > 1:
             dy = _spaced(dy, axis, abs(pick.step))
-    firsts = [min(pick[0], pick[-1]) for pick in picks]
+    firsts = [first + (size - 1) * min(step, 0) for first, size, step in picks]
     widths = [(first, n - first - m) for first, n, m in zip(firsts, shape, dy.shape, strict=True)]
     return {"x": pad(dy, widths)}
 

@@ -142,9 +142,9 @@ def batch_product_shape(op: str, inputs: Inputs, attrs: Attrs) -> Shape:
 
 def _summed_product(a: Tensor, flip_a: bool, b: Tensor, flip_b: bool, shape: Shape) -> Tensor:
     """The gradient of an operand of `shape`, which sums over the batch if that was broadcast."""
-    if shape[0] < len(a) == len(b) and flip_a and not flip_b:
+    if shape[0] < a.shape[0] == b.shape[0] and flip_a and not flip_b:
         # The batch joins the depth, and no product of each pair is ever stored.
-        a, b = (reshape(x, (1, -1, x.shape[2])) for x in (a, b))
+        a, b = (reshape(x, (1, x.shape[0] * x.shape[1], x.shape[2])) for x in (a, b))
     attrs = {"transpose_a": flip_a, "transpose_b": flip_b}
     return sum_to(dispatch("BatchMatMul", {"a": a, "b": b}, attrs), shape)
 
