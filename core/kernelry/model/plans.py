@@ -11,7 +11,10 @@ from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.registry.backends import current_device, get_backend
+from kernelry.formats.containers import Layout
+from kernelry.formats.noise import KEYS
 from kernelry.formats.program import Program
+from kernelry.formats.purpose import Purpose
 from kernelry.graph import optimizer
 from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Graph, Schedule, Value
@@ -35,6 +38,10 @@ class Task(NamedTuple):
     compiled: bool = True
     # For a session: the inputs that may grow in place. Their next values are the first outputs.
     state: tuple[str, ...] | None = None
+    # If there are sequences or optionals, `inputs` names their tensors, and this the whole ones.
+    grouped: tuple[tuple[str, ...], Layout] | None = None
+    # None for a plain run. Each has plans of its own.
+    purpose: Purpose | None = None
 
 
 class Plans:
@@ -86,9 +93,8 @@ class Plans:
         inputs = {
             name: Value(x._storage.spec) for name, x in zip(task.inputs, tensors, strict=True)
         }
-        finish(
-            StageTrace(Symbols(), False, stop).last_graph(self.program, inputs, task.outputs), None
-        )
+        trace = StageTrace(Symbols(), False, stop)
+        finish(trace.last_graph(self.program, inputs, task.outputs, task.grouped), None)
         return graphs
 
     def _stages(self, run: Run) -> list[Stage]:
@@ -132,7 +138,8 @@ class Plans:
         }
         keys: list[Hashable] = []
         for name, x in zip(task.inputs, run.tensors, strict=True):
-            shape, names = declared.get(name, x.shape), self.program.axis_names.get(name)
+            shape = x.shape if name == KEYS else declared.get(name)
+            names = self.program.axis_names.get(name)
             for axis, length in enumerate(x.shape):
                 is_fixed = not is_free or (shape is not None and shape[axis] is not None)
                 keys.append(None if is_fixed else (names[axis] if names else "", length))
@@ -151,7 +158,7 @@ class Plans:
             inputs[name] = Value(Spec(shape, x.dtype))
         guarded = 0
 
-        def add_stage(graph: Graph, end: Break | None) -> Stage:
+        def add_stage(graph: Graph, end: Break | None, layout: Layout | None = None) -> Stage:
             nonlocal guarded
             cache = self._later if run.path else self._first
             place = cache.place_of(run.key)
@@ -165,7 +172,7 @@ class Plans:
             plan = self._plan(
                 task, optimized(graph, symbols, self._optimize), symbols, states, guarded
             )
-            stage, guarded = Stage(plan, end, keys), len(symbols.guards)
+            stage, guarded = Stage(plan, end, keys, layout), len(symbols.guards)
             kept = [
                 old
                 for old in self._stages(run)
@@ -180,7 +187,8 @@ class Plans:
 
         trace = StageTrace(symbols, keys is not None, stop, run.path[:])
         try:
-            return add_stage(trace.last_graph(self.program, inputs, task.outputs), None)
+            graph = trace.last_graph(self.program, inputs, task.outputs, task.grouped)
+            return add_stage(graph, None, trace.layout)
         except Exception as error:
             if not symbols.has_free:
                 raise

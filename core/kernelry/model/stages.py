@@ -30,6 +30,7 @@ from kernelry.engine.data.tables import LONGEST_SHAPE, shape_tensor
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import TraceError
 from kernelry.engine.execution.scope import changed, current_scope
+from kernelry.formats.containers import Layout, flattened, regrouped
 from kernelry.formats.program import Program, applied
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.plans.free_plan import FreePlan
@@ -73,6 +74,8 @@ class Stage:
     ends_at: Break | None
     # For each of the inputs' lengths, the key of its symbol. None if nothing could be free.
     keys: Sequence[Hashable] | None
+    # Of the last one's results, if there are sequences or optionals among them.
+    layout: Layout | None = None
 
 
 class Run:
@@ -87,6 +90,8 @@ class Run:
     def through(self, stage: Stage) -> None:
         results, unshared = stage.plan.run(self.numbers, self.tensors)
         if (end := stage.ends_at) is None:
+            if stage.layout is not None:
+                results, unshared = regrouped(results, stage.layout), [False] * len(stage.layout)
             self.tensors, self.unshared = results, unshared
             return
         answers, self.label = end.answers(results), end.label
@@ -118,6 +123,7 @@ class StageTrace(Trace):
         # The tensors without data that Python holds, by number, and the values that have data.
         self._live, self._numbers = WeakValueDictionary[int, Symbol](), count()
         self._derived: set[Value] = set()
+        self.layout: Layout | None = None
 
     @override
     def tensor_of(self, value: Value, derived: Storage | None = None) -> Tensor:
@@ -129,11 +135,20 @@ class StageTrace(Trace):
         return tensor
 
     def last_graph(
-        self, program: Program, inputs: Mapping[str, Value], wanted: Sequence[str]
+        self,
+        program: Program,
+        inputs: Mapping[str, Value],
+        wanted: Sequence[str],
+        grouped: tuple[Sequence[str], Layout] | None = None,
     ) -> Graph:
+        """If the `inputs` are parts of sequences or optionals, `grouped` has the whole ones."""
         outputs = program.values_of(wanted)
         self._inputs, self._token.provide = [*inputs.values()], self._provide
-        values = {**program.weights, **{name: self.tensor_of(x) for name, x in inputs.items()}}
+        names, given = [*inputs], [*map(self.tensor_of, self._inputs)]
+        if grouped is not None:
+            names, given = [*grouped[0]], regrouped(given, grouped[1])
+        values = {**program.weights, **dict(zip(names, given, strict=True))}
+        del given  # an input that is still held would pass through every stage
         try:
             with self.recording():
                 for step in applied(program.steps_for(outputs), values, set(outputs)):
@@ -147,7 +162,8 @@ class StageTrace(Trace):
             raise failure.args[0] from failure.args[0].__cause__
         finally:
             self._token.provide = None
-        return self._graph([self.value_of(values[name]) for name in outputs])
+        results, self.layout = flattened(outputs, [values[name] for name in outputs])
+        return self._graph([*map(self.value_of, results)])
 
     def _graph(self, results: list[Value]) -> Graph:
         return Graph(self._inputs, live_nodes(self.nodes, results), results)
