@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx.backend import base
 from typing_extensions import override
@@ -72,15 +73,14 @@ class BackendRep(base.BackendRep):
 
     @override
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """The outputs, by position or name, for a list of inputs, a dict of them or one array."""
+        """The outputs, by position or name, for a list of inputs, a dict of them or one array.
+
+        A sequence is a list of arrays, and an empty optional is None.
+        """
         if not isinstance(inputs, Mapping):
             names = [info.name for info in self.model.inputs]
             inputs = _by_name(names, inputs if isinstance(inputs, list | tuple) else [inputs])
-        arrays = {
-            name: onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
-            for name, x in inputs.items()
-        }
-        results = self.model.run(arrays)
+        results = self.model.run({name: _from_proto(x) for name, x in inputs.items()})
         return self._results(*(results[info.name] for info in self.model.outputs))
 
 
@@ -137,16 +137,42 @@ class Backend(base.Backend):
         """One node's outputs, in the opset `opset_version` or else the newest."""
         names = [name for name in node.input if name]
         feeds = inputs if isinstance(inputs, Mapping) else _by_name(names, inputs)
+        feeds = {name: _from_proto(x) for name, x in feeds.items()}
         graph = onnx.helper.make_graph(
             [node],
             "node",
-            [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names)],
+            [_declared(node, name, feeds.get(name, 0)) for name in dict.fromkeys(names)],
             [onnx.ValueInfoProto(name=name) for name in node.output if name],
         )
         version = kwargs.get("opset_version", reader.NEWEST_OPSET)
         opsets = [onnx.helper.make_opsetid(node.domain, version)]
         model = onnx.helper.make_model(graph, opset_imports=opsets)
         return cls.run_model(model, feeds, device, **kwargs)
+
+
+def _from_proto(given: Any) -> Any:
+    if isinstance(given, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(given)
+    if isinstance(given, onnx.SequenceProto):
+        return onnx.numpy_helper.to_list(given)
+    if isinstance(given, onnx.OptionalProto):
+        held = [value for field, value in given.ListFields() if field.name.endswith("_value")]
+        return _from_proto(held[0]) if held else None
+    return given
+
+
+def _declared(node: onnx.NodeProto, name: str, given: Any) -> onnx.ValueInfoProto:
+    """A list is a sequence where the operator takes one, and else the rows of a tensor."""
+    info = onnx.ValueInfoProto(name=name)
+    if given is None:
+        info.type.optional_type.SetInParent()
+    elif isinstance(given, list) and onnx.defs.has(node.op_type, node.domain):
+        formal = onnx.defs.get_schema(node.op_type, node.domain).inputs
+        types = formal[min([*node.input].index(name), len(formal) - 1)].types if formal else ()
+        takes = [each.startswith("seq(") for each in types]
+        if any(takes) and (all(takes) or all(isinstance(x, np.ndarray) for x in given)):
+            info.type.sequence_type.SetInParent()
+    return info
 
 
 def _by_name(names: Sequence[str], inputs: Sequence[Any]) -> dict[str, Any]:

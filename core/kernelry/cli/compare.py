@@ -18,6 +18,7 @@ from kernelry.cli.options import (
 from kernelry.cli.progress import progress
 from kernelry.cli.tables import print_table
 from kernelry.engine.data.spec import map_inputs
+from kernelry.formats.containers import flattened
 from kernelry.formats.noise import keys_of_run
 from kernelry.graph import Graph, Value
 from kernelry.graph.constants import encoding
@@ -53,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
             # Its kernels then depend on what the backend computes in.
             graph = kr.load(options.model, backend=backend).trace(feeds)
         count = len(graph.nodes)
-        inputs = [x.numpy() for x in model._signature.bind(feeds, copy=False)[1]]
+        inputs = [x.numpy() for x in flattened(*model._signature.bind(feeds, copy=False))[0]]
         if model._is_random:
             inputs.append(keys_of_run(0).numpy())
         outcome = Comparison(graph, inputs, backend, reference, precision).run(

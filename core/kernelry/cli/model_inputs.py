@@ -54,9 +54,20 @@ def read_or_make_inputs(model: kr.Model, options: argparse.Namespace) -> dict[st
     shapes, rng = read_shapes(model, options.shape), np.random.default_rng(options.seed)
     for name in shapes.keys() & feeds.keys():
         raise ArgumentError(f"The input {name!r} is given, so it has a shape. Drop its --shape.")
-    unfed = [info for info in model.inputs if info.name not in feeds]
+    unfed = [info for info in _array_inputs(model) if info.name not in feeds]
     shapes |= _declared_shapes([info for info in unfed if info.name not in shapes])
     return feeds | {info.name: _seeded(rng, info, shapes[info.name]) for info in unfed}
+
+
+def _array_inputs(model: kr.Model) -> list[TensorInfo]:
+    """An optional sequence stays empty."""
+    for info in model.inputs:
+        if info.kind == "sequence":
+            raise ArgumentError(
+                f"The model takes {info}, and a command can pass only arrays. "
+                "Pass a list to model.run in Python."
+            )
+    return [info for info in model.inputs if "sequence" not in info.kind]
 
 
 def read_shapes(model: kr.Model, items: list[str]) -> dict[str, tuple[int, ...]]:
@@ -110,7 +121,7 @@ def read_inputs(model: kr.Model, options: argparse.Namespace) -> dict[str, Array
             if name in feeds:
                 raise ArgumentError(f"--input gives {name!r} twice. Give each input once.")
             feeds[name] = array
-    unfed = [info for info in model.inputs if info.name not in feeds]
+    unfed = [info for info in _array_inputs(model) if info.name not in feeds]
     if options.image is not None:
         images = [info for info in unfed if channel_axis(info) is not None]
         if len(images) != 1:
@@ -122,7 +133,7 @@ def read_inputs(model: kr.Model, options: argparse.Namespace) -> dict[str, Array
         feeds[images[0].name] = read_image(options.image, images[0], options.normalize)
     elif options.normalize:
         raise ArgumentError("--normalize applies to a picture. Add --image FILE, or leave it out.")
-    elif unfed and not feeds:
+    elif any(info.kind == "tensor" for info in unfed) and not feeds:
         listed = ", ".join(map(str, unfed))
         raise ArgumentError(f"The model takes {listed}. Use --input NAME=FILE.npy or --image FILE.")
     return feeds

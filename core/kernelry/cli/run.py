@@ -13,6 +13,7 @@ from kernelry.cli.arrays import write_arrays
 from kernelry.cli.files import check_destination
 from kernelry.cli.model_inputs import add_input_arguments, read_inputs
 from kernelry.cli.options import add_backend_argument, chosen_backend, whole_number
+from kernelry.cli.progress import note
 from kernelry.cli.sources import sources_of_run
 from kernelry.cli.tables import print_table
 from kernelry.engine.data.dtypes import Array
@@ -36,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     model = kr.load(options.model, backend=chosen_backend(options))
     if options.output is not None:
         check_destination("--output", options.output, sources_of_run(model, options))
-    given = model.run(read_inputs(model, options))
+    given = _without_containers(model.run(read_inputs(model, options)), model)
     results = {name: _as_array(result) for name, result in given.items()}
     if options.output is not None:
         write_arrays(results, options.output)
@@ -46,6 +47,19 @@ def run(options: argparse.Namespace) -> int:
         labels = {name: [*y[0]] for name, y in given.items() if isinstance(y, list) and y}
         _print_top(results, labels, options.top)
     return 0
+
+
+def _without_containers(given: Mapping[str, Any], model: kr.Model) -> dict[str, Any]:
+    """A sequence's arrays become `name[0]` and so on."""
+    results = {}
+    for name, result in given.items():
+        if name in model._decoders or isinstance(result, np.ndarray):
+            results[name] = result
+        elif result:
+            results |= {f"{name}[{i}]": item for i, item in enumerate(result)}
+        else:
+            note(f"the output {name!r} is empty")
+    return results
 
 
 def _as_array(result: Any) -> Array:

@@ -15,6 +15,8 @@ MAX_NESTING = 64
 MAX_INLINED_NODES = 200_000
 MAX_OUTPUTS = 1 << 16
 MAX_UNROLLED_STEPS = 100_000
+# Of one loop that has a condition or a trip count.
+MAX_UNROLLED_ITERATIONS = 10_000
 
 _unrolled = ContextVar[list[Length] | None]("unrolled", default=None)
 

@@ -13,6 +13,7 @@ from kernelry.engine.data.dtypes import uint32
 from kernelry.engine.data.tensor import Tensor
 from kernelry.ops import random
 from kernelry.ops.arrangement import stack
+from kernelry.ops.creation import astype
 
 KEYS = "<random keys>"
 
@@ -28,8 +29,10 @@ def key_of_node(keys: Tensor, node: int, seed: float | None) -> Tensor:
     return _marked(keys[1], node, int(np.float32(seed).view(uint32)))
 
 
-def keys_of_call(keys: Tensor, node: int, call: int) -> Tensor:
+def keys_of_call(keys: Tensor, node: int, call: int | Tensor) -> Tensor:
     """For one call of a node's subgraph, such as an iteration of a loop."""
+    if isinstance(call, Tensor):
+        keys, call = keys ^ astype(call, uint32) * np.array([0, 0, 1, 0], uint32), 0
     return stack([random.split(_marked(keys[row], node, call), 1)[0] for row in (0, 1)])
 
 

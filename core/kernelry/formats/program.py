@@ -28,10 +28,29 @@ class TensorInfo(NamedTuple):
     shape: tuple[int | None, ...] | None
     dtype: DType | None
 
+    @property
+    def kind(self) -> str:
+        """Either "tensor", or "sequence", "optional" or "optional sequence" of such tensors."""
+        return "tensor"
+
     @override
     def __str__(self) -> str:
         lengths = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
-        return f"{self.name!r} {self.dtype or 'any'}[{', '.join(map(str, lengths))}]"
+        kind = "" if self.kind == "tensor" else f"{self.kind} of "
+        return f"{self.name!r} {kind}{self.dtype or 'any'}[{', '.join(map(str, lengths))}]"
+
+
+# Subclasses and no fourth field, since callers unpack the three.
+class SequenceInfo(TensorInfo):
+    kind = "sequence"
+
+
+class OptionalInfo(TensorInfo):
+    kind = "optional"
+
+
+class OptionalSequenceInfo(TensorInfo):
+    kind = "optional sequence"
 
 
 class Container:
@@ -82,7 +101,9 @@ class Step:
                 error.add_note(f"In {self.label}.")
                 raise
             if isinstance(error, MODEL_FAULTS) and not isinstance(error, ModelError):
-                raise as_model_error(error, self.label) from error
+                others = ", ".join(str(x) for x in inputs if isinstance(x, Container))
+                place = f"{self.label}, given {others}" if others else self.label
+                raise as_model_error(error, place) from error
             raise type(error)(f"{self.label}: {error}") from error
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             shapes = ", ".join(described(x) for x in inputs if x is not None)

@@ -11,7 +11,7 @@ from kernelry.engine.data.conversion import as_tensor, borrow
 from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import DTypeError, ModelError, ShapeError
-from kernelry.formats.noise import KEYS
+from kernelry.formats.containers import NOTHING, TensorSequence
 from kernelry.formats.program import Program, TensorInfo
 from kernelry.ops.creation import astype
 
@@ -31,6 +31,8 @@ class Signature:
         self.required = tuple(info.name for info in program.inputs if info.name not in state)
         self.infos = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
         self._aliases = program.input_aliases
+        self.has_containers = any(info.kind != "tensor" for info in self.infos.values())
+        self._left_out = {x: None for x in self.required if "optional" in self.infos[x].kind}
 
     @override
     def __str__(self) -> str:
@@ -40,19 +42,20 @@ class Signature:
             f"The model takes {listed}" + f", and {optional} with defaults" * bool(optional) + "."
         )
 
-    def bind(self, feeds: Mapping[str, Any], *, copy: bool) -> tuple[tuple[str, ...], list[Tensor]]:
-        """The names given, in the model's order, and their tensors, whose shapes are unchecked."""
+    def bind(self, feeds: Mapping[str, Any], *, copy: bool) -> tuple[tuple[str, ...], list[Any]]:
+        """The names given, in the model's order, and their values, whose shapes are unchecked."""
         if not isinstance(feeds, dict | Mapping):
             raise ModelError(f"Got a {type(feeds).__name__}, not a dict of inputs by name. {self}")
         names = tuple(feeds)
         if names != self.required:
-            feeds = self._by_own_names(feeds)
+            feeds = self._left_out | self._by_own_names(feeds)
             wrong = [f"There is no input {n!r}." for n in feeds if n not in self.infos]
             wrong += [f"The input {n!r} is missing." for n in self.required if n not in feeds]
             if wrong:
                 raise ModelError(f"{' '.join(wrong)} {self}")
             names = tuple(name for name in self.infos if name in feeds)
-        return names, [self._convert(self.infos[name], feeds[name], copy) for name in names]
+        convert = self._convert_any if self.has_containers else self._convert
+        return names, [convert(self.infos[name], feeds[name], copy) for name in names]
 
     def _by_own_names(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         renamed = {}
@@ -64,13 +67,25 @@ class Signature:
 
     def check_shapes(self, names: tuple[str, ...], tensors: list[Tensor]) -> None:
         for name, tensor in zip(names, tensors, strict=True):
-            have, need = tensor.shape, None if name == KEYS else self.infos[name].shape
+            # The random keys have no entry, nor have a sequence's tensors, whose shapes may differ.
+            have, need = tensor.shape, self.infos[name].shape if name in self.infos else None
             if need is not None and not _fits(have, need):
                 hint = " Add a batch axis." if _fits((1, *have), need) else ""
                 raise InputShapeError(
                     f"The input {name!r} has shape {have}, but must be {self.infos[name]}."
                     f"{hint}{f' {self}' * (len(self.required) > 1)}"
                 )
+
+    def _convert_any(self, info: TensorInfo, given: Any, copy: bool) -> Any:
+        if given is None and "optional" in info.kind:
+            return NOTHING
+        if "sequence" not in info.kind:
+            return self._convert(info, given, copy)
+        if not isinstance(given, list | tuple):
+            raise ModelError(
+                f"The input {info} is given a {type(given).__name__}. Pass a list of arrays."
+            )
+        return TensorSequence(tuple(self._convert(info, x, copy) for x in given))
 
     def _convert(self, info: TensorInfo, given: Any, copy: bool) -> Tensor:
         if type(given) is np.ndarray and given.dtype is info.dtype:

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from typing_extensions import override
 
-from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError, TraceError
 from kernelry.engine.execution.scope import changed, current_scope
 from kernelry.engine.registry.backends import get_backend
+from kernelry.formats.containers import TensorSequence, flat_names, flattened
 from kernelry.formats.noise import KEYS, keys_of_run
-from kernelry.formats.program import Program, TensorInfo, first_random
+from kernelry.formats.program import Container, Program, TensorInfo, first_random
+from kernelry.formats.purpose import Purpose, tracing_for
 from kernelry.formats.run_errors import MODEL_FAULTS, as_model_error, is_foreign
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.optimizer import Pass, resolve_passes
@@ -63,6 +65,7 @@ class Model:
         """The outputs by name, as new NumPy arrays. `outputs` may name any value of the model.
 
         Strings come in an array of objects, and a ZipMap's result as a list of dicts.
+        A sequence goes in and comes out as a list, and an empty optional as None.
         """
         wanted = self._output_names if outputs is None else output_names(outputs)
         # A trace would keep its inputs beyond this call.
@@ -85,7 +88,8 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The output Tensor, or a tuple of several. Inputs go in order, by name, or in a dict.
 
-        Strings and dicts are no Tensors, and come as they do from `run`.
+        Strings and dicts are no Tensors, and come as they do from `run`. A sequence is a list of
+        Tensors, and an empty optional is None.
         """
         required = self._signature.required
         if len(args) == 1 and isinstance(args[0], Mapping):
@@ -97,7 +101,8 @@ class Model:
         for name in feeds.keys() & kwargs.keys():
             raise ModelError(f"The input {name!r} is given twice. {self._signature}")
         bound = self._signature.bind(feeds | kwargs, copy=True)
-        results, _ = self._evaluate(*bound, self._output_names)
+        values, _ = self._evaluate(*bound, self._output_names)
+        results: list[Any] = [_unwrapped(y) if isinstance(y, Container) else y for y in values]
         if self._decoders:
             results = [*map(self._decoded, self._output_names, results)]
         return results[0] if len(results) == 1 else tuple(results)
@@ -118,12 +123,13 @@ class Model:
 
         Where the model takes a shape from its inputs' values, the graph holds for those alone.
         A model that draws random numbers takes one more input, last: two keys, as a tensor's rows.
+        A sequence stands there as its tensors, one by one, and an empty optional is left out.
         """
         names, tensors = self._signature.bind(inputs, copy=False)
         if self._is_random:
             names, tensors = (*names, KEYS), [*tensors, keys_of_run(0)]
-        with changed(backend=self._backend or get_backend()):
-            graphs = self._live_plans().graphs(Task(names, self._output_names), tensors)
+        with changed(backend=self._backend or get_backend()), tracing_for(Purpose.GRAPH):
+            graphs = self._live_plans().graphs(*_flat(Task(names, self._output_names), tensors))
         return graphs[0][0] if len(graphs) == 1 else _joined(graphs)
 
     def save(
@@ -151,6 +157,9 @@ class Model:
         """
         from kernelry.model.session import Session
 
+        for info in (*self.inputs, *self.outputs):
+            if info.kind != "tensor":
+                raise ModelError(f"session: the model has {info}. Use model.run for it.")
         return Session(self, state)
 
     def _live_plans(self) -> Plans:
@@ -175,12 +184,29 @@ class Model:
         if self._is_random:
             names, tensors = (*names, KEYS), [*tensors, self._next_keys(wanted)]
         task = Task(names, wanted, not current_scope().interceptors, state)
+        if self._signature.has_containers:
+            task, tensors = _flat(task, tensors)
         try:
-            return self._live_plans().run(task, tensors)
+            if task.compiled:
+                return self._live_plans().run(task, tensors)
+            return self._transformed(task, tensors)
         except MODEL_FAULTS as error:
             if isinstance(error, ModelError) or is_foreign(error):
                 raise
             raise as_model_error(error) from error
+
+    def _transformed(
+        self, task: Task, tensors: list[Tensor]
+    ) -> tuple[list[Tensor], Sequence[bool]]:
+        def run(purpose: Purpose) -> tuple[list[Tensor], Sequence[bool]]:
+            with tracing_for(purpose):
+                return self._live_plans().run(task._replace(purpose=purpose), tensors)
+
+        has_gradient = any(x._is_differentiated() for x in tensors)
+        # A transform forbids some reads. What a loop or a branch gives may be a constant after all.
+        with suppress(TraceError):
+            return run(Purpose.GRADIENT if has_gradient else Purpose.JIT)
+        return run(Purpose.UNROLLED)
 
     def _next_keys(self, wanted: tuple[str, ...]) -> Tensor:
         if is_tracing() and (drawing := first_random(self._live_program().steps_for(wanted))):
@@ -222,8 +248,22 @@ class Model:
         )
 
 
-def _handed_over(result: Tensor, unshared: bool) -> Array:
-    """An array for the caller to keep and to write to."""
+def _flat(task: Task, values: list[Any]) -> tuple[Task, list[Tensor]]:
+    tensors, layout = flattened(task.inputs, values)
+    if layout is not None:
+        task = task._replace(inputs=flat_names(task.inputs, layout), grouped=(task.inputs, layout))
+    return task, tensors
+
+
+def _unwrapped(result: Container) -> list[Tensor] | None:
+    return [*result.items] if isinstance(result, TensorSequence) else None
+
+
+def _handed_over(result: Tensor | Container, unshared: bool) -> Any:
+    """An array, or a list of them, for the caller to keep and to write to."""
+    if isinstance(result, Container):
+        items = _unwrapped(result)
+        return items and [_handed_over(y, False) for y in items]
     storage = result._storage
     if not (unshared or storage.only_on_device):
         return np.array(storage.peek())  # it may be a view of an input, a weight or another result

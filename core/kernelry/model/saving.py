@@ -16,6 +16,7 @@ from kernelry.engine.errors import ModelError, choices
 from kernelry.engine.execution.routing import Request
 from kernelry.formats.limits import count_steps, shared_steps
 from kernelry.formats.program import Program, TensorInfo, first_random
+from kernelry.formats.purpose import Purpose, tracing_for
 from kernelry.formats.tfjs.folder import write_folder
 from kernelry.formats.tfjs.writer import QUANTIZATIONS, write_tfjs
 from kernelry.graph.ir import Graph, Value
@@ -29,12 +30,19 @@ from kernelry.ops.arguments import one_of
 from kernelry.ops.arrangement import stack
 from kernelry.ops.creation import zeros
 
+_ONLY_TENSORS = "Only tensors can be a TF.js model's inputs and outputs."
+
 
 def save(
     program: Program, folder: Path, input_shapes: Any, quantize: str | None, passes: Sequence[Pass]
 ) -> None:
     if quantize is not None:
         one_of("save", "quantize", quantize, QUANTIZATIONS)
+    for info in (*program.inputs, *program.outputs):
+        if info.kind != "tensor":
+            raise ModelError(
+                f"Cannot save the model to {str(folder)!r}: it has {info}. {_ONLY_TENSORS}"
+            )
     specs = _input_specs(program, {} if input_shapes is None else input_shapes)
     inputs = _keys(program.inputs, program.input_aliases)
     outputs = _keys(program.outputs, program.output_aliases)
@@ -50,9 +58,11 @@ def save(
                 "run. Export the model with its noise as an input."
             )
         values = {name: Value(spec) for name, spec in specs.items()}
-        graph = _UnrollingTrace(Symbols(), False, _refuse_break).last_graph(
-            program, values, [*outputs]
-        )
+        trace = _UnrollingTrace(Symbols(), False, _refuse_break)
+        with tracing_for(Purpose.UNROLLED):
+            graph = trace.last_graph(program, values, [*outputs])
+        if trace.layout is not None:
+            raise ModelError(f"it gives a sequence or an optional. {_ONLY_TENSORS}")
         graph = optimize(graph, [*PIPELINE, *passes])
         metadata = program.metadata.get("userDefinedMetadata")
         document, weights = write_tfjs(graph, inputs, outputs, quantize, metadata)

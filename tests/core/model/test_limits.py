@@ -78,19 +78,20 @@ def test_json_nests_64_deep(tmp_path):
 
 
 def test_nested_loops_share_one_limit(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_UNROLLED_STEPS", 110)
+    """The state grows, so they are unrolled. The try at one trace for all counts too."""
+    monkeypatch.setattr(limits, "MAX_UNROLLED_STEPS", 120)
     model = kr.load(
-        parsed("""(int64 n, float x) => (float y) {
+        parsed("""(int64 n, float[1] x) => (float[] y) {
             y = Loop(n, , x) <body = outer (int64 i, bool go, float v) => (bool go, float w) {
                 w = Loop(n, , v) <body = inner (int64 j, bool on, float u) => (bool on, float t) {
-                    t = Add(u, x)
+                    t = Concat<axis=0>(u, x)
                 }>
             }>
         }""")
     )
-    with pytest.raises(kr.ModelError, match="more than 110 steps"):
-        model(11, 1.0)
-    assert float(model(10, 1.0)) == 101
+    with pytest.raises(kr.ModelError, match="more than 120 steps"):
+        model(11, [1.0])
+    assert model(10, [1.0]).shape == (101,)
 
 
 @pytest.mark.parametrize(
@@ -101,10 +102,10 @@ def test_nested_loops_share_one_limit(monkeypatch):
     ],
     ids=["RNN", "Scan"],
 )
-def test_a_sequence_has_100000_steps_at_most(layer):
+def test_a_saved_sequence_has_100000_steps_at_most(tmp_path, layer):
     text = f"(float x) => (float[] y) {{ long = Expand(x, shape) y = {layer} }}"
     with pytest.raises(kr.ModelError, match="more than 100000 steps"):
-        kr.load(parsed(text, shape=[100_001, 1, 1], w=[[[1.0]]]))(1.0)
+        kr.load(parsed(text, shape=[100_001, 1, 1], w=[[[1.0]]])).save(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,10 @@ class Body:
     weights: Mapping[str, Tensor]
     steps: Sequence[Step]
     captures: Sequence[str]
-    outer: Mapping[str, Tensor] = field(default_factory=dict)
-    # Gives each call its own random keys.
-    keys: Iterator[Tensor] | None = None
+    outer: Mapping[str, Any] = field(default_factory=dict)
+    # Its node's number, and a count of its calls, which give each call its own random keys.
+    node: int = 0
+    calls: Iterator[int] = field(default_factory=count)
 
     @classmethod
     def of(
@@ -40,13 +41,15 @@ class Body:
         ordered = in_running_order(steps, {*inputs, *weights, *captures}, results)
         return cls(inputs, outputs, weights, ordered, captures)
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+    def __call__(self, *inputs: Any, call: int | Tensor | None = None) -> list[Any]:
+        """`call` is a loop's iteration, for a body that may be traced more or less than once."""
         required = [name for name in self.inputs if name not in self.weights]
         if not len(required) <= len(inputs) <= len(self.inputs):
             raise ModelError(f"its subgraph takes {len(required)} inputs, not {len(inputs)}.")
         values = {**self.outer, **self.weights, **dict(zip(self.inputs, inputs, strict=False))}
-        if self.keys is not None:
-            values[KEYS] = next(self.keys)
+        if KEYS in self.captures:
+            call = next(self.calls) if call is None else call
+            values[KEYS] = keys_of_call(values[KEYS], self.node, call)
         results = [info.name for info in self.outputs]
         for _ in applied(self.steps, values, set(results)):
             pass
@@ -68,8 +71,8 @@ def with_subgraphs(
 
     def enclosed(*given: Tensor) -> Any:
         outer = dict(zip(captures, given[len(inputs) :], strict=True))
-        keys = (keys_of_call(outer[KEYS], number, i) for i in count()) if KEYS in outer else None
-        closures = {name: replace(body, outer=outer, keys=keys) for name, body in bodies.items()}
+        shared: dict[str, Any] = {"outer": outer, "node": number, "calls": count()}
+        closures = {name: replace(body, **shared) for name, body in bodies.items()}
         return function(*given[: len(inputs)], **closures)
 
     return Step(label, inputs + captures, outputs, enclosed if captures else function)

@@ -15,7 +15,7 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.limits import refuse_oversized
 from kernelry.formats.onnx.messages import Span, require_text
-from kernelry.formats.program import TensorInfo
+from kernelry.formats.program import OptionalInfo, OptionalSequenceInfo, SequenceInfo, TensorInfo
 from kernelry.formats.weight_files import weight_file
 
 # TensorProto.DataType: our dtype, and the field that lists elements with that field's dtype.
@@ -44,6 +44,12 @@ ENCODED = {
 }
 FOUR_BIT_TYPES = tuple(code for code, (_, encoding) in ENCODED.items() if encoding == "4-bit")
 _EXTERNAL = 1
+_INFOS: dict[tuple[str, ...], type[TensorInfo]] = {
+    (): TensorInfo,
+    ("sequence",): SequenceInfo,
+    ("optional",): OptionalInfo,
+    ("optional", "sequence"): OptionalSequenceInfo,
+}
 
 
 def dtype_of(number: int, owner: str, message: Any) -> DType:
@@ -58,14 +64,20 @@ def dtype_of(number: int, owner: str, message: Any) -> DType:
 
 def tensor_info(value: Any, role: str) -> TensorInfo:
     require_text(value.name)
-    owner, kind = f"the {role} {value.name!r}", value.type.WhichOneof("value")
-    if kind not in ("tensor_type", None):
-        raise ModelError(f"{owner} is a {kind.removesuffix('_type')}. Only tensors are supported.")
-    tensor = value.type.tensor_type
+    owner, declared, layers = f"the {role} {value.name!r}", value.type, []
+    while (kind := declared.WhichOneof("value")) not in ("tensor_type", None):
+        layers.append(kind.removesuffix("_type"))
+        if (*layers,) not in _INFOS:
+            raise ModelError(
+                f"{owner} is of the kind {' of '.join(layers)}. "
+                "Only tensors, sequences of them, and optionals of either are supported."
+            )
+        declared = getattr(declared, kind).elem_type
+    tensor = declared.tensor_type
     # Exporters spell a free length as a name, as nothing, as -1 or as 0.
     shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
     dtype = dtype_of(tensor.elem_type, owner, value) if tensor.elem_type else None
-    return TensorInfo(value.name, shape if tensor.HasField("shape") else None, dtype)
+    return _INFOS[*layers,](value.name, shape if tensor.HasField("shape") else None, dtype)
 
 
 def read_tensor(proto: Any, model_file: Path | None, raw: Span | None = None) -> Tensor:

@@ -115,7 +115,9 @@ BAD_FILES = {
     "outputs needs the value 'y'": parsed("(float x) => (float y) { z = Neg(x) }"),
     "'y' is defined twice": parsed("(float x) => (float y) { y = Neg(x) y = Abs(x) }"),
     "input 'x' has the unsupported type string": parsed("(string x) => (string y) {y=Identity(x)}"),
-    "input 'x' is a sequence": parsed("(seq(float) x) => (float y) { y = Identity(x) }"),
+    "input 'x' is of the kind sequence of sequence": parsed(
+        "(seq(seq(float)) x) => (float y) { y = Identity(x) }"
+    ),
     "but 8 are stored": edited(lambda graph: graph.initializer[0].dims.append(2**40)),
     "negative shape": edited(lambda graph: graph.initializer[0].dims.extend([-1, -1])),
     "no outputs": edited(lambda graph: graph.ClearField("output")),

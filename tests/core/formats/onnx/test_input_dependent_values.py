@@ -160,12 +160,8 @@ KEPT_SCORES = """(float[1,1,2] s) => (float[] y) {
 
 def test_a_gradient_through_a_value_that_is_read_is_refused(load):
     pad = load(PAD, pads=[1, 1])
-    for op, function, x in (
-        ("Pad", lambda v: pad([1, 2], v), 3.0),
-        ("Loop", load(LOOP, limit=1e6), [1.0, 1.0]),
-    ):
-        with pytest.raises(kr.KernelryError, match=f"{op} node .* being differentiated"):
-            kr.grad(lambda x, f=function: kr.sum(f(x)))(kr.asarray(np.float32(x)))
+    with pytest.raises(kr.KernelryError, match=r"Pad node .* being differentiated"):
+        kr.grad(lambda v: kr.sum(pad([1, 2], v)))(kr.asarray(np.float32(3)))
 
 
 def test_a_gradient_reaches_the_scores_that_suppression_keeps(load):

@@ -13,7 +13,7 @@ from tools.operator_table import operators
 
 # What may be refused about an operator that loads.
 LIMITS = re.compile(
-    "unsupported type|Only tensors are supported|training mode|Cast with to=|Scan of opset 8"
+    "unsupported type|is of the kind|training mode|Cast with to=|Scan of opset 8"
     "|onnx and ONNX Runtime disagree|the newest known is|the attribute keys_strings"
 )
 
@@ -28,6 +28,8 @@ def cases():
 
 # Their cases hold the numbers that NumPy happened to draw. test_random_operators.py has them.
 RANDOM = {key for key in operators() if key[1].startswith(("Random", "Bernoulli"))}
+# test_sequences.py has these.
+NO_CASE = {("", "SequenceErase"), ("", "ConcatFromSequence")}
 
 
 def operators_in(graph):
@@ -37,17 +39,26 @@ def operators_in(graph):
             yield from operators_in(attr.g)
 
 
+def assert_same(got, expected, case):
+    if isinstance(expected, list):
+        assert type(got) is list
+        for pair in zip(got, expected, strict=True):
+            assert_same(*pair, case)
+        return
+    is_proto = isinstance(expected, onnx.TensorProto)
+    expected = onnx.numpy_helper.to_array(expected) if is_proto else np.asarray(expected)
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind == "f":
+        np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol)
+    else:
+        np.testing.assert_array_equal(got, expected)
+
+
 def check(case, optimize):
     model = onnx_backend.prepare(case.model, optimize=optimize)
     for inputs, outputs in case.data_sets:
         for got, output in zip(model.run(inputs), outputs, strict=True):
-            is_proto = isinstance(output, onnx.TensorProto)
-            expected = onnx.numpy_helper.to_array(output) if is_proto else np.asarray(output)
-            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-            if expected.dtype.kind == "f":
-                np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol)
-            else:
-                np.testing.assert_array_equal(got, expected)
+            assert_same(got, output, case)
 
 
 def covered_operators(cases, backend, optimize, at_least):
@@ -74,7 +85,7 @@ def test_no_case_is_silently_wrong_and_every_operator_has_one(cases):
     standard = {(domain, op) for domain, op in operators() if onnx.defs.has(op, domain)}
     covered = covered_operators(cases, "cpu", optimize=True, at_least=1900)
     # Few of those have cases here. test_classical_models.py has them all.
-    assert {domain for domain, _ in covered ^ (standard - RANDOM)} <= {"ai.onnx.ml"}
+    assert {domain for domain, _ in covered ^ (standard - RANDOM - NO_CASE)} <= {"ai.onnx.ml"}
 
 
 def test_no_single_node_is_silently_wrong_without_the_optimizer(cases):

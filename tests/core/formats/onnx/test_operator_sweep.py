@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+from kernelry.formats.onnx.importers import sequences
 from kernelry.formats.onnx.registry import IMPORTERS, importer_for
 from kernelry.formats.onnx.schema_functions import EXPANDED
 from support.onnx_models import as_operand
@@ -36,6 +37,7 @@ def test_every_importer_has_a_case():
         for since, importer in versions.items()
         if not importer.supplied and not any(importer is each for each in tried)
         if operator[0] != "ai.onnx.ml"  # test_classical_models.py has those
+        if importer.function.__module__ != sequences.__name__  # test_sequences.py has those
     ]
     left_out += EXPANDED.keys() - {(case.domain, case.op) for case in CASES}
     assert not left_out, "add them to operator_cases.py"

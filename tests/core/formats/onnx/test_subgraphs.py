@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kernelry as kr
+from kernelry.formats.onnx.importers import control
 from support.onnx_models import onnx_runtime, parsed
 
 NESTED_BRANCHES = """(float[n] x) => (float[] y) {
@@ -90,11 +91,16 @@ def test_a_subgraph_that_uses_an_undefined_value_is_refused():
         kr.load(parsed(NESTED_BRANCHES, zero=0.0))
 
 
-def test_an_endless_loop_is_an_error():
-    text = """(float x) => (float y) {
-        y = Loop("", "", x) <body = step (int64 i, bool go, float v) => (bool go, float v) {}>
-    }"""
-    with pytest.raises(kr.ModelError, match="has not ended after 10000 iterations"):
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [("Neg(v)", "would not end"), ("SequenceConstruct(x)", "has not ended after 20 iterations")],
+)
+def test_an_endless_loop_is_an_error(monkeypatch, state, words):
+    monkeypatch.setattr(control, "MAX_UNROLLED_ITERATIONS", 20)
+    text = f"""(float x) => (y) {{
+        y = Loop("", "", x) <body = step (int64 i, bool go, v) => (bool go, w) {{ w = {state} }}>
+    }}"""
+    with pytest.raises(kr.ModelError, match=words):
         kr.load(parsed(text))(1.0)
 
 
@@ -102,11 +108,11 @@ def test_unsupported_types_do_not_hide_unsupported_ops():
     text = """(float[2] x) => (float[2] y) {
         a = Foo(x)  c = Constant<value=float8e4m3fn[1] {1}>()
         y = If(a) <
-            then_branch = yes () => (seq(float[2]) r) { r = Bar(x) },
+            then_branch = yes () => (map(int64, float) r) { r = Bar(x) },
             else_branch = no () => (float[2] s) { s = Baz(x) }
         >
     }"""
-    with pytest.raises(kr.ModelError, match=r"Bar .*Baz .*Foo .*type float8.*'r' is a sequence"):
+    with pytest.raises(kr.ModelError, match=r"Bar .*Baz .*Foo .*type float8.*'r' is of the kind"):
         kr.load(parsed(text))
     with pytest.raises(kr.ModelError, match="unsupported type float8e4m3fn"):
         kr.load(parsed("() => (float y) { y = Constant<value=float8e4m3fn[1] {1}>() }"))

@@ -30,6 +30,7 @@ from kernelry.formats.onnx.importers import (
     sampling,
     scattering,
     searching,
+    sequences,
     signals,
 )
 
@@ -63,5 +64,6 @@ __all__ = [
     "sampling",
     "scattering",
     "searching",
+    "sequences",
     "signals",
 ]
