@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from kernelry.engine.data.dims import Dim, Length
 from kernelry.engine.data.dtypes import bool_, int64
 from kernelry.engine.data.spec import Attrs, Inputs, Spec
-from kernelry.engine.data.tables import Table, listed
+from kernelry.engine.data.tables import listed
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import KernelryError, ModelError
 from kernelry.engine.execution.dispatch import dispatch
@@ -29,6 +29,7 @@ from kernelry.graph.ir import Graph
 from kernelry.graph.nested.bodies import BodyTrace, Flat, called, repeated, scanned, specs_of
 from kernelry.graph.rewriting import live_nodes
 from kernelry.graph.tracing import DataNeeded, constant_storage
+from kernelry.ops import reduction
 from kernelry.ops.creation import asarray, astype
 from kernelry.ops.elementwise import where
 from kernelry.ops.manipulation import reshape
@@ -61,11 +62,12 @@ def traced_call(body: Callable[..., Sequence[Any]], *inputs: Tensor) -> list[Ten
 def _checking_indices(name: str, inputs: Inputs, attrs: Attrs) -> Any:
     """A compiler refuses a bad constant index even where no run would reach it."""
     result = dispatch(name, inputs, attrs)
-    data = constant_storage(inputs["indices"]) if name in ("GatherV2", "Scatter") else None
-    if data is not None and not isinstance(data, Table) and data.spec.size:
-        length, indices = inputs["x"].shape[attrs["axis"]], data.peek()
-        if int(indices.min()) < -length or int(indices.max()) >= length:
-            raise ModelError("an index is out of range.")
+    indices = inputs["indices"] if name in ("GatherV2", "Scatter") else None
+    if indices is not None and constant_storage(indices) is not None and indices.size:
+        length = inputs["x"].shape[attrs["axis"]]
+        for end in (reduction.min(indices), reduction.max(indices)) if indices.ndim else [indices]:
+            if not -length <= listed(end)[0] < length:
+                raise ModelError("an index is out of range.")
     return result
 
 
