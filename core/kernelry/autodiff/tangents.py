@@ -46,7 +46,7 @@ class Tangents(Tape):
         tangents = {}
         for i, x in enumerate(values):
             if isinstance(found := self._known.get(x), KernelNotFoundError):
-                raise found
+                raise found.with_traceback(None)  # or it would grow with each later call
             if found is not None:
                 tangents[i] = Tensor(found, get_backend())
         return tangents

@@ -93,7 +93,7 @@ def _slice_grad(dy: Tensor, inputs: Inputs, outputs: Any, attrs: Attrs) -> Input
         dy = dy[tuple(slice(None, None, -1 if pick.step < 0 else 1) for pick in picks)]
     for axis, pick in enumerate(picks):
         if abs(pick.step) > 1 and pick.size > 1:
-            dy = _spaced(dy, axis, abs(pick.step))
+            dy = _spaced(dy, axis, abs(int(pick.step)))
     firsts = [first + (size - 1) * min(step, 0) for first, size, step in picks]
     widths = [(first, n - first - m) for first, n, m in zip(firsts, shape, dy.shape, strict=True)]
     return {"x": pad(dy, widths)}

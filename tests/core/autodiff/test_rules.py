@@ -1,5 +1,7 @@
 """Every op's gradient rule against central differences in float64, on the op's own samples."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,8 @@ WITHOUT_RULE = {"StopGradient"}
 # Those that are differentiated through their decompositions.
 BY_PIECES = {"MaxPoolGrad", "NonMaxSuppression", "TreeEnsemble", "Dequantize", "MatMulNBits"}
 BY_PIECES |= {"UpdateCache"}
+# Their samples' graphs are for float32 alone. `test_loops.py` has their rules.
+NESTED = {"Scan", "While", "Cond", "CustomGrad"}
 # Ops whose results, or whose inputs, are never floats.
 DISCRETE = {
     *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
@@ -80,8 +84,9 @@ class Problem:
         return sum(kr.sum(w * (y + kr.sqrt(1 + y * y) / 2)) for y, w in pairs)
 
 
-def problems(name, rng):
-    for index, (inputs, attrs) in enumerate(samples(name)):
+def problems(name, rng, most=math.inf):
+    cases = list(enumerate(samples(name)))
+    for index, (inputs, attrs) in cases[:: 1 + int(len(cases) / most)]:
         if any(x.dtype.kind in "fc" for x in each_input(inputs)):
             problem = Problem(name, inputs, attrs, rng)
             if problem.point and problem.weights:
@@ -111,7 +116,7 @@ def check(f, point, rng, label):
 
 def test_only_the_listed_ops_have_no_rule():
     lacking = {name for name in BUILT_IN if op_named(name).grad is None}
-    assert lacking == WITHOUT_RULE | BY_PIECES | DISCRETE
+    assert lacking == WITHOUT_RULE | BY_PIECES | NESTED | DISCRETE
 
 
 @pytest.mark.parametrize("name", sorted(DISCRETE))
@@ -124,7 +129,7 @@ def test_a_discrete_op_has_no_sample_to_differentiate(name):
         assert not all(any(x.dtype.kind in "fc" for x in side) for side in sides)
 
 
-@pytest.mark.parametrize("name", sorted(BUILT_IN - WITHOUT_RULE - DISCRETE))
+@pytest.mark.parametrize("name", sorted(BUILT_IN - WITHOUT_RULE - NESTED - DISCRETE))
 def test_first_and_second_derivatives(name, rng):
     with kr.use_backend("reference"):
         cases = list(problems(name, rng))
@@ -140,3 +145,22 @@ def test_first_and_second_derivatives(name, rng):
                 return sum(kr.sum(g * w) for g, w in zip(gradients, weights, strict=True))
 
             check(slope, problem.point, rng, f"sample {index}, second order")
+
+
+@pytest.mark.parametrize("name", sorted(BUILT_IN - WITHOUT_RULE - NESTED - DISCRETE))
+def test_forward_derivatives(name, rng):
+    with kr.use_backend("reference"):
+        for index, problem in problems(name, rng, most=5):
+            pairs = [(x, rng.standard_normal(x.shape)) for x in problem.point]
+            value, slope = map(
+                float, kr.jvp(problem.loss, (problem.point,), ([d for _, d in pairs],))
+            )
+            for step in (STEP, STEP / 32):
+                ahead, behind = (
+                    float(problem.loss([x + sign * step * d for x, d in pairs])) for sign in (1, -1)
+                )
+                error = abs((ahead - behind) / (2 * step) - slope)
+                allowed = TOLERANCE * (abs(slope) + 1) + 2e-15 * abs(value) / step
+                if error <= allowed:
+                    break
+            assert error <= allowed, f"sample {index}: {slope} is off by {error:.3g}"
