@@ -163,8 +163,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--backend", default="cpu")
     options = parser.parse_args()
-    if min(options.top_k, options.max_tokens) < 1 or not options.temperature >= 0:
-        parser.error("--top-k and --max-tokens must be 1 or more, and --temperature 0 or more")
+    if min(options.top_k, options.max_tokens) < 1:
+        parser.error("--top-k and --max-tokens must be 1 or more")
+    if not (options.temperature >= 0 and (options.seed or 0) >= 0):
+        parser.error("--temperature and --seed must be 0 or more")
     return options
 
 

@@ -30,12 +30,13 @@ class Signature:
     def __init__(self, program: Program, state: Collection[str] = ()) -> None:
         self.required = tuple(info.name for info in program.inputs if info.name not in state)
         self.infos = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
+        self._optional = sum(info.name not in state for info in program.optional_inputs)
         self._aliases = program.input_aliases
 
     @override
     def __str__(self) -> str:
         listed = ", ".join(str(self.infos[name]) for name in self.required) or "no inputs"
-        optional = len(self.infos) - len(self.required)
+        optional = self._optional
         return (
             f"The model takes {listed}" + f", and {optional} with defaults" * bool(optional) + "."
         )

@@ -1,6 +1,6 @@
 """Runs of a model that pass state on from one to the next."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,10 +8,11 @@ import numpy as np
 from typing_extensions import override
 
 from kernelry.engine.data.conversion import borrow
+from kernelry.engine.data.dims import Numbers
 from kernelry.engine.data.dtypes import Array, float32
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import ModelError, ShapeError, TraceError, choices
+from kernelry.engine.errors import ModelError, TraceError, choices
 from kernelry.engine.execution.scope import current_scope
 from kernelry.formats.program import Program
 from kernelry.model.caches import NotAppended
@@ -19,6 +20,7 @@ from kernelry.model.feeds import Signature
 from kernelry.model.model import Model, output_names
 
 _PAST, _PRESENT = "past_key_values.", "present."
+_Declared = list[int | None]
 
 
 class Session:
@@ -68,7 +70,7 @@ class Session:
     def state(self) -> dict[str, Array]:
         """A copy, by the names of the inputs."""
         if self._state is None:
-            *_, shapes = self._first_shapes({})
+            shapes = _filled(self._first_shapes({}), (), 0)
             return {name: self._zeros(name, shape) for name, shape in shapes.items()}
         return {
             name: np.array(x._storage.peek())
@@ -106,49 +108,54 @@ class Session:
                 names, [given[x] for x in names], [state[x] for x in self._names], wanted
             )
 
-        *guesses, last = self._first_shapes(known)
-        for shapes in guesses:
-            with suppress(ModelError, ShapeError):
-                results, unshared = run(shapes)
-                if all(
-                    y.shape == shapes.get(x, y.shape)
-                    for x, y in zip(self._names, results, strict=False)
-                ):
+        shapes, is_fed = self._first_shapes(known), all(given[name].size for name in names)
+        # Which free axes are the batch shows only in a run: such state would stay empty.
+        unsure = [
+            name for name, shape in shapes.items() if None in shape and not name.startswith(_PAST)
+        ]
+        if not unsure or not is_fed:
+            return run(_filled(shapes, (), 0))
+        failure = None
+        try:
+            results, unshared = run(_filled(shapes, (), 0))
+            made = dict(zip(self._names, results, strict=False))
+            if not (unsure := [name for name in unsure if not made[name].size]):
+                return results, unshared
+        except ModelError as error:
+            failure = error
+        for batch in sorted({1, *(n for name in names for n in given[name].shape)}):
+            with suppress(ModelError):
+                results, unshared = run(guess := _filled(shapes, unsure, batch))
+                made = dict(zip(self._names, results, strict=False))
+                if all(made[name].shape == guess[name] for name in unsure):
                     return results, unshared
-        return run(last)
+        raise failure or ModelError(
+            f"The state {unsure[0]!r} has a free axis that neither grows nor is the batch. "
+            "Pass it in the first run."
+        )
 
-    def _first_shapes(self, known: Mapping[str, Tensor]) -> Iterator[dict[str, Shape]]:
-        """A free axis is as long as others of its name. If there are none, it may be the batch,
-        which the next state then has too. Otherwise it grows, and starts empty."""
-        program = self._model._live_program()
+    def _first_shapes(self, known: Mapping[str, Tensor]) -> dict[str, _Declared]:
+        """Of the state that is not known. A free axis is as long as the inputs' of its name."""
+        axis_names = self._model._live_program().axis_names
+        inputs = {name: x for name, x in known.items() if name not in self._names}
         named = {
             axis: length
-            for name, x in known.items()
-            for axis, length in zip(program.axis_names.get(name, ()), x.shape, strict=False)
-            if axis and name not in self._names
+            for name, x in inputs.items()
+            for axis, length in zip(axis_names.get(name, ()), x.shape, strict=False)
+            if axis
         }
-        batch = next(
-            (x.shape[0] for name, x in known.items() if x.ndim and name not in self._names), 1
-        )
-        shapes: dict[str, list[int | None]] = {}
-        for name in self._names:
-            if name not in known:
-                if (shape := self._signature.infos[name].shape) is None:
-                    raise ModelError(
-                        f"The file gives the state {name!r} no shape. Pass it in the first run."
-                    )
-                axes = program.axis_names.get(name) or [""] * len(shape)
-                own = [
-                    n or named.get(axis, batch if "batch" in axis.lower() else None)
-                    for n, axis in zip(shape, axes, strict=True)
-                ]
-                shapes[name] = [batch, *own[1:]] if own[:1] == [None] and None in own[1:] else own
-        if any(None in shape for name, shape in shapes.items() if not name.startswith(_PAST)):
-            yield {
-                name: tuple(batch if n is None else n for n in shape)
-                for name, shape in shapes.items()
-            }
-        yield {name: tuple(n or 0 for n in shape) for name, shape in shapes.items()}
+        batch = next((x.shape[0] for x in inputs.values() if x.ndim), 1)
+        shapes = {}
+        for name in (name for name in self._names if name not in known):
+            if (shape := self._signature.infos[name].shape) is None:
+                raise ModelError(
+                    f"The file gives the state {name!r} no shape. Pass it in the first run."
+                )
+            axes = axis_names.get(name) or [""] * len(shape)
+            own = [n or named.get(axis) for n, axis in zip(shape, axes, strict=True)]
+            # Of several free axes, the first is the batch.
+            shapes[name] = [batch, *own[1:]] if own[:1] == [None] and None in own[1:] else own
+        return shapes
 
     def _zeros(self, name: str, shape: Shape) -> Array:
         return np.zeros(shape, self._signature.infos[name].dtype or float32)
@@ -162,6 +169,16 @@ class Session:
             pairs,
             None if self._state is None else [*self.state.values()],
         )
+
+
+def _filled(
+    shapes: Mapping[str, _Declared], chosen: Container[str], length: int
+) -> dict[str, Numbers]:
+    """The free axes of the `chosen` have this length, and the others are empty."""
+    return {
+        name: tuple(length * (name in chosen) if n is None else n for n in shape)
+        for name, shape in shapes.items()
+    }
 
 
 def restore(model: Model, pairs: Mapping[str, str], state: list[Array] | None) -> Session:

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.dims import Length, fixed_range
-from kernelry.engine.data.spec import Shape
+from kernelry.engine.data.dims import Dim, Length
+from kernelry.engine.data.dtypes import Array, int64
+from kernelry.engine.data.spec import Shape, Spec
+from kernelry.engine.data.tables import table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
 from kernelry.ops import arguments
@@ -26,6 +28,9 @@ from kernelry.ops.manipulation import pad as pad_with_constant
 from kernelry.ops.promotion import fresh, promote
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+# No matrix has a diagonal beyond it.
+_FARTHEST = 2**62
 
 
 def broadcast_shapes(*shapes: Any) -> Shape:
@@ -190,5 +195,13 @@ def triu(x: Any, /, *, k: Length = 0) -> Tensor:
 
 def diagonals_from(op: str, k: Length, rows: Length, columns: Length) -> Tensor:
     """For each place in a matrix, how far it lies to the right of diagonal `k`."""
-    k = max(-rows, min(integers(op, "k", [k])[0], columns))
-    return as_tensor(op, fixed_range(columns) - k) - fixed_range(rows)[:, None]
+    k = integers(op, "k", [k])[0]
+    k = k if isinstance(k, Dim) else max(-_FARTHEST, min(k, _FARTHEST))
+    return (
+        table(_from, (-k, columns), Spec((columns,), int64))
+        - table(_from, (0, rows), Spec((rows,), int64))[:, None]
+    )
+
+
+def _from(first: int, count: int) -> Array:
+    return np.arange(first, first + count)

@@ -61,6 +61,20 @@ def test_lengths_in_the_result_are_ints():
         assert repr(f(floats(n, 2))[1]) == repr({"shape": (n, 2), "more": n + 1})
 
 
+def test_a_triangle_needs_no_number():
+    calls = [(floats(n, n + 2),) for n in (3, 7)]
+    traces, results = traces_of(kr.jit(lambda x: kr.tril(x, k=1), free_axes=(0, 1)), calls)
+    assert traces == []
+    np.testing.assert_array_equal(results[1], np.tril(calls[1][0], 1))
+
+
+def test_a_numpy_scalar_keeps_its_dtype():
+    assert (
+        kr.jit(lambda x: x * (np.float32(2) * x.shape[0]), free_axes=0)(floats(5)).dtype
+        == kr.float32
+    )
+
+
 def test_code_that_needs_an_int_gets_one():
     f = kr.jit(lambda x: x * int.__add__(x.shape[0], 0), free_axes=0)
     traces, results = traces_of(f, [(np.ones(n),) for n in (3, 4)])

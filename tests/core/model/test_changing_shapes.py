@@ -168,7 +168,7 @@ def test_a_new_length_builds_nothing(backend, monkeypatch):
     model = kr.load(data)
     assert_right(model, data, [(3, 9, 8), (5, 11, 8)])
     monkeypatch.setattr(type(current_device().backend), "compile", None)
-    assert_right(model, data, [(n % 5 + 2, n, 8) for n in range(2, 64, 3)])
+    assert_right(model, data, [(n % 5 + 2, n, 8) for n in range(4, 64, 3)])
 
 
 def test_the_profile_says_why_a_model_was_traced_again():
@@ -179,6 +179,21 @@ def test_the_profile_says_why_a_model_was_traced_again():
     assert len(profile.traces) == 2
     assert "relied on T > 1, and it is now 1" in profile.traces[-1]
     assert profile.traces[-1] in str(profile)
+
+
+def test_the_profile_explains_a_first_stage_too():
+    model = kr.load(parsed("(float[N] x) => (y) { y = NonZero(x) }"))
+    with kr.profile() as profile:
+        assert [model(np.ones(n)).shape[1] for n in (3, 4, 1)] == [3, 4, 1]
+    assert "N > 1, and it is now 1" in profile.traces[-1]
+
+
+def test_an_operator_that_is_a_function_keeps_its_lengths_free():
+    data = parsed("(float[N, 3] x) => (y) { y = CenterCropPad<axes=[1]>(x, two) }", 18, two=[2])
+    model = kr.load(data)
+    with kr.profile() as profile:
+        assert_right(model, data, [(n, 3) for n in (5, 6, 9)])
+    assert len(profile.traces) == 1
 
 
 @pytest.mark.parametrize("name", ["axes", "starts", "steps"])

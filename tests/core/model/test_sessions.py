@@ -13,7 +13,7 @@ from kernelry.model import caches
 from support import decoders
 from support.decoders import following, turns
 from support.onnx_models import floats, parsed, runtime_session
-from support.oracles import assert_close
+from support.oracles import assert_close, attention
 
 RUNNING_SUM = """(float[N, 3] x, float[N, 3] total, int64 count) => (y, sums, counted) {
     sums = Add(total, x) counted = Add(count, one) n = Cast<to=1>(counted) y = Div(sums, n)
@@ -40,6 +40,39 @@ def test_any_input_can_be_paired_with_any_output(backend):
     assert_close(session.run({"x": xs[0], "count": 0}, ["y"])["y"], xs.sum(0, float) + xs[0])
     session.reset()
     assert_close(session.run({"x": xs[1, :1]})["y"], xs[1, :1])
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_buffer_starts_empty_whatever_the_batch(batch):
+    text = """(float[N, T] x, float[N, P] past) => (y, kept) {
+        y = Concat<axis=1>(past, x) kept = Slice(y, start, end, one)
+    }"""
+    session = kr.load(parsed(text, start=[-batch], end=[99], one=[1])).session({"past": "kept"})
+    np.testing.assert_array_equal(session.run({"x": (x := floats(batch, 3))})["y"], x)
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(3, 1), (2, 3), (3, 2)])
+def test_the_batch_need_not_be_the_first_axis(steps, batch):
+    text = """(float[?, ?, 4] x, float[1, ?, 5] h) => (y, last) {
+        y, last = RNN<hidden_size=5>(x, w, r, , , h)
+    }"""
+    data, x = parsed(text, w=floats(1, 5, 4), r=floats(1, 5, 5)), floats(steps, batch, 4)
+    expected = runtime_session(data).run(["y"], {"x": x, "h": np.zeros((1, batch, 5), np.float32)})
+    assert_close(kr.load(data).session({"h": "last"}).run({"x": x})["y"], expected[0])
+
+
+@pytest.mark.cpu
+def test_a_float16_cache_of_free_depth_grows_in_place():
+    text = """(float16[1, 2, T, 16] x, float16[1, 2, P, D] past) => (y, present) {
+        present = Concat<axis=2>(past, x) y = Attention(x, present, present)
+    }"""
+    session = kr.load(parsed(text, opset=23)).session({"past": "present"})
+    xs = floats(1, 2, 5, 16).astype(np.float16)
+    for i in range(5):
+        with kr.profile() as profile:
+            y = session.run({"x": xs[:, :, i : i + 1]})["y"]
+    assert {record.name for record in profile.records} == {"UpdateCache", "Attention"}
+    np.testing.assert_allclose(y, attention(xs[:, :, 4:], xs, xs, scale=0.25), 1e-3, 1e-4)
 
 
 def test_the_state_is_the_sessions_own():

@@ -289,6 +289,8 @@ class Dim:
     __ge__, __le__ = _comparisons(operator.ge, lambda _, a, b: not a < b)
     __eq__ = _operator(operator.eq, _compared, "==", "!=")
     __hash__ = object.__hash__
+    # So that NumPy's scalars leave their operators to it, and keep their dtypes.
+    __array_priority__ = 1
     # These need the number.
     __truediv__, __rtruediv__ = _operators(operator.truediv)
     __pow__, __rpow__ = _operators(operator.pow)
@@ -303,6 +305,9 @@ class Dim:
 
     def __neg__(self) -> Length:
         return 0 - self
+
+    def __pos__(self) -> Dim:
+        return self
 
     def __abs__(self) -> Length:
         return Dim.max(self, -self)

@@ -117,4 +117,5 @@ class FunctionCall:
 
 def _type_of(helper: Any, x: Tensor) -> Any:
     element = helper.np_dtype_to_tensor_dtype(x.dtype)
-    return helper.make_tensor_type_proto(element, x.shape).SerializeToString()
+    shape = [n if type(n) is int else str(n) for n in x.shape]  # a free length goes by its name
+    return helper.make_tensor_type_proto(element, shape).SerializeToString()

@@ -15,10 +15,13 @@ from kernelry.graph.passes.inline import inline
 from kernelry.graph.rewriting import Rewriter, rewrite
 from kernelry.graph.support import can_compile, is_users
 from kernelry.ops.creation import astype
+from kernelry.ops.layers.attention import ATTENTION
+from kernelry.ops.layers.cache import UPDATE_CACHE
 
 
 def widen_halves(graph: Graph) -> Graph:
     nodes = {node for node in graph.nodes if _has_halves(node) and _gains(node)}
+    nodes -= {node for node in nodes if _uses_a_cache(graph, node)}
     if not nodes:
         return graph
     rounded = _rounded_values(graph, nodes)
@@ -43,6 +46,15 @@ def widen_halves(graph: Graph) -> Graph:
         return astype(y, node.output.dtype)
 
     return rewrite(graph, rule)
+
+
+def _uses_a_cache(graph: Graph, node: Node) -> bool:
+    """To widen one would copy it for each token."""
+    maker = graph.producer(node.inputs["key"]) if node.op is ATTENTION else node
+    if maker is None or maker.op not in ("Concat", UPDATE_CACHE):
+        return False
+    is_passed_on = None in graph.consumers(maker.output) and next(maker.operands()) in graph.inputs
+    return is_passed_on and can_compile(node, current_device())
 
 
 def _rounded_values(graph: Graph, widened: set[Node]) -> set[Value]:

@@ -19,7 +19,13 @@ from kernelry.graph.trees import Leaves, unflatten
 
 Axes: TypeAlias = int | Sequence[int]
 GivenAxes: TypeAlias = Axes | Mapping[int | str, Axes]
-_DIMS = Leaves(lambda item: type(item) is Dim)
+
+
+def _is_dim(item: Any) -> bool:
+    return type(item) is Dim
+
+
+_DIMS = Leaves(_is_dim, _is_dim, _is_dim)
 
 
 class Lengths(NamedTuple):

@@ -76,9 +76,8 @@ class FreePlan:
         """Tell profiles why it does not hold for these numbers."""
         for guard in self._guards:
             if not _all_hold(self.symbols.function([guard]), numbers):
-                found = [with_numbers(self.symbols, numbers, int, x) for x in self.symbols.given]
                 return report_trace(
-                    _reason(guard, dict(zip(self.symbols.given, found, strict=True)))
+                    _reason(guard, dict(zip(self.symbols.given, numbers, strict=False)))
                 )
         return None
 

@@ -56,6 +56,19 @@ def test_group_query_attention(step):
         assert_matches("GroupQueryAttention", *inputs, **attrs, **COUNTS)
 
 
+def test_a_cache_of_one_window_gives_the_same_results():
+    settings = {"sliding_window_cache": 1, "local_window_size": 3, **COUNTS}
+    ours = theirs = operands(1, 4, [1])[3:5]
+    for total in range(1, 9):
+        given = operands(1, 0, [total])
+        y, *theirs = onnx_runtime(
+            *one_node("GroupQueryAttention", *given[:3], *theirs, *given[5:], **settings)
+        )
+        data, feeds = one_node("GroupQueryAttention", *given[:3], *ours, *given[5:], **settings)
+        result, *ours = kr.load(data).run(feeds).values()
+        np.testing.assert_allclose(result, y, 1e-5, 1e-5, strict=True)
+
+
 def test_queries_and_keys_may_be_normalized_first():
     given, scales = operands(1, 6, [7]), [floats(DEPTH), floats(DEPTH)]
     data, feeds = one_node("GroupQueryAttention", *given, *[None] * 7, *scales, **COUNTS)
@@ -71,7 +84,7 @@ def test_queries_and_keys_may_be_normalized_first():
 @pytest.mark.parametrize(
     ("change", "attrs", "message"),
     [
-        ({}, {"sliding_window_cache": 1}, "sliding_window_cache=1"),
+        ({}, {"qk_output": 1}, "qk_output=1"),
         ({}, {"k_quant_type": "PER_TENSOR"}, "k_quant_type"),
         ({}, {"do_rotary": 1}, "needs the inputs cos_cache"),
         ({2: None}, {}, "only one of key and value"),

@@ -2,7 +2,8 @@
 
 How much of the cache is filled is data: `seqlens_k + 1` tokens for each of the batch, with the new
 ones. The exception is a first prompt, whose length is `total`. It starts at the cache's first
-entry, and its shorter rows are padded on the right.
+entry, and its shorter rows are padded on the right. Under `sliding_window_cache`, a cache that is
+full grows like any other, where ONNX Runtime would drop its oldest entries.
 """
 
 from kernelry.engine.data.dims import Dim, Length
@@ -23,8 +24,8 @@ from kernelry.ops.manipulation import pad_along, reshape
 
 _FLAG = (0, 1)
 _CHOICES = {
-    **dict.fromkeys(("causal", "do_rotary", "rotary_interleaved"), _FLAG),
-    **dict.fromkeys(("qk_output", "sliding_window_cache", "kv_cache_bit_width"), (0,)),
+    **dict.fromkeys(("causal", "do_rotary", "rotary_interleaved", "sliding_window_cache"), _FLAG),
+    **dict.fromkeys(("qk_output", "kv_cache_bit_width"), (0,)),
     **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
 }
 

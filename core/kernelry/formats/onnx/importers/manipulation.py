@@ -60,7 +60,9 @@ def transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 @imports("Concat")
 def concat(first: Tensor, *rest: Tensor, axis: int) -> Tensor:
-    return manipulation.concat([first, *rest], axis=axis)
+    # A cache whose depth the file leaves free starts with none, as ONNX Runtime allows.
+    parts = [x for x in (first, *rest) if x.shape.count(0) < 2 or x.shape[axis]]
+    return manipulation.concat(parts if any(x.size for x in parts) else [first, *rest], axis=axis)
 
 
 @imports("Expand")
