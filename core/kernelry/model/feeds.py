@@ -30,6 +30,7 @@ class Signature:
     def __init__(self, program: Program, state: Collection[str] = ()) -> None:
         self.required = tuple(info.name for info in program.inputs if info.name not in state)
         self.infos = {info.name: info for info in (*program.inputs, *program.optional_inputs)}
+        self._optional = sum(info.name not in state for info in program.optional_inputs)
         self._aliases = program.input_aliases
         self.has_containers = any(info.kind != "tensor" for info in self.infos.values())
         self._left_out = {x: None for x in self.required if "optional" in self.infos[x].kind}
@@ -37,7 +38,7 @@ class Signature:
     @override
     def __str__(self) -> str:
         listed = ", ".join(str(self.infos[name]) for name in self.required) or "no inputs"
-        optional = len(self.infos) - len(self.required)
+        optional = self._optional
         return (
             f"The model takes {listed}" + f", and {optional} with defaults" * bool(optional) + "."
         )
