@@ -15,14 +15,24 @@ SAMPLES = (
 _TYPES = {"float32": "DT_FLOAT", "int32": "DT_INT32", "bool": "DT_BOOL"}
 
 
+def _case(folder):
+    with np.load(folder / "case.npz") as case:
+        return [
+            {key.removeprefix(side): case[key] for key in case if key.startswith(side)}
+            for side in ("in:", "out:")
+        ]
+
+
+def looping_sample(name):
+    """The folder, the feeds, and TF.js's outputs for them."""
+    folder = shared_file(f"data/tfjs_loops/{name}")
+    return folder, *_case(folder)
+
+
 def sample(name):
     """The folder, the feeds, TF.js's outputs for them, and the tolerance."""
     folder = shared_file(f"data/tfjs/{name}")
-    with np.load(folder / "case.npz") as case:
-        feeds, expected = (
-            {key.removeprefix(side): case[key] for key in case if key.startswith(side)}
-            for side in ("in:", "out:")
-        )
+    feeds, expected = _case(folder)
     index = json.loads((folder.parent / "index.json").read_text())
     return folder, feeds, expected, index[name]["tolerance"]
 

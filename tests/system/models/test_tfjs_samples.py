@@ -3,7 +3,7 @@
 import pytest
 
 import kernelry as kr
-from support.tfjs.graph_models import SAMPLES, sample
+from support.tfjs.graph_models import SAMPLES, looping_sample, sample
 from support.tfjs.real_tfjs import assert_close, run_in_tfjs
 
 # The detector ranks and gathers with integers, which are left to other backends.
@@ -23,6 +23,14 @@ def test_sample_matches_tfjs(backend, name, optimize):
         r for r in profile.records if "Conv" in r.name or (optimize and name in WHOLLY_COMPILED)
     ]
     assert {(r.backend, r.reason) for r in checked} == {(backend, "compiled")}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu", "wasm"], indirect=True)
+def test_a_detector_with_a_loop_matches_tfjs(backend):
+    folder, feeds, expected = looping_sample("faceboxes")
+    results = kr.load(folder).run(feeds)
+    for output, want in expected.items():
+        assert_close(results[output], want)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from kernelry.engine.data import dtypes
 _ON_ANY_OP = """
     T Ta Tb TArgs TI T_threshold Taxis Tblock_shape Tcrops Tdim Tidx Tindex Tindices Tk Tlen
     Tmultiples Tpaddings Tparams Tperm Tshape U Index SrcT dtype N num_args num_host_args
-    use_cudnn_on_gpu useCudnnOnGpu grad_a grad_b grad_x grad_y
+    use_cudnn_on_gpu useCudnnOnGpu grad_a grad_b grad_x grad_y element_dtype shape_type
 """
 _ON_SOME_OPS = {
     # Counts of outputs.
@@ -23,6 +23,9 @@ _ON_SOME_OPS = {
     "message": "CheckNumerics PreventGradient Print",
     "first_n": "Print",
     "summarize": "Print",
+    **dict.fromkeys(
+        ("clear_after_read", "identical_element_shapes", "tensor_array_name"), "TensorArrayV3"
+    ),
     # False allows any order.
     "sorted": "TopKV2",
     # It chooses how to round to a shorter float, and all floats are float32.

@@ -1,7 +1,7 @@
 """The nodes of a graph, and their spelling in JSON."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ from kernelry.engine.errors import ModelError
 
 # In userDefinedMetadata: the names of inputs and outputs that a node cannot have, by node.
 ORIGINAL_NAMES = "originalNames"
+# The attribute of a Const whose weight has another name than the node. No file can give it.
+WEIGHT = "_weight"
 # Old files give a type by its number. TF.js narrows each type to one of its own four.
 _TYPES: list[tuple[str, int, DType]] = [
     ("DT_FLOAT", 1, dtypes.float32),
@@ -92,6 +94,14 @@ def decode_node(entry: Any) -> FileNode:
     return FileNode(str(name), str(op), inputs, attrs, runs_after)
 
 
+def decode_nodes(entries: Iterable[Any]) -> dict[str, FileNode]:
+    nodes: dict[str, FileNode] = {}
+    for node in map(decode_node, entries):
+        if nodes.setdefault(node.name, node) is not node:
+            raise ModelError(f"the name {node.name!r} is given to two nodes.")
+    return nodes
+
+
 def decode_type(given: Any) -> DType | str:
     """The dtype, or else the name of a type that tensors cannot have."""
     return _DTYPES.get(given, "DT_STRING" if given == 7 else str(given))
@@ -116,6 +126,7 @@ _DECODERS: dict[str, Any] = {
     "b": bool,
     "type": decode_type,
     "shape": decode_shape,
+    "func": lambda given: str(given.get("name", "")),
 }
 
 

@@ -12,21 +12,31 @@ from kernelry.engine.data.weights import Overflow, Weight
 from kernelry.engine.errors import ModelError
 from kernelry.formats.limits import MAX_NESTING, refuse_nesting
 from kernelry.formats.program import Program, Source, Step, TensorInfo, in_running_order
+from kernelry.formats.tfjs.control.blocks import (
+    Nodes,
+    ancestors,
+    follows,
+    in_order,
+    maker,
+    node_name,
+)
+from kernelry.formats.tfjs.control.structure import CONTROL_OPS, with_blocks
 from kernelry.formats.tfjs.nodes import (
     ORIGINAL_NAMES,
+    WEIGHT,
     FileNode,
-    decode_node,
+    decode_nodes,
     decode_shape,
     decode_type,
     is_layers_model,
-    split_reference,
     value_name,
 )
 from kernelry.formats.tfjs.shards import read_weights
 from kernelry.formats.tfjs.steps import steps_of
 
 _METADATA = ("format", "generatedBy", "convertedBy", "userDefinedMetadata")
-_WITHOUT_RESULTS = ("NoOp", "Assert")
+_WITHOUT_RESULTS = ("NoOp", "Assert", "TensorArrayCloseV3")
+_SPARE_PARTS = ("Switch", "Enter", "NextIteration", "LoopCond")
 
 
 class _Port(NamedTuple):
@@ -68,7 +78,7 @@ def _read(text: bytes, weights_of: Callable[[Any], Mapping[str, Tensor | None]])
     wanted = _unique(port.info for port in outputs) or _ends(nodes)
     if not wanted:
         steps_of([node for node in nodes.values() if node.inputs], ())
-        _refuse_cycles(nodes, {})
+        in_order(nodes)
         raise ModelError("its graph has no outputs.")
     overflow = Overflow()
     arrays = {
@@ -76,14 +86,24 @@ def _read(text: bytes, weights_of: Callable[[Any], Mapping[str, Tensor | None]])
         for name, x in weights_of(document.get("weightsManifest")).items()
     }
     fed = {port.info.name: port.info for port in inputs}
-    needed = _ancestors(nodes, wanted, fed)
+    # What an input would be computed from is not needed.
+    cut = nodes | {name: FileNode(name, "Placeholder") for name in fed if name in nodes}
+    roots = [*(info.name for info in wanted), *fed]
+    inputs_as_given = {name: nodes[name] for name in fed if name in nodes}
+    needed = _in_file_order(nodes, ancestors(cut, roots))
+    if any(node.op in CONTROL_OPS for node in needed.values()):
+        library = document["modelTopology"].get("library")
+        nodes = needed = _in_file_order(nodes, with_blocks(cut, roots, library))
+    needed |= inputs_as_given
     try:
         program = _program(nodes, needed, arrays, fed, wanted)
     except ModelError:
+        if nodes is needed:
+            raise
         # As in TF.js, a node that no output needs may be of any kind.
         program = _program(needed, needed, arrays, fed, wanted)
     # With no signature, a cycle could hide the very nodes that were meant as outputs.
-    _refuse_cycles(_ancestors(nodes, wanted, fed, ordering=True) if outputs else nodes, fed)
+    in_order(ancestors(cut, roots, follows) if outputs else cut)
     program = replace(program, metadata={k: document[k] for k in _METADATA if document.get(k)})
     numeric = {name: x for name, x in arrays.items() if x is not None}
     program = replace(program, source=Source("tfjs", text, numeric))
@@ -128,11 +148,7 @@ def _nodes(document: Mapping[str, Any]) -> dict[str, FileNode]:
         )
     if not isinstance(topology.get("node"), list):
         raise ModelError("its modelTopology has no list of nodes. Convert the model again.")
-    nodes: dict[str, FileNode] = {}
-    for node in map(decode_node, topology["node"]):
-        if nodes.setdefault(node.name, node) is not node:
-            raise ModelError(f"the name {node.name!r} is given to two nodes.")
-    return nodes
+    return decode_nodes(topology["node"])
 
 
 def _ports(signature: Any, half: str) -> list[_Port]:
@@ -154,37 +170,20 @@ def _unique(infos: Iterable[TensorInfo]) -> list[TensorInfo]:
 
 
 def _ends(nodes: Mapping[str, FileNode]) -> list[TensorInfo]:
-    """The nodes that nothing consumes."""
-    used = {split_reference(x)[0] for n in nodes.values() for x in (*n.inputs, *n.runs_after)}
-    ends = (n for n in nodes.values() if n.name not in used and n.op not in _WITHOUT_RESULTS)
-    return [TensorInfo(node.name, None, None) for node in ends]
+    """The nodes that nothing consumes, but for the spare parts of loops and branches."""
+    used = {node_name(x) for node in nodes.values() for x in follows(node)}
+    ends = [n for n in nodes.values() if n.name not in used and n.op not in _WITHOUT_RESULTS]
+
+    def is_spare(node: FileNode) -> bool:
+        source = maker(nodes, node.inputs[0]) if node.op == "Identity" and node.inputs else node
+        return source.op in _SPARE_PARTS
+
+    results = [node for node in ends if not is_spare(node)] or ends
+    return [TensorInfo(node.name, None, None) for node in results]
 
 
-def _ancestors(
-    nodes: Mapping[str, FileNode],
-    outputs: Sequence[TensorInfo],
-    fed: Mapping[str, TensorInfo],
-    *,
-    ordering: bool = False,
-) -> dict[str, FileNode]:
-    """With `ordering`, those too that must only run earlier."""
-    pending, seen = [info.name for info in outputs], set(fed)
-    while pending:
-        name = split_reference(pending.pop())[0]
-        if name not in seen and name in nodes:
-            seen.add(name)
-            pending += nodes[name].inputs + (nodes[name].runs_after if ordering else ())
-    return {name: node for name, node in nodes.items() if name in seen}
-
-
-def _refuse_cycles(nodes: Mapping[str, FileNode], fed: Mapping[str, TensorInfo]) -> None:
-    """Control edges count. A loop's way back, through NextIteration, does not."""
-    steps = []
-    for name, node in nodes.items():
-        cut = name in fed or node.op == "NextIteration"
-        earlier = () if cut else (split_reference(x)[0] for x in (*node.inputs, *node.runs_after))
-        steps.append(Step(node.label, tuple(x for x in earlier if x in nodes), (name,), tuple))
-    in_running_order(steps, (), ())
+def _in_file_order(nodes: Nodes, some: Nodes) -> dict[str, FileNode]:
+    return {name: some[name] for name in (*nodes, *some) if name in some}
 
 
 def _program(
@@ -201,7 +200,7 @@ def _program(
     for name, node in nodes.items():
         default = nodes.get(node.inputs[0]) if node.inputs else None
         if node.op == "Const":
-            sources[name] = name
+            sources[name] = node.attrs.get(WEIGHT, name)
         elif node.op == "PlaceholderWithDefault" and default and default.op == "Const":
             sources[name], infos[name] = default.name, _input(node, fed.get(name))
         elif node.op == "Placeholder" and name not in needed and fed:

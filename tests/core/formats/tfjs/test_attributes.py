@@ -25,7 +25,7 @@ def named(value):
 
 
 def test_every_op_refuses_an_attribute_that_it_does_not_know(tmp_path):
-    ops = sorted(IMPORTERS.keys() - {"Identity", "Snapshot"})
+    ops = sorted(IMPORTERS.keys() - {"Identity", "Snapshot", "Merge", "Switch"})
     for op in ops:
         write(tmp_path, [placeholder("x", [1]), node("y", op, "x", novel=1)])
         with pytest.raises(kr.ModelError, match=f"{op} with the attribute novel"):

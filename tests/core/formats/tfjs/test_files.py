@@ -196,10 +196,10 @@ BAD_DOCUMENTS = [
     ("unsupported type DT_STRING", more(node("a", "Placeholder", dtype="DT_STRING"))),
     ("Neg with 2 outputs", more(node("a", "Neg", "x"), node("b", "Abs", "a:1"))),
     (
-        r"unsupported ops: Foo \(2 nodes\), MirrorPad with mode='WRAP' \(1 node\), While",
+        r"unsupported ops: Foo \(2 nodes\), MirrorPad with mode='WRAP' \(1 node\), Zeta",
         more(
             *(node(name, "Foo", "y") for name in "ab"),
-            node("c", "While", "y"),
+            node("c", "Zeta", "y"),
             node("d", "MirrorPad", "y", "w", mode="wrap"),
         ),
     ),

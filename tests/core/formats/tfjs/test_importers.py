@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+from kernelry.formats.tfjs.control.structure import CONTROL_OPS
 from kernelry.formats.tfjs.steps import IMPORTERS
+from support.tfjs.flow_cases import ops_with_cases
 from support.tfjs.graph_models import Call, call
 from support.tfjs.op_cases import CASES, dilated, dilated_signal, f, w
 from support.tfjs.real_tfjs import assert_close, run_in_tfjs
@@ -98,13 +100,13 @@ def test_every_importer_has_a_case():
         case = pending.pop()
         seen.add(case.op)
         pending += [operand for operand in case.operands if isinstance(operand, Call)]
-    assert seen == set(IMPORTERS)
+    assert seen | (ops_with_cases() & IMPORTERS.keys()) == set(IMPORTERS)
 
 
 def test_the_docs_list_every_op():
     page = (Path(__file__).parents[4] / "docs" / "tfjs.md").read_text()
     listed = page.partition("The ops that are read:")[2].partition("##")[0]
-    assert re.findall(r"`(\w+)`", listed) == sorted(IMPORTERS)
+    assert re.findall(r"`(\w+)`", listed) == sorted({*IMPORTERS, *CONTROL_OPS})
 
 
 def kernels(case, folder):

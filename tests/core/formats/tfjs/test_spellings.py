@@ -18,7 +18,9 @@ LACKING = {
     *("Cholesky", "Det", "Eig", "Eigh", "Qr", "SlogDet", "Solve", "Svd", "FFT"),
     *("CopySign", "Hypot", "LeftShift", "NextAfter", "RightShift", "SignBit"),
 }
-WRITTEN = sorted(op for op in BUILT_IN - LACKING if not op.startswith("Random"))
+# A model's loops are unrolled before the writer sees them.
+NESTED = {"Cond", "CustomGrad", "Scan", "While"}
+WRITTEN = sorted(op for op in BUILT_IN - LACKING - NESTED if not op.startswith("Random"))
 
 
 # What TF.js's own kernels make of NaN is in the manual. Guarding them would slow common models.

@@ -5,10 +5,12 @@ from kernelry.formats.tfjs.importers import (
     convolution,
     creation,
     image,
+    lists,
     reduction,
     selection,
     slicing,
     spectral,
+    switching,
     transformation,
 )
 
@@ -17,9 +19,11 @@ __all__ = [
     "convolution",
     "creation",
     "image",
+    "lists",
     "reduction",
     "selection",
     "slicing",
     "spectral",
+    "switching",
     "transformation",
 ]

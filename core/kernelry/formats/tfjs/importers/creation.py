@@ -72,7 +72,8 @@ _import_constant("Zeros", 0)
 @imports("Range")
 def number_range(start: Tensor, stop: Tensor, step: Tensor, *, Tidx: DType | None = None) -> Tensor:
     bounds = matched(start, stop, step)
-    return as_declared(arange(*map(number, bounds), dtype=bounds[0].dtype), Tidx)
+    numbers = [ints(x.reshape(()))[0] if x.dtype.kind == "i" else number(x) for x in bounds]
+    return as_declared(arange(*numbers, dtype=bounds[0].dtype), Tidx)
 
 
 @imports("LinSpace")

@@ -8,7 +8,9 @@ from kernelry.engine.data.dtypes import DType
 from kernelry.engine.data.tables import listed
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
+from kernelry.formats.program import described
 from kernelry.formats.tfjs.nodes import narrowed
+from kernelry.graph.tracing import constant_storage
 from kernelry.ops.elementwise import where
 from kernelry.ops.promotion import cast
 
@@ -22,6 +24,22 @@ def ints(x: Tensor) -> list[Length]:
 def number(x: Tensor) -> float:
     value: float = x.numpy().item()
     return value
+
+
+def known_integer(x: Any) -> Length | None:
+    """Its value, if it is an integer scalar that follows from constants and shapes."""
+    is_scalar = isinstance(x, Tensor) and x.dtype.kind == "i" and not x.ndim
+    return ints(x)[0] if is_scalar and constant_storage(x) is not None else None
+
+
+def truth(predicate: Any) -> Tensor:
+    if not isinstance(predicate, Tensor) or predicate.size != 1:
+        raise ModelError(f"its predicate is {described(predicate)}, but must be one value.")
+    return cast(predicate.reshape(()) if predicate.ndim else predicate, dtypes.bool_)
+
+
+def holds(predicate: Any) -> bool:
+    return bool(number(truth(predicate)))
 
 
 def pairs(x: Tensor) -> list[tuple[Length, Length]]:
@@ -57,3 +75,10 @@ def as_declared(y: Tensor, declared: DType | str | None) -> Tensor:
 def within(indices: Tensor, lengths: Any, total: Length) -> Tensor:
     """An index out of its own range must not land in a neighbour's, so it is sent past them all."""
     return where((indices < 0) | (indices >= lengths), total, cast(indices, dtypes.int64))
+
+
+def from_start(indices: Tensor) -> Tensor:
+    """A negative index would count from the end, so it is sent past any end."""
+    if indices.dtype.kind != "i":
+        raise ModelError(f"its indices are {described(indices)}, but must be integers.")
+    return where(indices < 0, 2**31 - 1, indices)

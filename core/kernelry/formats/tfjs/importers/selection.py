@@ -20,7 +20,7 @@ from kernelry.ops.sorting import argsort, nonzero, searchsorted
 
 @imports("TopKV2", max_outputs=2)
 def top_k(x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    count, length = int(number(k)), x.shape[-1]
+    (count,), length = ints(k), x.shape[-1]
     if not 0 <= count <= length:
         raise ModelError(f"k is {count}, but the last axis of {x.shape} has {length} entries.")
     return ranked(x, count, -1, largest=True)

@@ -10,8 +10,9 @@ from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.limits import refuse_many_outputs
-from kernelry.formats.tfjs.importers.operands import ints, matched, number, within
+from kernelry.formats.tfjs.importers.operands import from_start, ints, matched, number, within
 from kernelry.formats.tfjs.registry import imports
+from kernelry.graph.tracing import DataNeeded
 from kernelry.ops import reduction
 from kernelry.ops.arguments import normalize_axis
 from kernelry.ops.arrangement import moveaxis, stack, unstack
@@ -51,7 +52,7 @@ def unpacked(x: Tensor, *, axis: int = 0) -> tuple[Tensor, ...]:
     return unstack(x, axis=axis)
 
 
-def _pieces(x: Tensor, lengths: list[Length], axis: int) -> tuple[Tensor, ...]:
+def pieces(x: Tensor, lengths: list[Length], axis: int) -> tuple[Tensor, ...]:
     refuse_many_outputs(len(lengths))
     if sum(lengths) != x.shape[axis] or min(lengths) < 0:
         raise ModelError(f"axis {axis} of {x.shape} does not split into lengths {lengths}.")
@@ -62,18 +63,26 @@ def _pieces(x: Tensor, lengths: list[Length], axis: int) -> tuple[Tensor, ...]:
 def split_evenly(axis: Tensor, x: Tensor, *, num_split: int = 1) -> tuple[Tensor, ...]:
     refuse_many_outputs(num_split)
     at = _axis("Split", axis, x)
-    return _pieces(x, [x.shape[at] // num_split] * num_split, at)
+    return pieces(x, [x.shape[at] // num_split] * num_split, at)
 
 
 @imports("SplitV", max_outputs=None)
 def split(x: Tensor, sizes: Tensor, axis: Tensor) -> tuple[Tensor, ...]:
     at, lengths = _axis("SplitV", axis, x), ints(sizes)
-    return _pieces(x, [x.shape[at] - sum(lengths) - 1 if n == -1 else n for n in lengths], at)
+    return pieces(x, [x.shape[at] - sum(lengths) - 1 if n == -1 else n for n in lengths], at)
 
 
 @imports("Slice")
 def sliced(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    starts, counts = ints(begin), ints(size)
+    counts = ints(size)
+    try:
+        starts = ints(begin)
+    except DataNeeded:  # in the body of a loop
+        if len(counts) != x.ndim or min(counts, default=0) < 0:
+            raise
+        for axis, count in enumerate(counts):
+            x = take(x, from_start(begin[axis] + arange(count, dtype=dtypes.int32)), axis=axis)
+        return x
     index = []
     for start, count, length in zip(starts, counts, x.shape, strict=False):
         stop = length if count == -1 else start + count
@@ -103,7 +112,24 @@ def strided(
             return start
         return slice(None if bit & begin_mask else start, None if bit & end_mask else stop, step)
 
-    entries = zip(ints(begin), ints(end), ints(strides), strict=True)
+    steps = ints(strides)
+    try:
+        entries = zip(ints(begin), ints(end), steps, strict=True)
+    except DataNeeded:  # in the body of a loop, as for x[:, i]
+        bits = [1 << i for i in range(len(steps))]
+        unbounded = ellipsis_mask | new_axis_mask | begin_mask & end_mask
+        picked = shrink_axis_mask & ~(ellipsis_mask | new_axis_mask)
+        if not all(bit & (unbounded | picked) for bit in bits):
+            raise
+        pairs = zip(bits, steps, strict=True)
+        x = x[tuple(slice(None) if bit & picked else item(bit, 0, 0, n) for bit, n in pairs)]
+        # Entries after an ellipsis count from the last axis.
+        axes = [
+            i + (x.ndim - len(bits) if ellipsis_mask & bit - 1 else 0) for i, bit in enumerate(bits)
+        ]
+        for i in reversed(range(len(bits))):
+            x = take(x, begin[i], axis=axes[i]) if bits[i] & picked else x
+        return x
     return x[tuple(item(1 << i, *entry) for i, entry in enumerate(entries))]
 
 
