@@ -117,6 +117,36 @@ def _update_cache(cache, update, axis, start, length, donated, starts=None):
     return y
 
 
+def _results(body, arrays):
+    """A graph's outputs, by the definitions of its nodes."""
+    known = dict(zip(body.inputs, arrays, strict=True))
+    for node in body.nodes:
+        inputs = {name: known.get(x, x.constant) for name, x in node.inputs.items()}
+        known[node.output] = DEFINITIONS[node.op](**inputs, **node.attrs)
+    return tuple(known[y] for y in body.outputs)
+
+
+def _result(body, arrays):
+    return _results(body, arrays)[0] if len(body.outputs) == 1 else _results(body, arrays)
+
+
+def _scan(carries, xs, captures, body, length, reverse):
+    count = len(carries)
+    ys = [np.zeros((length, *y.shape)) for y in body.outputs[count:]]
+    for i in range(length)[:: -1 if reverse else 1]:
+        results = _results(body, [*carries, *(x[i] for x in xs), *captures])
+        carries = results[:count]
+        for y, row in zip(ys, results[count:], strict=True):
+            y[i] = row
+    return *carries, *ys
+
+
+def _while(carries, captures, condition, body):
+    while _result(condition, [*carries, *captures]):
+        carries = _results(body, [*carries, *captures])
+    return tuple(carries)
+
+
 def _overlap(a, b):
     ends = [(sorted(a[axis::2]), sorted(b[axis::2])) for axis in (0, 1)]
     shared = math.prod(max(min(p[1], q[1]) - max(p[0], q[0]), 0) for p, q in ends)
@@ -254,6 +284,10 @@ DEFINITIONS = {
     "GatherV2": lambda x, indices, axis: np.take(x, indices, axis),
     "Scatter": _scatter,
     "UpdateCache": _update_cache,
+    "Scan": _scan,
+    "While": _while,
+    "Cond": lambda predicate, captures, if_true, if_false: _result(if_true if predicate else if_false, captures),
+    "CustomGrad": lambda arguments, captures, forward, backward: _result(forward, [*arguments, *captures]),
     "Resample": _resample,
     "FFT": _fourier,
     "FusedBatchNorm": _batch_norm,

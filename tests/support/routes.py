@@ -28,7 +28,7 @@ ALSO_GENERATED = {
     *("Asinh", "Acosh", "Atanh", "Log2", "Log10", "LogAddExp", "Hypot", "FloorDiv", "Mod"),
     *("CopySign", "NextAfter", "SignBit", "IsInf", "IsFinite", "Conj", "Real", "Imag"),
     *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "LeftShift", "RightShift"),
-    *("Prod", "All", "Any", "ArgMax", "ArgMin", "Cumsum", "Cumprod"),
+    *("Prod", "All", "Any", "ArgMax", "ArgMin", "Cumsum", "Cumprod", "Scatter"),
 }
 # The kernels that each backend must run itself, on float32 arrays that are not empty.
 NATIVE = {"reference": BUILT_IN, "cpu": PRODUCTS | POOLS}

@@ -46,7 +46,9 @@ def lower_scatter(lowering: Lowering, node: Node) -> View:
 def _words(lowering: Lowering, node: Node) -> View:
     given, shape, axis = node.inputs["indices"], node.inputs["x"].shape, node.attrs["axis"]
     program, word = lowering.program, lowering.program.target.word
-    if not (given.is_constant and node.output.spec.size and shape[axis]) or is_free(shape[axis]):
+    # In a branch or a loop that never runs, a bad index is no error.
+    is_sure = given.is_constant and node.output.size and shape[axis] and not is_free(shape[axis])
+    if not is_sure or (lowering.borrowed and given.peak >= shape[axis]):
         return indices.checked(
             program, elementwise.dense(program, lowering[given]), node.op, shape, axis
         )

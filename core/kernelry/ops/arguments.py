@@ -123,7 +123,7 @@ def shape_from_data(op: str) -> Iterator[None]:
         yield
     except TraceError as error:
         error.args = (
-            f"{op}: the shape of the result depends on data, which is not known under jit. "
+            f"{op}: the shape of the result depends on data, which is not known under jit or vmap. "
             "Do this outside jit, or keep the shape fixed with kr.where.",
         )
         raise

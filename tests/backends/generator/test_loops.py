@@ -115,6 +115,8 @@ def test_an_index_out_of_range_ends_a_loop_unless_its_branch_is_not_taken(backen
         search(np.float32([1, 2, 3]))
     lookup = kr.jit(lambda x, i: kr.cond(i < 3, lambda: x[i], lambda: -1.0))
     assert [lookup(np.float32([1, 2, 3]), np.array(i)).item() for i in (9, 1)] == [-1, 2]
+    never = kr.jit(lambda x: kr.cond(x[0] > 0, lambda: x[:1], lambda: kr.take(x, [7])))
+    assert never(np.float32([1, 2])) == 1
 
 
 @on_both

@@ -97,6 +97,8 @@ def test_python_numbers_take_the_type_of_what_replaces_them():
     total, counts = kr.scan(lambda t, x: (t + x, 1), 0, np.float16([1, 2]))
     assert (total.dtype, total.item(), counts.numpy().tolist()) == (kr.float16, 3, [1, 1])
     assert kr.cond(0, lambda: 1, lambda: kr.asarray(2.5)) == 2.5
+    root = kr.jit(lambda a: kr.while_loop(lambda x: x * x > a + 1e-5, lambda x: (x + a / x) / 2, a))
+    assert root(4.0).item() == pytest.approx(2)
 
 
 def test_no_steps_and_dataclasses(backend):

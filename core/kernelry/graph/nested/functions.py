@@ -56,7 +56,7 @@ def scan(
         ys, ys_tree = _LEAVES.flatten(result[1])
         return [*carry.next(result[0]), *(_tensor("scan", y) for y in ys)]
 
-    results = _settled("scan", lambda: scanned(step, carry.tensors, rows, count, bool(reverse)))
+    results = _settled("scan", lambda: scanned(step, carry.converted(), rows, count, bool(reverse)))
     return carry.holding(results), unflatten(ys_tree, results[len(carry.tensors) :])
 
 
@@ -74,7 +74,7 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
     def step(*given: Tensor) -> list[Tensor]:
         return carry.next(body(carry.holding(given)))
 
-    return carry.holding(_settled("while_loop", lambda: repeated(holds, step, carry.tensors)))
+    return carry.holding(_settled("while_loop", lambda: repeated(holds, step, carry.converted())))
 
 
 def cond(
@@ -91,7 +91,9 @@ def cond(
 
     def true() -> list[Tensor]:
         dtypes = first[0].dtypes if first else []
+        tried = first[0].tried if first else None
         first[:] = [_Carry("cond", branch(if_true), dtypes)]
+        first[0].tried = tried or first[0].tried
         return first[0].tensors
 
     results = _settled(
@@ -115,15 +117,17 @@ class _Carry:
 
     def __init__(self, op: str, init: Any, dtypes: Sequence[DType] = ()) -> None:
         self._op, (self._leaves, self._tree) = op, _LEAVES.flatten(init)
-        pairs = zip_longest(self._leaves, dtypes)
-        self.tensors = [_tensor(op, leaf, dtype) for leaf, dtype in pairs]
+        self.dtypes = [*dtypes]
+        self.tried = [{x.dtype} for x in self.converted()]
         # A loop's first trace only finds the dtypes that the Python numbers in its carry take.
         self._is_trial = op != "cond" and any(map(_is_number, self._leaves))
-        self._tried = [{x.dtype} for x in self.tensors]
 
-    @property
-    def dtypes(self) -> list[DType]:
-        return [x.dtype for x in self.tensors]
+    def converted(self) -> list[Tensor]:
+        """Called outside the body's trace, to which a conversion would otherwise belong."""
+        pairs = zip_longest(self._leaves, self.dtypes)
+        self.tensors = [_tensor(self._op, leaf, dtype) for leaf, dtype in pairs]
+        self.dtypes = [x.dtype for x in self.tensors]
+        return self.tensors
 
     def holding(self, tensors: Sequence[Tensor]) -> Any:
         if self._is_trial:
@@ -137,9 +141,7 @@ class _Carry:
             by_name = dict(zip(names_of(tree), leaves, strict=True))
             if self._is_trial:
                 self._is_trial, found = False, (by_name[x] for x in names_of(self._tree))
-                pairs = zip(self._leaves, found, strict=True)
-                self.tensors = [_tensor(self._op, x, _tensor(self._op, y).dtype) for x, y in pairs]
-                self._tried = [{x.dtype} for x in self.tensors]
+                self.dtypes = [_tensor(self._op, y).dtype for y in found]
                 raise _Retyped
             return [
                 self._matched(i, name, by_name[name]) for i, name in enumerate(names_of(self._tree))
@@ -156,9 +158,9 @@ class _Carry:
             fix = "Give both one shape." if self._op == "cond" else fix
             raise ShapeError(f"{self._difference(name, _Shown(x), _Shown(y))} {fix}")
         if y.dtype != x.dtype:
-            self.tensors[i] = _tensor(self._op, self._leaves[i], y.dtype)
-            if self.tensors[i].dtype not in self._tried[i]:
-                self._tried[i].add(y.dtype)
+            if _is_number(self._leaves[i]) and y.dtype not in self.tried[i]:
+                self.tried[i].add(y.dtype)
+                self.dtypes[i] = y.dtype
                 raise _Retyped
             difference = self._difference(name, _Shown(x), _Shown(y))
             raise DTypeError(f"{difference} Convert one of them with kr.astype.")
