@@ -286,8 +286,12 @@ DEFINITIONS = {
     "UpdateCache": _update_cache,
     "Scan": _scan,
     "While": _while,
-    "Cond": lambda predicate, captures, if_true, if_false: _result(if_true if predicate else if_false, captures),
-    "CustomGrad": lambda arguments, captures, forward, backward: _result(forward, [*arguments, *captures]),
+    "Cond": lambda predicate, captures, if_true, if_false: _result(
+        if_true if predicate else if_false, captures
+    ),
+    "CustomGrad": lambda arguments, captures, forward, backward: _result(
+        forward, [*arguments, *captures]
+    ),
     "Resample": _resample,
     "FFT": _fourier,
     "FusedBatchNorm": _batch_norm,

@@ -62,6 +62,25 @@ def test_a_long_run_ends_and_so_does_the_process(name):
     assert done.stderr.endswith("\nKeyboardInterrupt\n")
 
 
+@for_backends(served.BACKENDS)
+def test_an_endless_loop_ends(name):
+    require_backend(name)
+    code = f"""
+        import signal, numpy as np, kernelry as kr
+
+        kr.set_backend({name!r})
+        climb = kr.jit(lambda x: kr.while_loop(lambda x: x[0] < 3, lambda x: x * 2, x))
+        climb(np.ones(4, np.float32))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            climb(np.zeros(4, np.float32))
+        except KeyboardInterrupt:
+            print(climb(np.ones(4, np.float32)).numpy())
+    """
+    assert output_of(code, **served.NO_SMALL_ROUTE) == "[4. 4. 4. 4.]"
+
+
 @pytest.mark.parametrize(
     ("name", "threads"),
     [
