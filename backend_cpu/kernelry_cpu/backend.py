@@ -76,6 +76,12 @@ class CpuBackend(Compiling, HostBackend):
         except loader.NotExecutableError:
             return None
 
+    @override
+    def export(self, request: kr.ExportRequest) -> dict[str, bytes]:
+        from kernelry_cpu.exporting.native import export
+
+        return export(request)
+
     def _build(self, graph: Graph, weights: list[Value]) -> BoundProgram:
         if not loader.is_available():
             raise loader.NotExecutableError

@@ -65,6 +65,12 @@ class WasmBackend(Compiling, kr.Backend[Block]):
     def compile(self, graph: Graph) -> BoundProgram:
         return self._build(graph, [])
 
+    @override
+    def export(self, request: kr.ExportRequest) -> dict[str, bytes]:
+        from kernelry_wasm.exporting import export
+
+        return export(request)
+
     def _build(self, graph: Graph, weights: list[Value]) -> BoundProgram:
         from kernelry_wasm.executable import Executable
 

@@ -51,6 +51,7 @@ from kernelry.engine.registry.backends import (
 from kernelry.engine.registry.kernels import Call, list_kernels, register_kernel, unregister_kernel
 from kernelry.engine.registry.ops import Decomposition, register_op
 from kernelry.engine.registry.ops import close_built_in_ops as _close_built_in_ops
+from kernelry.exporting import ExportRequest, ExportVariant, export
 from kernelry.graph.nested.functions import cond, scan, while_loop
 from kernelry.graph.plans.jit import jit
 from kernelry.graph.trees import tree_map
@@ -228,6 +229,8 @@ __all__ = [
     "CompiledGraph",
     "DTypeError",
     "Decomposition",
+    "ExportRequest",
+    "ExportVariant",
     "IndexingError",
     "KernelNotFoundError",
     "KernelryError",
@@ -293,6 +296,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "export",
     "eye",
     "fft",
     "finfo",

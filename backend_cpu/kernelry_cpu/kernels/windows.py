@@ -20,7 +20,7 @@ from typing_extensions import override
 
 from kernelry_cpu.kernels.epilogue import Destination, Epilogue, Output
 from kernelry_cpu.program.jobs import MOVE_COST, ceil_div, even_share
-from kernelry_cpu.program.lengths import Length, divides, is_free, typical
+from kernelry_cpu.program.lengths import Length, divides, is_free, reaches, typical
 from kernelry_cpu.program.program import Program, Step
 from kernelry_cpu.program.views import Shape, View
 from kernelry_cpu.simd import dots
@@ -298,7 +298,9 @@ class Slide:
         if is_free(width):
             # With room to spare, for a plan that serves narrower images too.
             half = typical(width, 3) // 2
-            pixels = next(n for n in (pixels, pixels // 2, 1) if n <= max(half, 1) and n <= width)
+            pixels = next(
+                n for n in (pixels, pixels // 2, 1) if n == 1 or (n <= half and reaches(width, n))
+            )
         elif width < _SHORT_LINE:
             # Few block sizes, since each is compiled. Fewer pixels share fewer loads.
             fitting = [n for n in (pixels, pixels - 1, pixels // 2, 1) if n <= width]

@@ -63,7 +63,8 @@ def _launch(lowering: Lowering, anchor: Node, destination: Destination) -> None:
 
 
 def _kind(operand: Shape, result: Shape) -> OperandKind:
-    return "scalar" if operand == () else "full" if operand == result else "channel"
+    is_full = len(operand) == len(result) and operand == result
+    return "scalar" if not operand else "full" if is_full else "channel"
 
 
 def has_empty_input(anchor: Node) -> bool:

@@ -8,7 +8,8 @@ A region's result is a view, which the regions after it look up by its value.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import kernelry as kr
 from kernelry.graph import Graph, Node, Region, Value, find_regions
@@ -72,10 +73,15 @@ _REGIONS: dict[str, Callable[[Lowering, Region], _Lowered]] = {
 
 
 def lower(
-    graph: Graph, target: Target, threads: int, weights: Iterable[Value] = (), exact: bool = False
+    graph: Graph,
+    target: Target,
+    threads: int,
+    weights: Iterable[Value] = (),
+    exact: bool = False,
+    settled: dict[Hashable, Any] | None = None,
 ) -> Program:
     """If `exact`, the program must not depend on NumPy's arithmetic, which varies by machine."""
-    program = Program(target, threads)
+    program = Program(target, threads, settled)
     winograd = winograd_candidates(graph) if kr.flags.winograd and not exact else ()
     lowering = Lowering(graph, program, weights, places_of(graph), winograd)
     has_jumps = any(op_of(node) in NESTING for node in graph.nodes)

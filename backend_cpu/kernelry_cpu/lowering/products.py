@@ -87,8 +87,8 @@ def winograd_candidates(graph: Graph) -> set[Node]:
 def winograd_choice(lowering: Lowering, node: Node) -> winograd.Choice | None:
     if node not in lowering.winograd:
         return None
-    channels, dilations = node.inputs["x"].shape[3], node.attrs["dilations"]
-    return winograd.choose(lowering.program, node.output.shape, channels, dilations)
+    filter, dilations = lowering[node.inputs["filter"]], node.attrs["dilations"]
+    return winograd.choose(lowering.program, node.output.shape, filter, dilations)
 
 
 def conv2d(lowering: Lowering, node: Node, destination: Destination) -> None:

@@ -59,7 +59,7 @@ def _winograd_choice(lowering: Lowering, node: Node) -> winograd.Choice | None:
     if max(filter.shape[2:]) > _MOST_WINOGRAD_CHANNELS:
         return None
     shape, dilations = node.output.shape, node.attrs["dilations"]
-    return winograd.choose(lowering.program, shape, filter.shape[2], dilations, in_integers=True)
+    return winograd.choose(lowering.program, shape, lowering[filter], dilations, in_integers=True)
 
 
 def conv2d(lowering: Lowering, node: Node, destination: Destination) -> None:

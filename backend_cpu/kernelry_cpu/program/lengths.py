@@ -18,6 +18,7 @@ __all__ = [
     "divides",
     "hint",
     "is_free",
+    "is_one",
     "larger",
     "may_pad",
     "reaches",
@@ -37,6 +38,11 @@ def is_free(length: object) -> TypeIs[Dim]:
     return type(length) is Dim
 
 
+def is_one(length: Length) -> bool:
+    """For a shortcut, where the other way is right at 1 too. Only the shortcut needs a guard."""
+    return hint(length) == 1 and length == 1
+
+
 def divides(divisor: Length, length: Length) -> bool:
     """Whether it does at every length."""
     return same(length % divisor, 0)
@@ -51,12 +57,18 @@ def reaches(length: Length, least: Length) -> bool:
 
     The two ranges overlap, so that lengths near the limit do not each build a plan.
     """
-    if is_free(length) and hint(length) < 2 * least:
-        return not length < 16 * least
+    if is_free(length):
+        guards, is_short = length.guards_for_speed(), hint(length) < 2 * least
+        if guards == "none" or (guards == "needed" and is_short):
+            return length.least() >= least
+        if is_short:
+            return not length < 16 * least
     return length >= least
 
 
 def typical(length: Length, spread: int) -> int:
     """The hint, for a choice that is good for lengths up to `spread` times smaller or larger."""
     number = hint(length)
+    if is_free(length) and length.guards_for_speed() != "any":
+        return number
     return number if number // spread <= length <= number * spread else 0

@@ -75,7 +75,11 @@ REPORT_COLUMNS = 3
 
 
 class Program:
-    def __init__(self, target: Target, threads: int) -> None:
+    def __init__(
+        self, target: Target, threads: int, settled: dict[Hashable, Any] | None = None
+    ) -> None:
+        """Programs that share `settled` lay out each weight in the same way."""
+        self.settled = settled
         self.target = target
         self.threads = threads
         self.steps: list[Step] = []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from kernelry_cpu.program.lengths import Length, divides, is_free, same
+from kernelry_cpu.program.lengths import Length, divides, hint, is_free, is_one, same
 from kernelry_cpu.simd.elements import FLOAT32, FLOAT64, UINT8, UINT16, DType
 
 Array: TypeAlias = NDArray[Any]
@@ -74,7 +74,9 @@ class View(NamedTuple):
         if same(self.strides, wanted := dense_strides(self.shape)):
             return True
         axes = zip(self.shape, self.strides, wanted, strict=True)
-        return self.size == 0 or all(length == 1 or same(have, need) for length, have, need in axes)
+        return self.size == 0 or all(
+            same(have, need) or is_one(length) for length, have, need in axes
+        )
 
     @property
     def has_even_rows(self) -> bool:
@@ -88,7 +90,7 @@ class View(NamedTuple):
     def row_gap(self) -> Length:
         """For a view that `has_even_rows`: the elements between one row and the next."""
         for length, stride in zip(self.shape[-2::-1], self.strides[-2::-1], strict=True):
-            if length > 1:
+            if hint(length) > 1 or length > 1:
                 return stride - self.shape[-1]
         return 0
 
@@ -134,7 +136,7 @@ class View(NamedTuple):
         length: Length = 1
         stride: Length = 0
         for wanted in reversed(shape):
-            if length == 1 and wanted > 1:
+            if is_one(length) and not is_one(wanted):
                 length, stride = runs.pop()
             if not divides(wanted, length):
                 return None

@@ -67,6 +67,9 @@ class Kernel(NamedTuple):
     lanes: int
 
     def source(self) -> str:
+        return str(self.function())
+
+    def function(self) -> Function:
         f = Function(self.target, (Pointer, Pointer, Int, Int), self.lanes)
         words, bases, job, thread = f.parameters
         position = count()
@@ -81,7 +84,7 @@ class Kernel(NamedTuple):
             return Pointer.at(bases[words[next(position)]] + words[next(position)], np.dtype(form))
 
         self.template.emit(f, _built(self.signature, read), job, thread)
-        return str(f)
+        return f
 
 
 def _built(form: Form, leaf: Callable[[Any], object]) -> Any:

@@ -32,10 +32,13 @@ class Machine(NamedTuple):
     features: tuple[str, ...]
     cpu: str = ""
     jit: bool = False
+    relocation: str = "static"
 
     def create(self) -> Any:
         features = ",".join(name if name[0] == "-" else f"+{name}" for name in self.features)
-        placement = {"jit": True} if self.jit else {"reloc": "static", "codemodel": "default"}
+        placement = (
+            {"jit": True} if self.jit else {"reloc": self.relocation, "codemodel": "default"}
+        )
         target = llvm().Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, features, opt=2, **placement)
 

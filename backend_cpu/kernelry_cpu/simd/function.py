@@ -65,8 +65,15 @@ class Function:
     @override
     def __str__(self) -> str:
         # The export's name lets wasm load without a linker.
-        entry = self._text(f"void @{ENTRY}", f'"wasm-export-name"="{ENTRY}"', "void")
-        return "\n".join([*sorted(self._declarations), entry, *self._subroutines.values(), ""])
+        return "\n".join(self.parts(ENTRY, f'"wasm-export-name"="{ENTRY}"'))
+
+    def parts(
+        self, name: str, attributes: str = "", result: Value | None = None, linkage: str = ""
+    ) -> list[str]:
+        """Its definition and all that this needs. In one module, equal parts stand once."""
+        head = f"{linkage} {'void' if result is None else result.type} @{name}"
+        own = self._text(head, attributes, "void" if result is None else result)
+        return [*sorted(self._declarations), own, *self._subroutines.values(), ""]
 
     def _text(self, name: str, attributes: str, result: object) -> str:
         head = (
@@ -175,6 +182,7 @@ class Function:
         `slow` is a named function. It is written once, out of line, and called only if needed.
         """
         name = "@" + ".".join([slow.__module__, slow.__name__, *(x.dtype.name for x in inputs)])
+        name += f".{self.lanes}"
         if name not in self._subroutines:
             inner = Function(self.target, (), self.lanes)
             inner._declarations, inner._subroutines = self._declarations, self._subroutines
@@ -194,6 +202,13 @@ class Function:
         self._label(then)
         yield
         self._branch(None, after, after)
+        self._label(after)
+
+    def return_if(self, condition: Condition, result: Value) -> None:
+        then, after = self._fresh("return"), self._fresh("after")
+        self._branch(condition, then, after)
+        self._label(then)
+        self.do(f"ret {result}")
         self._label(after)
 
     def either(self, condition: Condition, body: Callable[[bool], None]) -> None:

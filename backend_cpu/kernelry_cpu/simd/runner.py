@@ -61,6 +61,9 @@ class SerialRunner(NamedTuple):
     kind: str = "serial"
 
     def source(self) -> str:
+        return str(self.function())
+
+    def function(self) -> Function:
         f = Function(self.target, (Pointer, Pointer, Int, Int))
         words, bases, end, budget = f.parameters
         left, reached = _variable(f, budget), next_step(bases)
@@ -77,7 +80,7 @@ class SerialRunner(NamedTuple):
 
         with f.when(reached[0] < end):
             f.repeat(next_job)
-        return str(f)
+        return f
 
 
 class CallHeader(NamedTuple):

@@ -175,11 +175,11 @@ def exact_type(storage: Storage) -> str:
     ):
         return ""
     if storage not in _exact_types:
-        _exact_types[storage] = _narrowest(storage.peek().reshape(-1))
+        _exact_types[storage] = narrowest(storage.peek().reshape(-1))
     return _exact_types[storage]
 
 
-def _narrowest(array: Array) -> str:
+def narrowest(array: Array) -> str:
     parts = [array[:SMALL], *np.array_split(array, array.size // _SCANNED + 1)]
     if not any(np.bitwise_or.reduce(part.view(np.uint32)) & 0xFFFF for part in parts):
         return "bfloat16"

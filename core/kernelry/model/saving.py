@@ -17,8 +17,9 @@ from kernelry.engine.execution.routing import Request
 from kernelry.formats.limits import count_steps, shared_steps
 from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.purpose import Purpose, tracing_for
+from kernelry.formats.shrinking import QUANTIZATIONS
 from kernelry.formats.tfjs.folder import write_folder
-from kernelry.formats.tfjs.writer import QUANTIZATIONS, write_tfjs
+from kernelry.formats.tfjs.writer import write_tfjs
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.nested.bodies import called
 from kernelry.graph.nested.nodes import SCAN, split

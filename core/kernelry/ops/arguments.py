@@ -133,7 +133,9 @@ def broadcast_shapes(op: str, shapes: Mapping[str, Shape]) -> Shape:
     rank = max(map(len, shapes.values()))
     result = []
     for lengths in zip(*(with_rank(shape, rank) for shape in shapes.values()), strict=True):
-        stretched = [length for length in lengths if length != 1] or [1]
+        others = [*dict.fromkeys(n for n in lengths if type(n) is not int or n != 1)]
+        # A free length that stands alone is the result even if it is 1, so it needs no guard.
+        stretched = [n for n in others if len(others) == 1 or n != 1] or [1]
         if stretched.count(stretched[0]) < len(stretched):
             listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items())
             raise ShapeError(
@@ -146,7 +148,7 @@ def broadcast_shapes(op: str, shapes: Mapping[str, Shape]) -> Shape:
 
 def require_broadcasts_to(op: str, name: str, shape: Shape, whole: str, target: Shape) -> None:
     aligned = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(have not in (1, need) for have, need in aligned):
+    if len(shape) > len(target) or any(have not in (need, 1) for have, need in aligned):
         raise ShapeError(
             f"{op}: {name} {shape} does not broadcast to {whole} {target}. "
             "Counting from the last axis, each length must match or be 1."

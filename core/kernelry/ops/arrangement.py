@@ -7,9 +7,9 @@ import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
 from kernelry.engine.data.dims import Dim, Length
-from kernelry.engine.data.dtypes import Array, int64
+from kernelry.engine.data.dtypes import int64
 from kernelry.engine.data.spec import Shape, Spec
-from kernelry.engine.data.tables import table
+from kernelry.engine.data.tables import places_of, table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, ShapeError
 from kernelry.ops import arguments
@@ -197,11 +197,5 @@ def diagonals_from(op: str, k: Length, rows: Length, columns: Length) -> Tensor:
     """For each place in a matrix, how far it lies to the right of diagonal `k`."""
     k = integers(op, "k", [k])[0]
     k = k if isinstance(k, Dim) else max(-_FARTHEST, min(k, _FARTHEST))
-    return (
-        table(_from, (-k, columns), Spec((columns,), int64))
-        - table(_from, (0, rows), Spec((rows,), int64))[:, None]
-    )
-
-
-def _from(first: int, count: int) -> Array:
-    return np.arange(first, first + count)
+    across, down = (table(places_of, x, Spec(x, int64)) for x in ((columns,), (rows, 1)))
+    return across - (down + k)

@@ -11,7 +11,7 @@ from kernelry.engine.data import dtypes
 from kernelry.engine.data.conversion import as_tensor, borrow
 from kernelry.engine.data.dims import Dim, Length, integer
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
-from kernelry.engine.data.tables import table
+from kernelry.engine.data.tables import places_of, table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
 from kernelry.engine.registry.ops import register_op
@@ -168,10 +168,10 @@ def arange(
 
 def counted(start: float | Dim, step: float | Dim, count: Length, dtype: dtypes.DType) -> Tensor:
     """`start + step * i`. Whole numbers may be free lengths."""
-    return table(_steps, (start, step, count, dtype), Spec((count,), dtype))
+    return table(steps_of, (start, step, count, dtype), Spec((count,), dtype))
 
 
-def _steps(start: float, step: float, count: int, dtype: dtypes.DType) -> dtypes.Array:
+def steps_of(start: float, step: float, count: int, dtype: dtypes.DType) -> dtypes.Array:
     if isinstance(start, int) and isinstance(step, int) and dtype.kind in "iu" and count:
         as_tensor("arange", [start, start + (count - 1) * step], dtype)  # refuses what overflows
         # Wrapping arithmetic is exact for every result that fits.
@@ -183,11 +183,7 @@ def _steps(start: float, step: float, count: int, dtype: dtypes.DType) -> dtypes
 
 def numbered(shape: Shape) -> Tensor:
     """Each element's place in row-major order. The lengths may be free."""
-    return table(_places, shape, Spec(shape, dtypes.int64))
-
-
-def _places(*shape: int) -> dtypes.Array:
-    return np.arange(math.prod(shape)).reshape(shape)
+    return table(places_of, shape, Spec(shape, dtypes.int64))
 
 
 def _python_number(op: str, given: Any) -> Length | float:

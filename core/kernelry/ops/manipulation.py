@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelry.engine.data.conversion import as_tensor
-from kernelry.engine.data.dims import Length
+from kernelry.engine.data.dims import Dim, Length
 from kernelry.engine.data.dtypes import ALL
 from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.storage import Storage
@@ -49,7 +49,7 @@ def operand_as(x: Tensor, shape: Shape) -> Tensor:
 def result_as(y: Tensor, shape: Shape) -> Tensor:
     """Reshape a kernel's result, with no second kernel if it is on the host."""
     storage = y._storage
-    if storage.spec.shape == shape:
+    if Dim.same(storage.spec.shape, shape):
         return y
     if current_scope().interceptors or storage.only_on_device:
         return reshape(y, shape)

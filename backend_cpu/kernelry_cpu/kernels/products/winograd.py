@@ -227,16 +227,22 @@ class Choice(NamedTuple):
 
 
 def choose(
-    program: Program, shape: Shape, channels: Length, dilations: Shape, in_integers: bool = False
+    program: Program, shape: Shape, filter: View, dilations: Shape, in_integers: bool = False
 ) -> Choice | None:
     """For a result of this shape, if Winograd's way applies and should beat the direct one."""
-    if channels % program.target.lanes + shape[3] % program.target.lanes:
+    channels = filter.shape[2]
+    if channels % program.target.lanes + shape[3] % program.target.lanes or 0 in shape:
         return None
     transforms = (WholeTransform(),) if in_integers else TRANSFORMS
     estimates = (_estimate(program, shape, channels, dilations, each) for each in transforms)
     best = min(estimates, key=lambda each: hint(each.cost))
     bound = 0.8 * typical(math.prod(shape), _SPREAD) * 9 * hint(channels)
-    return best if hint(best.cost) < bound else None
+    chosen = best.transform if hint(best.cost) < bound else None
+    if program.settled is not None:
+        chosen = program.settled.setdefault(filter.buffer.value, chosen)
+    if chosen is None or chosen is best.transform:
+        return chosen and best
+    return _estimate(program, shape, channels, dilations, chosen)
 
 
 def _patches_along(length: Length, outputs: int, dilation: Length) -> Length:

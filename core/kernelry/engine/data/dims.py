@@ -19,7 +19,7 @@ import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol, TypeAlias, overload
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, overload
 
 import numpy as np
 from typing_extensions import override
@@ -61,6 +61,8 @@ class Symbols:
         self.guards: list[Guard] = []
         self.asker = "the function"
         self.has_free = False
+        # How far a choice that only gains speed may narrow a trace, which an export cannot redo.
+        self.guards_for_speed: Literal["any", "needed", "none"] = "any"
         # For what is made once for all formulas that are the same.
         self.known: dict[Hashable, Any] = {}
         self._atoms: list[_Atom] = []
@@ -89,6 +91,10 @@ class Symbols:
             hint = function(*map(Dim.hint, operands))
             self.known[key] = self._atom(_Atom(function, operands, text, hint, *bounds))
         return self.known[key]  # type: ignore[no-any-return]
+
+    @property
+    def is_arithmetic(self) -> bool:
+        return all(atom.function in (None, *_SYMBOLIC) for atom in self._atoms)
 
     def _atom(self, atom: _Atom) -> Dim:
         self._atoms.append(atom)
@@ -376,6 +382,29 @@ class Dim:
     def max(a: Length, b: Length) -> Length:
         """As a formula, where Python's own would compare them."""
         return a._max(b) if type(a) is Dim else b._max(a) if type(b) is Dim else max(a, b)
+
+    def guards_for_speed(self) -> str:
+        """Which guards are worth a faster kernel: "any", only those it has "needed", or "none"."""
+        return self._symbols.guards_for_speed
+
+    def least(self) -> int:
+        """A bound that holds with no further guard."""
+        return self._low
+
+    def last_step(self) -> tuple[str, Length, Length]:
+        """For a compiler of formulas: "+", "*", "floordiv", "min" or "max", and its operands.
+
+        A free length itself is "length", its place among them, and 0.
+        """
+        *others, (monomial, c) = self._terms.items()
+        if others:
+            return "+", self._symbols._of(dict(others)), self._symbols._of({monomial: c})
+        if c != 1:
+            return "*", self._symbols._of({monomial: 1}), c
+        if len(monomial) > 1:
+            return "*", self._symbols._of({monomial[1:]: 1}), self._symbols._of({monomial[:1]: 1})
+        function, operands, *_ = self._symbols._atoms[monomial[0]]
+        return (function.__name__, *operands) if function else ("length", operands[0], 0)
 
     @staticmethod
     def evaluator(lengths: Sequence[Length]) -> Callable[[], Numbers]:

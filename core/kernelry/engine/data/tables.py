@@ -1,5 +1,6 @@
 """Tensors whose data follows from free lengths alone: a shape, a range, a resize's indices."""
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -88,6 +89,10 @@ def table(make: Callable[..., Any], lengths: tuple[Any, ...], spec: Spec) -> Ten
     # As text too, since 1 and 1.0 are equal.
     key = make, lengths, spec, repr([n for n in lengths if type(n) is not Dim])
     return Tensor(dim._symbols.known.setdefault(key, Table(make, lengths, spec)), get_backend())
+
+
+def places_of(*shape: int) -> Array:
+    return np.arange(math.prod(shape)).reshape(shape)
 
 
 def _vector(rank: int, *numbers: int) -> Array:

@@ -14,9 +14,11 @@ from typing import IO
 import numpy as np
 from typing_extensions import override
 
-from kernelry.engine.data.dtypes import Array
+from kernelry.engine.data.dtypes import Array, DType
 from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.storage import Storage
+
+Grid = tuple[DType, float, float]
 
 # In bytes. Smaller weights share their pages, so letting them go frees nothing.
 _SMALLEST = 1 << 15
@@ -64,12 +66,18 @@ def _close(files: list[IO[bytes]]) -> None:
 
 
 class Weight(Storage):
-    """`encoding` names a type of the file's that no dtype has: "bfloat16" or "4-bit"."""
+    """`encoding` names a type of the file's that no dtype has: "bfloat16" or "4-bit".
 
-    __slots__ = ("_is_written", "_last", "_offset", "_overflow", "encoding")
+    If the file had it as levels, `grid` is their dtype, their scale and the least value.
+    """
 
-    def __init__(self, host: Array, overflow: Overflow, encoding: str = "") -> None:
+    __slots__ = ("_is_written", "_last", "_offset", "_overflow", "encoding", "grid")
+
+    def __init__(
+        self, host: Array, overflow: Overflow, encoding: str = "", grid: Grid | None = None
+    ) -> None:
         super().__init__(Spec(host.shape, host.dtype), host)
+        self.grid = grid
         self.encoding, self._overflow, self._offset = encoding, overflow, overflow.size
         self._is_written, self._last = False, weakref.ref(host)
         overflow.size += host.nbytes

@@ -1,6 +1,6 @@
 """The classes that a device implements."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -11,6 +11,7 @@ from kernelry.engine.data.dtypes import Array, DType
 
 if TYPE_CHECKING:
     from kernelry.engine.registry.kernels import Call
+    from kernelry.exporting.request import ExportRequest
     from kernelry.graph.ir import Graph, Node
 
 # What a backend calls an array of its own: `kr.Backend[Block]`, or any type for `kr.Backend`.
@@ -106,3 +107,7 @@ class Backend(_OfHandles[Handle]):
         raise NotImplementedError(
             f"{type(self).__name__} accepts nodes in can_compile, so it must define compile(graph)."
         )
+
+    def export(self, request: "ExportRequest") -> Mapping[str, bytes]:
+        """The files, by name, that `kr.export` writes when its target is this backend."""
+        raise NotImplementedError(f"{type(self).__name__} must define export(request).")

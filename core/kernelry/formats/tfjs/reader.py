@@ -31,7 +31,7 @@ from kernelry.formats.tfjs.nodes import (
     is_layers_model,
     value_name,
 )
-from kernelry.formats.tfjs.shards import read_weights
+from kernelry.formats.tfjs.shards import grids_of, read_weights
 from kernelry.formats.tfjs.steps import steps_of
 
 _METADATA = ("format", "generatedBy", "convertedBy", "userDefinedMetadata")
@@ -81,9 +81,12 @@ def _read(text: bytes, weights_of: Callable[[Any], Mapping[str, Tensor | None]])
         in_order(nodes)
         raise ModelError("its graph has no outputs.")
     overflow = Overflow()
+    given, grids = weights_of(manifest := document.get("weightsManifest")), grids_of(manifest)
     arrays = {
-        name: x if x is None else Tensor(Weight(x._storage.peek(), overflow), x.device)
-        for name, x in weights_of(document.get("weightsManifest")).items()
+        name: x
+        if x is None
+        else Tensor(Weight(x._storage.peek(), overflow, grid=grids.get(name)), x.device)
+        for name, x in given.items()
     }
     fed = {port.info.name: port.info for port in inputs}
     # What an input would be computed from is not needed.

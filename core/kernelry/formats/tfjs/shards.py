@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from kernelry.engine.data.dtypes import Array, DType
+from kernelry.engine.data.weights import Grid
 from kernelry.engine.errors import ModelError
 from kernelry.formats.limits import refuse_oversized
 from kernelry.formats.tfjs.compression import GZIP_START, MAX_UNPACKED_TEXT, stored_as, unpacked
@@ -60,6 +61,16 @@ def read_weights(manifest: Any, model_file: Path | None) -> dict[str, Array | No
             arrays[weight.name], start = _decoded(weight, data[start:end]), end
         _require_size(paths, start, len(data))
     return arrays
+
+
+def grids_of(manifest: Any) -> dict[str, Grid]:
+    """For the floats that a valid manifest stores as levels."""
+    weights = (_declared(entry) for group in manifest for entry in group["weights"])
+    return {
+        x.name: (x.stored, *x.scale_and_min)
+        for x in weights
+        if x.scale_and_min and x.scale_and_min[0] and x.dtype == np.float32
+    }
 
 
 def _declared(entry: Any) -> _Weight:

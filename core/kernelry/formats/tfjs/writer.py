@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.errors import ModelError
+from kernelry.formats.shrinking import learned_weights, shrunk
 from kernelry.formats.tfjs.adaptation import adapted
 from kernelry.formats.tfjs.nodes import (
     ORIGINAL_NAMES,
@@ -21,8 +20,6 @@ from kernelry.formats.tfjs.nodes import (
 from kernelry.formats.tfjs.spelling import Draft, spelt
 from kernelry.graph.ir import Graph, Value
 
-QUANTIZATIONS = ("float16", "uint8")
-_MIN_TABLE = 1024
 # In userDefinedMetadata: a key for each output, under which `predict` returns it.
 _OUTPUT_KEYS = "structuredOutputKeys"
 _INTEGER = re.compile("0|[1-9][0-9]{0,9}")
@@ -51,7 +48,7 @@ def write_tfjs(
     for name, value in zip(outputs, graph.outputs, strict=True):
         if name not in inputs:
             draft.nodes.append(FileNode(own[name], "Identity", (draft.reference(value),)))
-    learned = {draft.names.get(value) for value in _learned_weights(graph, quantize)}
+    learned = {draft.names.get(value) for value in learned_weights(graph, quantize)}
     stored = [
         _stored(name, array, quantize if name in learned else None)
         for name, array in draft.weights.items()
@@ -136,30 +133,9 @@ def _ports(keys: Mapping[str, str], own: Mapping[str, str], values: Sequence[Val
     }
 
 
-def _learned_weights(graph: Graph, quantize: str | None) -> Iterable[Value]:
-    """Those that bear rounding. Other constants are thresholds, anchors, masks and the like."""
-    for node in graph.nodes:
-        if node.op == "GatherV2" and node.inputs["x"].spec.size >= _MIN_TABLE:
-            yield node.inputs["x"]
-        elif node.traits.kind == "product" and quantize == "float16":
-            yield from node.operands()
-        # Biases and depthwise filters are small, and their channels too unlike for one scale.
-        elif node.traits.kind == "product" and "Depthwise" not in node.op:
-            yield from list(node.operands())[:2]
-
-
 def _stored(name: str, array: Array, quantize: str | None) -> tuple[dict[str, Any], Array]:
     entry = {"name": name, "shape": list(array.shape), "dtype": array.dtype.name}
-    if quantize is None or array.dtype.kind != "f":
+    if (small := shrunk(array, quantize)) is None:
         return entry, array
-    low, high = float(array.min(initial=0)), float(array.max(initial=0))
-    if not max(high, -low) <= float(np.finfo(np.float16).max):
-        return entry, array
-    if quantize == "float16":
-        return entry | {"quantization": {"dtype": quantize}}, array.astype(np.float16)
-    # Zero is one of the 256 levels, so that pruned weights stay zero.
-    scale = (high - low) / 255 or 1.0
-    zero = round(-low / scale)
-    levels = np.clip(np.rint(array / np.float64(scale)) + zero, 0, 255).astype(np.uint8)
-    quantization = {"dtype": quantize, "scale": scale, "min": -zero * scale}
-    return entry | {"quantization": quantization}, levels
+    line = dict(zip(("scale", "min"), small[1] or (), strict=False))
+    return entry | {"quantization": {"dtype": quantize, **line}}, small[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.spec import Inputs, map_inputs
 from kernelry.engine.registry.ops import op_named
 from kernelry.graph import constants
@@ -78,7 +79,7 @@ def _shortened(node: Node, producers: dict[Value, Node]) -> Node:
     elif len(inputs) == 2 and node.traits.kind == "elementwise":
         for name, other in permutations(inputs):
             before = producers.get(inputs[name])
-            is_full = isinstance(inputs[other], Value) and inputs[other].shape == node.output.shape
+            is_full = isinstance(x := inputs[other], Value) and Dim.same(x.shape, node.output.shape)
             if before and before.op == "BroadcastTo" and is_full:
                 shorter = {**inputs, name: before.inputs["x"]}
                 inputs = shorter if node.traits.built_in or _takes(node, shorter) else inputs
@@ -105,7 +106,7 @@ def _equal_value(node: Node, producers: dict[Value, Node]) -> Value | None:
     elif node.op in _CHANGES_NOTHING:
         x = next(node.operands())
         same_rank = len(x.shape) == len(node.output.shape)
-        if same_rank and _CHANGES_NOTHING[node.op](node) and x.spec == node.output.spec:
+        if same_rank and _CHANGES_NOTHING[node.op](node) and Dim.same(x.spec, node.output.spec):
             return x
     elif "stepwise" in node.traits.properties:
         (x,) = node.operands()

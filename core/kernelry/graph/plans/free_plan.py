@@ -60,7 +60,7 @@ class FreePlan:
         self._outcomes = symbols.function(self._guards)
 
     def holds(self, numbers: Numbers) -> bool:
-        return _all_hold(self._outcomes, numbers)
+        return all_hold(self._outcomes, numbers)
 
     def run(
         self, numbers: Numbers, inputs: Sequence[Tensor]
@@ -75,7 +75,7 @@ class FreePlan:
     def explain(self, numbers: Numbers) -> None:
         """Tell profiles why it does not hold for these numbers."""
         for guard in self._guards:
-            if not _all_hold(self.symbols.function([guard]), numbers):
+            if not all_hold(self.symbols.function([guard]), numbers):
                 return report_trace(
                     _reason(guard, dict(zip(self.symbols.given, numbers, strict=False)))
                 )
@@ -92,7 +92,7 @@ def report_trace(reason: str) -> None:
     report(Record("Trace", get_backend(), "traced", reason))
 
 
-def _all_hold(outcomes: Callable[[Numbers], tuple[bool, ...]], numbers: Numbers) -> bool:
+def all_hold(outcomes: Callable[[Numbers], tuple[bool, ...]], numbers: Numbers) -> bool:
     try:
         return all(outcomes(numbers))
     except (ArithmeticError, LookupError, ValueError):  # a formula behind a guard that fails

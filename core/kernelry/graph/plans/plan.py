@@ -36,10 +36,8 @@ class Plan:
     def __init__(self, graph: Graph, declined: bool = False, is_body: bool = False) -> None:
         """If `declined`, the backend has seen this graph and does not compile it."""
         self.graph, device = graph, current_device()
-        if not declined and not is_body:
-            graph = _after_passes(graph, device)
         placement = Placement(device, compiling=not declined)
-        graph, origins = legalize(_with_legal_bodies(graph, placement), placement)
+        graph, origins = legal_graph(graph, placement, not declined and not is_body)
         steps = list(_steps(graph, placement, origins))
         self.run: Runner = Schedule(graph, steps).run
         # One compiled run needs no schedule, which would add a seventh to a small jitted call
@@ -55,6 +53,13 @@ class Plan:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.run(inputs)
+
+
+def legal_graph(
+    graph: Graph, placement: Placement, with_passes: bool = True
+) -> tuple[Graph, dict[Value, Origin]]:
+    graph = _after_passes(graph, placement.device) if with_passes else graph
+    return legalize(_with_legal_bodies(graph, placement), placement)
 
 
 def _on_own_inputs(step: Compiled, graph: Graph) -> Runner:

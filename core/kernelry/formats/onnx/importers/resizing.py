@@ -14,7 +14,7 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
 from kernelry.formats.onnx.importers.operands import Ints, ints, wide
 from kernelry.formats.onnx.registry import imports
-from kernelry.formats.resampling import blend_along, pick_along
+from kernelry.formats.resampling import blend_along, pick_along, within_axis
 from kernelry.ops.arguments import normalize_axes
 from kernelry.ops.creation import asarray, astype
 from kernelry.ops.elementwise import clip, where
@@ -22,11 +22,11 @@ from kernelry.ops.rounding import round
 
 # A coordinate this close to halfway is a tie that rounding has moved.
 _TIE = 1e-6
-_NEAREST: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_NEAREST: dict[str, Callable[[Any, Any], Any]] = {
+    "round_prefer_floor": lambda xp, at: xp.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda xp, at: xp.floor(at + 0.5 + _TIE),
+    "floor": lambda xp, at: xp.floor(at),
+    "ceil": lambda xp, at: xp.ceil(at),
 }
 _CHOICES = {
     "mode": ("nearest", "linear", "cubic"),
@@ -55,30 +55,8 @@ def cubic_far(distance: Any, a: float) -> Any:
     return a * (distance - 1) * (distance - 2) * (distance - 2)
 
 
-def _cubic_weight(distance: Array, a: float) -> Any:
-    return cubic_near(distance.clip(0, 1), a) + cubic_far(distance.clip(1, 2), a)
-
-
-def _sources(mode: str, length: int, count: int, scale: float, roi: Array) -> Array:
-    """Where each output lies in the input. In float32, whose rounding decides ties elsewhere."""
-    at, factor = np.arange(count, dtype=np.float32), np.float32(scale)
-    if mode == "asymmetric":
-        return at / factor
-    if mode == "tf_half_pixel_for_nn":
-        return (at + 0.5) / factor
-    if mode == "tf_crop_and_resize":
-        start, end = roi
-        if count == 1:
-            return np.asarray(at + 0.5 * (start + end) * (length - 1))
-        return np.asarray(start * (length - 1) + at * (end - start) * (length - 1) / (count - 1))
-    if count == 1 and mode in ("align_corners", "pytorch_half_pixel"):
-        return at
-    if mode == "align_corners":
-        return at * (length - 1) / (count - 1)
-    if mode == "half_pixel_symmetric":
-        shift = length / 2 * (1 - count / (factor * length))
-        return np.asarray(shift + (at.astype(np.float64) + 0.5) / factor - 0.5, np.float32)
-    return (at + 0.5) / factor - 0.5
+def _cubic_weight(xp: Any, distance: Any, a: float) -> Any:
+    return cubic_near(xp.clip(distance, 0, 1), a) + cubic_far(xp.clip(distance, 1, 2), a)
 
 
 @dataclass(frozen=True)
@@ -93,36 +71,56 @@ class _Axis:
     def factor(self, length: Length, count: Length) -> float:
         return self.scale if self.scale is not None else count / length if length else 1.0
 
-    def sources(self, length: Length, count: Length) -> Array:
-        length, count = int(length), int(count)  # NumPy needs the numbers
-        return _sources(self.coordinates, length, count, self.factor(length, count), self.region)
+    def sources(self, xp: Any, length: Length, count: Length) -> Any:
+        """Where each output lies in the input. In float32, whose rounding decides ties."""
+        old, new, last, gaps = (
+            xp.asarray(n, dtype=np.float32) for n in (length, count, length - 1, count - 1)
+        )
+        at, mode = xp.arange(count, dtype=np.float32), self.coordinates
+        factor = new / xp.maximum(old, 1) if self.scale is None else np.float32(self.scale)
+        if mode == "asymmetric":
+            return at / factor
+        if mode == "tf_half_pixel_for_nn":
+            return (at + 0.5) / factor
+        if mode == "tf_crop_and_resize":
+            start, end = self.region
+            if count == 1:
+                return at + last * (0.5 * (start + end))
+            return last * start + at * (end - start) * last / gaps
+        if mode == "align_corners":
+            return at * last / xp.maximum(gaps, 1)
+        if mode == "half_pixel_symmetric":
+            shift = old / 2 * (1 - new / (old * factor))
+            return xp.astype((xp.astype(at, np.float64) + 0.5) / factor + shift - 0.5, np.float32)
+        centred = (at + 0.5) / factor - 0.5
+        return xp.where(gaps == 0, at, centred) if mode == "pytorch_half_pixel" else centred
 
-    def nearest(self, rounding: str | None, length: int, count: int) -> Array:
+    def nearest(self, rounding: str | None, xp: Any, length: Length, count: Length) -> Any:
         rounding = rounding or ("ceil" if self.factor(length, count) < 1 else "floor")
-        return np.clip(_NEAREST[rounding](self.sources(length, count).astype(float)), 0, length - 1)
+        at = xp.astype(self.sources(xp, length, count), np.float64)
+        return within_axis(xp, _NEAREST[rounding](xp, at), length)
 
     def taps(
-        self, cubic: float | None, stretch: float, exclude_outside: int, length: int, count: int
-    ) -> tuple[Array, Array]:
-        at, reach = self.sources(length, count), _reach(cubic, stretch)
-        indices = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-        distance = np.abs(indices - at.astype(np.float64)) / stretch
-        weights = np.maximum(1 - distance, 0) if cubic is None else _cubic_weight(distance, cubic)
-        inside = np.clip(indices, 0, length - 1)
-        weights = weights * (inside == indices) if exclude_outside else weights
-        total = weights.sum(axis=0)
-        return _without_idle_taps(inside, weights / np.where(total == 0, 1, total))
+        self, cubic: float | None, stretch: float, exclude_outside: int, xp: Any, *lengths: Length
+    ) -> tuple[Any, Any]:
+        at, reach = xp.astype(self.sources(xp, *lengths), np.float64), _reach(cubic, stretch)
+        indices = xp.floor(at) + np.arange(1.0 - reach, reach + 1)[:, None]
+        distance = xp.abs(indices - at) / stretch
+        weights = (
+            xp.maximum(1 - distance, 0) if cubic is None else _cubic_weight(xp, distance, cubic)
+        )
+        inside = within_axis(xp, indices, lengths[0])
+        weights = xp.where(inside == indices, weights, 0) if exclude_outside else weights
+        total = xp.sum(weights, axis=0)
+        return _without_idle_taps(xp, inside, weights / xp.where(total == 0, 1, total))
 
 
-def _without_idle_taps(indices: Array, weights: Array) -> tuple[Array, Array]:
+def _without_idle_taps(xp: Any, indices: Any, weights: Any) -> tuple[Any, Any]:
     """Taps of weight 0 share the work of the heaviest, since 0 times an infinite pixel is NaN."""
-    idle = weights == 0
-    if not idle.any():
-        return indices, weights
-    heaviest = weights.argmax(axis=0)[None]
-    index, weight = (np.take_along_axis(each, heaviest, axis=0) for each in (indices, weights))
-    np.put_along_axis(idle, heaviest, True, axis=0)
-    return np.where(idle, index, indices), np.where(idle, weight / idle.sum(axis=0), weights)
+    heaviest = xp.argmax(weights, axis=0) == np.arange(weights.shape[0])[:, None]
+    index, idle = xp.sum(xp.where(heaviest, indices, 0), axis=0), heaviest | (weights == 0)
+    share = xp.max(weights, axis=0) / xp.sum(xp.astype(idle, np.float64), axis=0)
+    return xp.where(idle, index, indices), xp.where(idle, share, weights)
 
 
 def _reach(cubic: float | None, stretch: float) -> int:
@@ -198,7 +196,7 @@ def resize(
                 "Leave it out of axes, or give it the size 0."
             )
         if crops:
-            at = how.sources(length, count)
+            at = how.sources(np, int(length), int(count))
             beyond = (at < 0) | (at > length - 1)
             outside = outside | beyond.reshape(-1, *[1] * (x.ndim - axis - 1))
         if mode == "nearest":

@@ -9,10 +9,9 @@ import numpy as np
 
 from kernelry.engine.data import dtypes
 from kernelry.engine.data.dims import Length, fixed_range
-from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ModelError
-from kernelry.formats.resampling import blend_along, pick_along
+from kernelry.formats.resampling import blend_along, pick_along, within_axis
 from kernelry.formats.tfjs.importers.operands import ints, within
 from kernelry.formats.tfjs.registry import imports
 from kernelry.ops.creation import arange, asarray
@@ -33,22 +32,29 @@ def _complementary(share: Any) -> tuple[Any, Any]:
     return rest, 1 - rest
 
 
-def _bilinear(aligned: bool, centred: bool, length: int, count: int) -> tuple[Array, Array]:
-    ends = aligned and count > 1
+def _places(
+    aligned: bool, centred: bool, xp: Any, length: Length, count: Length
+) -> tuple[Any, Any, Any]:
+    """The outputs' own places, and the old and the new extent."""
+    ends = int(aligned and count > 1)
+    old, new = (xp.asarray(n - ends, dtype=np.float64) for n in (length, count))
+    return xp.arange(count, dtype=np.float64) + 0.5 * centred, old, new
+
+
+def _bilinear(aligned: bool, centred: bool, xp: Any, length: Length, count: Length) -> Any:
+    places, old, new = _places(aligned, centred, xp, length, count)
     # Divided last, so that a place which is a whole number comes out as one.
-    places = (np.arange(count) + 0.5 * centred) * (length - ends) / (count - ends)
-    places = np.clip(places - 0.5 * centred, 0, length - 1)
+    places = within_axis(xp, places * old / new - 0.5 * centred, length)
     # A place on a pixel takes half of it twice: a weight of 0 makes NaN of an infinity.
-    share = np.where(places % 1 == 0, 0.5, places % 1)
-    weights = _complementary(share.astype(np.float32))
-    return np.stack([np.floor(places), np.ceil(places)]), np.stack(weights)
+    share = places - xp.floor(places)
+    weights = _complementary(xp.astype(xp.where(share == 0, 0.5, share), np.float32))
+    return xp.stack([xp.floor(places), xp.ceil(places)]), xp.stack(weights)
 
 
-def _nearest(aligned: bool, centred: bool, length: int, count: int) -> Array:
-    ends = aligned and count > 1
+def _nearest(aligned: bool, centred: bool, xp: Any, length: Length, count: Length) -> Any:
+    places, old, new = _places(aligned, centred, xp, length, count)
     # The ratio is rounded first, as in TF.js, so that the same pixels are chosen.
-    places = (np.arange(count) + 0.5 * centred) * ((length - ends) / (count - ends))
-    return np.minimum(np.floor(places + 0.5 * aligned), length - 1)
+    return within_axis(xp, xp.floor(places * (old / new) + 0.5 * aligned), length)
 
 
 def _import_resize(op: str, smooth: bool) -> None:

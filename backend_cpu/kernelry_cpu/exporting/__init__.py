@@ -1,0 +1,1 @@
+"""Programs as one object file, with their weights: for C, and for WebAssembly."""

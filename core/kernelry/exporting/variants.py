@@ -1,0 +1,176 @@
+"""Tracing a model ahead of time for all lengths, since exported code cannot trace again.
+
+A trace holds for the lengths that pass its guards, and so does a trace's failure. From each traced
+point the search walks along every axis to where a guard changes, and traces there unless some
+trace holds already. For a text encoder:
+
+    batch 1, 128 tokens     batch == 1, 1 < tokens <= 512
+    batch 5, 128 tokens     batch > 1, 1 < tokens <= 512
+    batch 1, 1 token        batch == 1, tokens == 1
+    batch 1, 513 tokens     fails, for batch == 1 and tokens > 512
+
+Exported code checks the guards, so what the search misses is refused, and never miscomputed.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from heapq import heappop, heappush
+from itertools import count, pairwise
+from typing import Any, NamedTuple
+
+from kernelry.engine.data.dims import Guard, Length, Numbers, Symbols
+from kernelry.engine.errors import KernelryError, ModelError
+from kernelry.exporting.compilable import NeedsPython
+from kernelry.exporting.request import ExportVariant
+from kernelry.graph.ir import Graph, Value
+from kernelry.graph.plans.free_plan import all_hold
+
+Traced = tuple[Graph, Mapping[Value, Length], Any]
+Tracer = Callable[[Symbols, Sequence[Length]], Traced]
+
+_MOST_VARIANTS, _MOST_TRACES = 96, 600
+_PROBES = (0, *(1 << i for i in range(21)))
+# Guards against sizes past this need no checking, since sizes themselves are checked.
+_HUGE = 1 << 62
+# A length that this many traces each fix at another number is one whose number the model needs.
+_MOST_NUMBERS = 3
+_SMALL = 8
+
+
+class _Trace(NamedTuple):
+    point: Numbers
+    symbols: Symbols
+    guards: list[Guard]
+    holds: Callable[[Numbers], tuple[bool, ...]]
+    result: ExportVariant | Exception
+
+
+def search(
+    lengths: Mapping[str, bool],
+    tracer: Tracer,
+    refusal: Callable[[NeedsPython, Numbers], ModelError],
+) -> list[ExportVariant]:
+    """`lengths` says of each name whether it is a batch."""
+    sizes = count(128 if sum(not x for x in lengths.values()) < 2 else 224, 32)
+    usual = [5 if is_batch else next(sizes) for is_batch in lengths.values()]
+    first = tuple(1 if is_batch else n for is_batch, n in zip(lengths.values(), usual, strict=True))
+    # Zeros come last, and before them the rare lengths, whose variants give up speed for range.
+    order = count()
+    pending = [(0, False, next(order), first)]
+    traces, variants, gaps = list[_Trace](), list[_Trace](), list[str]()
+    fixed = defaultdict[tuple[str, str], dict[int, _Trace]](dict)
+    while pending:
+        zeros, is_rare, _, point = heappop(pending)
+        if any(all_hold(each.holds, point) for each in traces):
+            continue
+        if len(variants) >= _MOST_VARIANTS or len(traces) >= _MOST_TRACES:
+            gaps += [] if zeros else [f"{_text(lengths, point)}, for want of room"]
+            break
+        traces.append(trace := _trace([*lengths], point, is_rare, tracer))
+        if isinstance(trace.result, ExportVariant):
+            variants.append(trace)
+            if reason := _drop_numbered(trace, fixed, variants):
+                if not variants:
+                    raise ModelError(f"{reason}. Give that length in input_shapes.")
+                gaps.append(f"{_text(lengths, point)}, as {reason}")
+                continue
+        elif error := _own_fault(trace, tracer):
+            if not variants:
+                raise refusal(error, point) if isinstance(error, NeedsPython) else error
+            gaps += [] if zeros else [f"{_text(lengths, point)}, as {error}".rstrip(".")]
+            continue
+        for axis, n in enumerate(usual):
+            common = dict.fromkeys((n, 1, 16 * n, 256 * n), is_rare)
+            edge = is_rare or isinstance(trace.result, ExportVariant)
+            for number, rare in (dict.fromkeys(_edges(trace, axis), edge) | common).items():
+                moved = (*point[:axis], number, *point[axis + 1 :])
+                heappush(pending, (moved.count(0), rare or 0 in moved, next(order), moved))
+    if not variants:
+        place = f"with {_text(lengths, first)}, " if lengths else ""
+        fix = " No other lengths work either; give them in input_shapes." * bool(lengths)
+        raise ModelError(f"{place}{traces[0].result}{fix}")
+    if gaps:
+        message = f"The export refuses some lengths that the model may take, such as {gaps[0]}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return [trace.result for trace in variants if isinstance(trace.result, ExportVariant)]
+
+
+def _text(lengths: Mapping[str, bool], point: Numbers) -> str:
+    return ", ".join(f"{name} = {n}" for name, n in zip(lengths, point, strict=True))
+
+
+def _trace(names: list[str], point: Numbers, is_rare: bool, tracer: Tracer) -> _Trace:
+    symbols, guards = Symbols(), list[tuple[Length, str, Length]]()
+    symbols.guards_for_speed = "none" if is_rare else "needed"
+    result: ExportVariant | Exception
+    try:
+        result = ExportVariant(*tracer(symbols, [*map(symbols.add, names, point)]), guards)
+        if not symbols.is_arithmetic:
+            raise ModelError("a shape is computed from its lengths by more than arithmetic.")
+    except Exception as error:
+        if not isinstance(error, KernelryError) and not symbols.has_free:
+            raise
+        result = error
+    kept: dict[tuple[Length, str, Length], Guard] = {}
+    for guard in symbols.guards[:]:
+        if not _is_idle(guard):
+            kept.setdefault(guard[:3], guard)
+    guards += kept
+    return _Trace(point, symbols, [*kept.values()], symbols.function([*kept.values()]), result)
+
+
+def _is_idle(guard: Guard) -> bool:
+    return any(type(x) is int and abs(x) >= _HUGE for x in (guard.a, guard.b))
+
+
+def _own_fault(trace: _Trace, tracer: Tracer) -> Exception | None:
+    """Why it failed, unless the model itself does not take these lengths."""
+    if isinstance(trace.result, NeedsPython):
+        return trace.result
+    if not trace.symbols.has_free:
+        return None
+    try:
+        tracer(Symbols(), trace.point)
+    except NeedsPython as error:
+        return error
+    except KernelryError:
+        return None
+    reason = str(trace.result).rstrip(".")
+    return ModelError(f"its lengths cannot be free: {reason}. Give them in input_shapes.")
+
+
+def _drop_numbered(
+    trace: _Trace, fixed: dict[tuple[str, str], dict[int, _Trace]], variants: list[_Trace]
+) -> str:
+    """If each number of some length would need a variant, they all go, and this says why."""
+    for a, relation, b, asker in trace.guards:
+        if relation == "==" and asker and type(b) is int and b >= _SMALL:
+            seen = fixed[asker, repr(a)]
+            seen[b] = trace
+            if len(seen) >= _MOST_NUMBERS:
+                variants[:] = [x for x in variants if all(x is not y for y in seen.values())]
+                return f"{asker} needs the number of {a}"
+    return ""
+
+
+def _edges(trace: _Trace, axis: int) -> Iterator[int]:
+    """The lengths along an axis on either side of each place where some guard may change."""
+    differences = trace.symbols.function([guard.a - guard.b for guard in trace.guards])
+
+    def signs(n: int) -> list[int] | None:
+        try:
+            moved = (*trace.point[:axis], n, *trace.point[axis + 1 :])
+            return [(x > 0) - (x < 0) for x in differences(moved)]
+        except (ArithmeticError, LookupError, ValueError):
+            return None
+
+    own = trace.point[axis]
+    spans = [*pairwise((n, signs(n)) for n in sorted({*_PROBES, own, own + 1, max(own - 1, 0)}))]
+    while spans:
+        low, high = spans.pop()
+        if low[1] != high[1] and high[0] - low[0] == 1:
+            yield from (high[0], low[0])
+        elif low[1] != high[1]:
+            middle = (n := (low[0] + high[0]) // 2), signs(n)
+            spans += [(low, middle), (middle, high)]
