@@ -170,7 +170,7 @@ def record(bound: Bound, registers: Registers, offset_of: Callable[[Buffer], int
         elif word_bytes == 4 and size >= 2**31:
             raise kr.ModelError("it works on more than 2 GiB, which is too much for WebAssembly.")
     shapes = [n for view in program.outputs for n in (len(view.shape), *view.shape)]
-    data = writer.section([arena, *shapes])
+    data = writer.section([arena, *shapes, *[0] * (registers.outputs - len(program.outputs))])
 
     def base(buffer: Buffer) -> _Register:
         if buffer.value in bound.inputs:

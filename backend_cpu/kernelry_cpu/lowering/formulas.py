@@ -9,6 +9,7 @@ from kernelry_cpu.kernels.reductions import choice, cumulative, rows, softmax
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.expression import Operand
 from kernelry_cpu.lowering.translation import Translation
+from kernelry_cpu.program.lengths import same
 from kernelry_cpu.program.piecewise import Piecewise
 from kernelry_cpu.program.views import Shape, View
 
@@ -27,7 +28,9 @@ def flattened(lowering: Lowering, operand: Operand, shape: Shape) -> View:
 def _in_pieces(lowering: Lowering, operands: list[Operand], shape: Shape) -> list[View | Piecewise]:
     """A pad or a join stays in pieces unless it is broadcast, or the cells would be too many."""
     found = [lowering.in_pieces(x) for x in operands]
-    found = [y if y.shape == shape else lowering[x] for x, y in zip(operands, found, strict=True)]
+    found = [
+        y if same(y.shape, shape) else lowering[x] for x, y in zip(operands, found, strict=True)
+    ]
     is_cut = any(isinstance(x, Piecewise) for x in found)
     if is_cut and math.prod(map(len, elementwise.cells_of(shape, found))) > _MOST_CELLS:
         return [lowering[x] for x in operands]

@@ -31,16 +31,11 @@ Length: TypeAlias = int | Dim
 # Axes, permutations, and shapes that are never free.
 Numbers: TypeAlias = tuple[int, ...]
 
-hint, same, smaller, larger = Dim.hint, Dim.same, Dim.min, Dim.max
+hint, same, is_one, smaller, larger = Dim.hint, Dim.same, Dim.is_one, Dim.min, Dim.max
 
 
 def is_free(length: object) -> TypeIs[Dim]:
     return type(length) is Dim
-
-
-def is_one(length: Length) -> bool:
-    """For a shortcut, where the other way is right at 1 too. Only the shortcut needs a guard."""
-    return hint(length) == 1 and length == 1
 
 
 def divides(divisor: Length, length: Length) -> bool:

@@ -59,8 +59,7 @@ def compilable(
     graph, new = legal(constants(graph)), _TableWriter()
     used = [*(x for node in graph.nodes for x in node.operands()), *graph.outputs]
     if tables := [x for x in dict.fromkeys(used) if x._table]:
-        with new.recording():
-            new._renamed |= {x: new.written(x) for x in tables}
+        new._renamed |= {x: new.written(x) for x in tables}
         for node in graph.nodes:
             new._keep(node)
         outputs = [*map(new.renamed, graph.outputs)]
@@ -87,7 +86,8 @@ class _TableWriter(Rewriter):
         if value._table is None:
             return value
         if value not in self._written:
-            y = reshape(astype(self._computed(value._table), value.dtype), value.shape)
+            with self.recording():
+                y = reshape(astype(self._computed(value._table), value.dtype), value.shape)
             self._written[value] = self.written(self.value_of(y))
         return self._written[value]
 

@@ -14,6 +14,7 @@ from kernelry.engine.errors import ArgumentError, ModelError, TraceError, choice
 from kernelry.exporting.blame import blamed
 from kernelry.exporting.compilable import NeedsPython
 from kernelry.exporting.request import Port
+from kernelry.exporting.variants import Kind
 from kernelry.formats.program import Program, TensorInfo, first_random
 from kernelry.formats.purpose import Purpose, tracing_for
 from kernelry.graph.ir import Graph, Value
@@ -39,8 +40,7 @@ class ModelSource:
             if info.kind != "tensor":
                 raise ModelError(f"it has {info}. {_ONLY_TENSORS}")
         shapes = _by_name(shapes, [x.name for x in program.inputs], program.input_aliases)
-        # For each free length, whether it is a batch.
-        self.lengths: dict[str, bool] = {}
+        self.lengths: dict[str, Kind] = {}
         self.inputs = _ports(program, shapes, self.lengths)
         for name in sorted(program.decoders.keys() & self._values):
             raise ModelError(
@@ -119,7 +119,7 @@ def _shape(info: TensorInfo, given: list[int | None] | None) -> Sequence[int | N
     return [b if a is None else a for a, b in pairs]
 
 
-def _ports(program: Program, shapes: dict[str, Any], lengths: dict[str, bool]) -> list[Port]:
+def _ports(program: Program, shapes: dict[str, Any], lengths: dict[str, Kind]) -> list[Port]:
     """Axes of one name are one length, and to give it for one input gives it for the others."""
     axes: dict[str, list[tuple[str, int | None]]] = {}
     for info in program.inputs:
@@ -135,7 +135,9 @@ def _ports(program: Program, shapes: dict[str, Any], lengths: dict[str, bool]) -
         shape = [given.get(name, name) if n is None else n for name, n in axes[info.name]]
         for axis, n in enumerate(shape):
             if isinstance(n, str):
-                lengths.setdefault(n, axis == 0 and len(shape) > 1)
+                is_image = sum(isinstance(each, str) for each in shape[1:]) > 1
+                other: Kind = "side" if is_image else "sequence"
+                lengths.setdefault(n, "batch" if axis == 0 and len(shape) > 1 else other)
         ports.append(Port(info.name, info.dtype or dtypes.float32, (*shape,)))
     return ports
 
@@ -145,7 +147,7 @@ class GraphSource:
         if outputs is not None:
             raise ArgumentError("export: outputs is for models. Trace a function that gives them.")
         self._graph = graph
-        self.lengths: dict[str, bool] = {}
+        self.lengths: dict[str, Kind] = {}
         self.outputs = _names(graph._trees[1], "output")
         self.inputs = [
             Port(name, x.dtype, (*map(int, x.shape),))

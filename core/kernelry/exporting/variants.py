@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from heapq import heappop, heappush
 from itertools import count, pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kernelry.engine.data.dims import Guard, Length, Numbers, Symbols
 from kernelry.engine.errors import KernelryError, ModelError
@@ -26,6 +26,8 @@ from kernelry.exporting.request import ExportVariant
 from kernelry.graph.ir import Graph, Value
 from kernelry.graph.plans.free_plan import all_hold
 
+# What a free length seems to be, which says what numbers are usual. It bears on speed alone.
+Kind = Literal["batch", "sequence", "side"]
 Traced = tuple[Graph, Mapping[Value, Length], Any]
 Tracer = Callable[[Symbols, Sequence[Length]], Traced]
 
@@ -47,23 +49,29 @@ class _Trace(NamedTuple):
 
 
 def search(
-    lengths: Mapping[str, bool],
+    lengths: Mapping[str, Kind],
     tracer: Tracer,
     refusal: Callable[[NeedsPython, Numbers], ModelError],
 ) -> list[ExportVariant]:
-    """`lengths` says of each name whether it is a batch."""
-    sizes = count(128 if sum(not x for x in lengths.values()) < 2 else 224, 32)
-    usual = [5 if is_batch else next(sizes) for is_batch in lengths.values()]
-    first = tuple(1 if is_batch else n for is_batch, n in zip(lengths.values(), usual, strict=True))
+    sequences, sides = count(128, 32), count(224, 32)
+    usual = [
+        5 if x == "batch" else next(sides if x == "side" else sequences) for x in lengths.values()
+    ]
+    first = tuple(1 if x == "batch" else n for x, n in zip(lengths.values(), usual, strict=True))
     # Zeros come last, and before them the rare lengths, whose variants give up speed for range.
-    order = count()
-    pending = [(0, False, next(order), first)]
+    # Of those, the ones with fewer 1s may serve the others too.
+    order, widest = count(), tuple[int, ...]()
+    pending = [(0, False, 0, next(order), first)]
     traces, variants, gaps = list[_Trace](), list[_Trace](), list[str]()
     fixed = defaultdict[tuple[str, str], dict[int, _Trace]](dict)
     while pending:
-        zeros, is_rare, _, point = heappop(pending)
+        zeros, is_rare, *_, point = heappop(pending)
         if any(all_hold(each.holds, point) for each in traces):
             continue
+        if is_rare and widest and not zeros:
+            # One more at the usual lengths, but with no guards for speed, serves most of the rest.
+            heappush(pending, (zeros, True, 0, next(order), point))
+            point, widest = widest, ()
         if len(variants) >= _MOST_VARIANTS or len(traces) >= _MOST_TRACES:
             gaps += [] if zeros else [f"{_text(lengths, point)}, for want of room"]
             break
@@ -80,12 +88,17 @@ def search(
                 raise refusal(error, point) if isinstance(error, NeedsPython) else error
             gaps += [] if zeros else [f"{_text(lengths, point)}, as {error}".rstrip(".")]
             continue
-        for axis, n in enumerate(usual):
-            common = dict.fromkeys((n, 1, 16 * n, 256 * n), is_rare)
-            edge = is_rare or isinstance(trace.result, ExportVariant)
-            for number, rare in (dict.fromkeys(_edges(trace, axis), edge) | common).items():
+        is_valid = isinstance(trace.result, ExportVariant)
+        if is_valid and not is_rare:
+            widest = min(widest or point, point, key=lambda each: each.count(1))
+        for axis, (n, kind) in enumerate(zip(usual, lengths.values(), strict=True)):
+            # Until the model takes some lengths, none is rare.
+            numbers = dict.fromkeys((*_edges(trace, axis), 1, 16 * n, 256 * n), is_rare or is_valid)
+            common = {"batch": (n, 1), "sequence": (n, 1, 16 * n, 256 * n), "side": (n,)}[kind]
+            for number, rare in (numbers | dict.fromkeys(common, is_rare)).items():
                 moved = (*point[:axis], number, *point[axis + 1 :])
-                heappush(pending, (moved.count(0), rare or 0 in moved, next(order), moved))
+                rare |= 0 in moved
+                heappush(pending, (moved.count(0), rare, rare * moved.count(1), next(order), moved))
     if not variants:
         place = f"with {_text(lengths, first)}, " if lengths else ""
         fix = " No other lengths work either; give them in input_shapes." * bool(lengths)
@@ -96,16 +109,18 @@ def search(
     return [trace.result for trace in variants if isinstance(trace.result, ExportVariant)]
 
 
-def _text(lengths: Mapping[str, bool], point: Numbers) -> str:
+def _text(lengths: Mapping[str, Kind], point: Numbers) -> str:
     return ", ".join(f"{name} = {n}" for name, n in zip(lengths, point, strict=True))
 
 
 def _trace(names: list[str], point: Numbers, is_rare: bool, tracer: Tracer) -> _Trace:
     symbols, guards = Symbols(), list[tuple[Length, str, Length]]()
     symbols.guards_for_speed = "none" if is_rare else "needed"
+    least = 1 if is_rare else 2
+    given = [symbols.add(*pair, least=least) for pair in zip(names, point, strict=True)]
     result: ExportVariant | Exception
     try:
-        result = ExportVariant(*tracer(symbols, [*map(symbols.add, names, point)]), guards)
+        result = ExportVariant(*tracer(symbols, given), guards)
         if not symbols.is_arithmetic:
             raise ModelError("a shape is computed from its lengths by more than arithmetic.")
     except Exception as error:

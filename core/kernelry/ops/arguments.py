@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelry.engine.data.dims import Length, integer
+from kernelry.engine.data.dims import Dim, Length, integer
 from kernelry.engine.data.spec import Shape
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, IndexingError, ShapeError, TraceError, choices
@@ -148,7 +148,9 @@ def broadcast_shapes(op: str, shapes: Mapping[str, Shape]) -> Shape:
 
 def require_broadcasts_to(op: str, name: str, shape: Shape, whole: str, target: Shape) -> None:
     aligned = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(have not in (need, 1) for have, need in aligned):
+    if len(shape) > len(target) or any(
+        not Dim.same(n, 1) and n not in (need, 1) for n, need in aligned
+    ):
         raise ShapeError(
             f"{op}: {name} {shape} does not broadcast to {whole} {target}. "
             "Counting from the last axis, each length must match or be 1."

@@ -39,7 +39,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
 def operand_as(x: Tensor, shape: Shape) -> Tensor:
     """Reshape an operand for a kernel, such that a weight is still uploaded and packed once."""
     storage = x._storage
-    if storage.spec.shape == shape:
+    if Dim.same(storage.spec.shape, shape):
         return x
     if current_scope().interceptors or storage.only_on_device:
         return reshape(x, shape)
@@ -65,9 +65,10 @@ def along(x: Tensor, axis: int, index: Any) -> Tensor:
 def squeeze(x: Any, /, axis: Any = None) -> Tensor:
     """`x` without the given axes of length 1: all of them for None, and none for `()`."""
     x = as_tensor("squeeze", x)
-    ones = tuple(i for i, length in enumerate(x.shape) if length == 1)
-    axes = ones if axis is None else normalize_axes("squeeze", axis, x.ndim)
-    if not set(axes) <= set(ones):
+    # Lazy, since to compare a free length with 1 is a guard.
+    ones = (i for i, length in enumerate(x.shape) if length == 1)
+    axes = (*ones,) if axis is None else normalize_axes("squeeze", axis, x.ndim)
+    if any(x.shape[i] != 1 for i in axes):
         raise ShapeError(
             f"squeeze: axis {axis} of shape {x.shape} does not have length 1. "
             f"Valid choices: {', '.join(map(str, ones)) or 'none'}."

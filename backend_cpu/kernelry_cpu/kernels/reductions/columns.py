@@ -107,14 +107,20 @@ class ReduceColumns(Template[Arguments[View, Length], _Code]):
         )
 
 
+def _spare_stages(length: Length) -> int:
+    """A free length gets stages that it may not need, and so suits far longer columns too."""
+    if not is_free(length):
+        return 0
+    return 4 if length.guards_for_speed() == "none" else 1
+
+
 def reduce(program: Program, op: str, out: View, formula: Formula, operands: list[View]) -> None:
     """The operands are [outer, length, columns], with a last stride of 0 or 1. `out` is dense."""
     outer, length, columns = operands[0].shape
-    divisor = length
+    divisor, spare = length, _spare_stages(length)
     while operands[0] is not out:
-        parts = ceil_div(length, _MOST_ROWS)
-        # A free length gets one stage more than it needs, and so suits far longer columns too.
-        is_last = parts == 1 if not is_free(length) or length is not divisor else False
+        parts, spare = ceil_div(length, _MOST_ROWS), spare - 1
+        is_last = spare < 0 and parts == 1
         cost = outer * length * columns * (MOVE_COST + formula.length)
         totals = out if is_last else program.new((outer, parts, columns), in_registers(out.dtype))
         lanes = program.target.lanes_for(formula.widest(operands))

@@ -68,16 +68,16 @@ class Symbols:
         self._atoms: list[_Atom] = []
         self._shared: dict[Hashable, Dim] = {}
 
-    def add(self, name: str, number: int, key: Hashable = ()) -> Length:
+    def add(self, name: str, number: int, key: Hashable = (), least: int = 2) -> Length:
         """The next number. Those with one `key` share a symbol, and None keeps it fixed.
 
-        So are 0 and 1, which ops and passes single out.
+        So are 0 and 1, which ops and passes single out. A symbol may later be as small as `least`.
         """
         is_own = number > 1 and key is not None and key not in self._shared
-        text, low = name.replace("{", "{{").replace("}", "}}"), 2 if is_own else -_LARGEST
+        text, low = name.replace("{", "{{").replace("}", "}}"), least if is_own else -_LARGEST
         self.given.append(own := self._atom(_Atom(None, (len(self.given),), text, number, low)))
         length = own if is_own else self._shared.get(key, number) if number > 1 else number
-        self.guards.append(Guard(own, *((">", 1) if is_own else ("==", length)), ""))
+        self.guards.append(Guard(own, *((">", least - 1) if is_own else ("==", length)), ""))
         self.has_free |= is_own
         if is_own and key != ():
             self._shared[key] = own
@@ -360,6 +360,11 @@ class Dim:
     def same(a: Any, b: Any) -> bool:
         """Whether two lengths, or tuples of them, are the same formulas. It adds no guard."""
         return hash(a) == hash(b) and bool(a == b)
+
+    @staticmethod
+    def is_one(length: Length) -> bool:
+        """For a shortcut, where the other way is right at 1 too. Only the shortcut adds a guard."""
+        return Dim.hint(length) == 1 and length == 1
 
     @overload
     @staticmethod

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Shape
 from kernelry.graph.ir import Node, Value
@@ -71,7 +72,9 @@ def _reshape_groups(source: Shape, target: Shape) -> list[tuple[Axes, Axes]]:
     if 0 in source:
         return []
     groups: list[tuple[Axes, Axes]] = []
-    sources, targets = ([i for i, n in enumerate(shape) if n > 1] for shape in (source, target))
+    sources, targets = (
+        [i for i, n in enumerate(shape) if not Dim.is_one(n)] for shape in (source, target)
+    )
     while sources:
         of, to = [sources.pop()], [targets.pop()]
         have, need = source[of[0]], target[to[0]]

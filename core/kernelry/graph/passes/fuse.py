@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.dispatch import dispatch
 from kernelry.graph.analysis.axes import VIEWS, axis_map
@@ -69,7 +70,7 @@ class _Chain:
         if parameter is None or node.op == "Prelu":
             self.activation = node
             return True
-        is_residual = parameter.shape == y.shape and graph.producer(parameter) is not None
+        is_residual = Dim.same(parameter.shape, y.shape) and graph.producer(parameter) is not None
         can_join = not self.terms or (parameter.is_constant and self.terms[0][0].is_constant)
         if not can_join or is_residual or self._would_blur(graph, parameter):
             return False
@@ -112,6 +113,6 @@ class _Chain:
 def is_per_channel(parameter: Value, y: Value, axis: int | None) -> bool:
     """Whether `parameter`, broadcast against `y`, varies along `axis` at most."""
     size = parameter.spec.size
-    if size == 1 or axis is None:
-        return size == 1
-    return with_rank(parameter.shape, len(y.shape))[axis] == size == y.shape[axis]
+    if Dim.is_one(size) or axis is None:
+        return Dim.is_one(size)
+    return Dim.same((with_rank(parameter.shape, len(y.shape))[axis], y.shape[axis]), (size, size))

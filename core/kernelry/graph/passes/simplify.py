@@ -110,7 +110,7 @@ def _equal_value(node: Node, producers: dict[Value, Node]) -> Value | None:
             return x
     elif "stepwise" in node.traits.properties:
         (x,) = node.operands()
-        if x.ndim == node.output.ndim and 0 not in x.shape and x.spec == node.output.spec:
+        if Dim.same(x.spec, node.output.spec) and 0 not in x.shape:
             return x
     elif node.op == "Neg" or "idempotent" in node.traits.properties:
         (x,) = node.operands()

@@ -3,6 +3,7 @@
 A value is carried as another value and the permutation that is still to be applied to it.
 """
 
+from kernelry.engine.data.dims import Dim
 from kernelry.engine.data.spec import Shape, each_input, map_inputs
 from kernelry.engine.registry.backends import current_device
 from kernelry.graph.analysis import layouts
@@ -194,10 +195,10 @@ class _Sinker:
 
 
 def _reshaped(x: Value, shape: Shape, new: Rewriter) -> Value:
-    return x if x.shape == shape else new.add("Reshape", {"x": x}, {"shape": shape})[0]
+    return x if Dim.same(x.shape, shape) else new.add("Reshape", {"x": x}, {"shape": shape})[0]
 
 
 def _keeps_order(shape: Shape, perm: Axes) -> bool:
     """Whether only axes of length 1 move, so that the transpose is a reshape."""
-    moved = [axis for axis in perm if shape[axis] != 1]
+    moved = [axis for axis in perm if not Dim.is_one(shape[axis])]
     return moved == sorted(moved)

@@ -7,6 +7,7 @@ join it, and the convolution becomes its anchor, through which nothing more can 
 
 from collections.abc import Iterable, Mapping
 
+from kernelry.engine.data.dims import Dim
 from kernelry.graph.ir import Graph, Node
 from kernelry.graph.regions.policy import RegionPolicy
 from kernelry.graph.regions.region import Kind, Region
@@ -37,7 +38,7 @@ def with_formulas(
         at = places.pop() if len(places) == 1 else None
         # A value that its reader broadcasts would be computed many times over.
         is_stretched = at is not None and any(
-            reader and roles[reader] == "elementwise" and reader.output.shape != node.output.shape
+            reader and roles[reader] == "elementwise" and _hints(reader) != _hints(node)
             for reader in readers
         )
         if at is not None and not is_stretched and len(regions[at].nodes) < most:
@@ -52,6 +53,10 @@ def with_formulas(
             open_at[node] = len(regions)
         regions.append(Region(_ALONE.get(role, "single"), (node,), node))
     return regions[::-1]
+
+
+def _hints(node: Node) -> list[int]:
+    return [*map(Dim.hint, node.output.shape)]
 
 
 def _grown(region: Region, node: Node, role: str) -> Region | None:

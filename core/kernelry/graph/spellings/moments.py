@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelry.engine.data.dims import has_dims
+from kernelry.engine.data.dims import Dim, has_dims
 from kernelry.engine.data.spec import Shape
 from kernelry.graph.analysis.operands import either_order, uniform_value
 from kernelry.graph.ir import Graph, Value
@@ -80,8 +80,9 @@ def averaged(graph: Graph, value: Value) -> Rows | None:
         return None
     x = node.inputs["x"]
     # An axis of length 1 may as well be reduced, or not.
-    first = next((axis for axis in node.attrs["axes"] if x.shape[axis] != 1), x.ndim)
-    if any(axis not in node.attrs["axes"] and x.shape[axis] != 1 for axis in range(first, x.ndim)):
+    long = [axis for axis, length in enumerate(x.shape) if not Dim.is_one(length)]
+    first = next((axis for axis in node.attrs["axes"] if axis in long), x.ndim)
+    if any(axis not in node.attrs["axes"] for axis in long if axis >= first):
         return None
     count = math.prod(x.shape[first:]) if node.op == "Sum" else 1
     if first == x.ndim or has_dims(count) or 0 in x.shape:
