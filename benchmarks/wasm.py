@@ -5,56 +5,17 @@ TF.js as it is, on the inputs of its case.npz if it has one. Needs `node` and `n
 """
 
 import argparse
-import json
-import os
-import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 import kernelry as kr
 from models import seeded_inputs
+from node_peers import install, started
 from peers import Feeds
-from timing import interleave, processor, require_agreement
-
-_PACKAGES = ("onnxruntime-web", "@tensorflow/tfjs", "@tensorflow/tfjs-backend-wasm")
-# V8 starts with a quick compiler, and replaces hot functions in the background.
-_WARM_UP_RUNS = 10
-
-
-@contextmanager
-def started(
-    peer: str, model: Path, feeds: Feeds, ours: Feeds, folder: Path
-) -> Iterator[tuple[str, Callable[[], None]]]:
-    """The peer's version, and a function that runs it once. Its answers are `ours`."""
-    job = {"inputs": {}, "outputs": {name: str(folder / f"out{i}") for i, name in enumerate(ours)}}
-    for i, (name, array) in enumerate(feeds.items()):
-        array.tofile(folder / f"in{i}")
-        job["inputs"][name] = {"shape": array.shape, "file": str(folder / f"in{i}")}
-    command = ["node", Path(__file__).with_name("wasm_peer.cjs"), peer, model, json.dumps(job)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as node:
-
-        def answer() -> str:
-            if not (line := node.stdout.readline()):
-                raise SystemExit("Node stopped.")
-            return line.strip()
-
-        def run() -> None:
-            print(file=node.stdin, flush=True)
-            answer()
-
-        version = answer()
-        for name, file in job["outputs"].items():
-            # The 1 makes the error absolute for outputs near zero, such as a score of 1e-9.
-            both = (np.append(y, 1) for y in (ours[name], np.fromfile(file, np.float32)))
-            require_agreement(f"{name} of {model.stem} in {peer}", *both)
-        for _ in range(_WARM_UP_RUNS):
-            run()
-        yield version, run
+from timing import interleave, processor
 
 
 def inputs_for(path: Path, model: kr.Model) -> Feeds:
@@ -74,7 +35,7 @@ def compare(path: Path, folder: Path, options: argparse.Namespace) -> None:
     ours = model.run(feeds)
     with ExitStack() as running:
         peers = dict(
-            running.enter_context(started(peer, source, feeds, ours, folder))
+            running.enter_context(started(peer, source, feeds, ours, folder))[:2]
             for peer, source in sources.items()
         )
         timings = interleave({"ours": lambda: model.run(feeds), **peers}, options.seconds)
@@ -92,11 +53,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, kr.use_backend(options.backend):
         kr.flags.num_threads = 1
-        packages = (options.packages or Path(folder)).resolve()
-        os.environ["NODE_PATH"] = str(packages / "node_modules")
-        if not all((packages / "node_modules" / name).exists() for name in _PACKAGES):
-            install = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", packages]
-            subprocess.run([*install, *_PACKAGES], check=True)
+        install(options.packages or Path(folder))
         flag = "wasm_relaxed_simd" if options.backend == "wasm" else "cpu_target"
         setting = f", {flag}={getattr(kr.flags, flag)}" if flag in dir(kr.flags) else ""
         print(f"{processor()}, {options.backend} backend, one thread{setting}\n")

@@ -1,18 +1,27 @@
 // Runs one model on one thread, once for each line of standard input.
-// Arguments: PEER MODEL JOB. JOB is JSON: {inputs: {name: {shape, file}}, outputs: {name: file}},
-// where each file holds float32 values.
+// Arguments: PEER MODEL JOB. JOB is JSON: {inputs: {name: {shape, dtype, file}}, outputs: {name:
+// file}}. Outputs are float32. It first prints its version, and the milliseconds to a first result.
 const fs = require("node:fs");
 const path = require("node:path");
 const readline = require("node:readline");
 
+const ARRAYS = { float32: Float32Array, int64: BigInt64Array };
+
 // Each peer gives its version, and a function from {name: {shape, values}} to {name: values}.
 const PEERS = {
+  async export(folder) {
+    const model = await (await import(path.join(folder, "model.mjs"))).load();
+    const tensor = (x) => ({ data: x.values, shape: x.shape });
+    const run = (inputs) => each(model.run(each(inputs, tensor)), (y) => y.data);
+    return [model.relaxedSimd ? "relaxed SIMD" : "plain SIMD", run];
+  },
+
   async "onnxruntime-web"(model) {
     const ort = require("onnxruntime-web");
     ort.env.wasm.numThreads = 1;
     const session = await ort.InferenceSession.create(fs.readFileSync(model));
     const run = async (inputs) => {
-      const feeds = each(inputs, (x) => new ort.Tensor("float32", x.values, x.shape));
+      const feeds = each(inputs, (x) => new ort.Tensor(x.dtype, x.values, x.shape));
       return each(await session.run(feeds), (y) => y.data);
     };
     return [ort.env.versions.web, run];
@@ -49,14 +58,17 @@ function each(object, change) {
 
 async function main([peer, model, text]) {
   const job = JSON.parse(text);
-  const [version, run] = await PEERS[peer](model, Object.keys(job.outputs));
-  const inputs = each(job.inputs, ({ shape, file }) => ({
+  const inputs = each(job.inputs, ({ shape, dtype, file }) => ({
     shape,
-    values: new Float32Array(new Uint8Array(fs.readFileSync(file)).buffer),
+    dtype,
+    values: new ARRAYS[dtype](new Uint8Array(fs.readFileSync(file)).buffer),
   }));
+  const start = performance.now();
+  const [version, run] = await PEERS[peer](model, Object.keys(job.outputs));
   const results = await run(inputs);
+  const first = performance.now() - start;
   for (const [name, file] of Object.entries(job.outputs)) fs.writeFileSync(file, results[name]);
-  console.log(`${peer} ${version}, Node ${process.version}`);
+  console.log(`${peer} ${version}, Node ${process.version}\n${first}`);
   for await (const _ of readline.createInterface({ input: process.stdin })) {
     await run(inputs);
     console.log("done");

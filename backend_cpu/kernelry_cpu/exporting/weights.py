@@ -112,7 +112,7 @@ class Weights:
             program.steps = steps
 
     def finish(self, alignment: int) -> bytes:
-        """The file. This also sets `stamp`, `kept`, and `made`, which counts the bytes before it."""
+        """The file. This also sets `stamp`, `kept`, and `made`: the count of bytes before it."""
         self.made, made = 0, dict.fromkeys(self._made.values())
         for blob in made:
             self.made += round_up(blob.data.size, LINE_BYTES)

@@ -17,6 +17,7 @@ from kernelry.cli import (
     compare,
     convert,
     demo,
+    export,
     imports,
     kernels,
     new_backend,
@@ -34,6 +35,7 @@ _COMMANDS = {
     "profile": profile,
     "compare": compare,
     "convert": convert,
+    "export": export,
     "new-backend": new_backend,
 }
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from typing import Any
 
 import numpy as np
 
@@ -70,8 +71,8 @@ def _array_inputs(model: kr.Model) -> list[TensorInfo]:
     return [info for info in model.inputs if "sequence" not in info.kind]
 
 
-def read_shapes(model: kr.Model, items: list[str]) -> dict[str, tuple[int, ...]]:
-    """The values of --shape, by input."""
+def read_shapes(model: kr.Model, items: list[str], free: bool = False) -> dict[str, Any]:
+    """The values of --shape, by input. If lengths may stay `free`, "?" gives None."""
     shapes, names = {}, [info.name for info in model.inputs]
     for item in items:
         name, separator, text = item.rpartition("=")
@@ -82,9 +83,9 @@ def read_shapes(model: kr.Model, items: list[str]) -> dict[str, tuple[int, ...]]
         if name in shapes:
             raise ArgumentError(f"--shape gives {name!r} twice. Give each input once.")
         lengths = [length.strip() for length in text.split(",")] if text else []
-        if not all(length.isdecimal() for length in lengths):
+        if not all(length.isdecimal() or (free and length == "?") for length in lengths):
             raise ArgumentError(f"--shape {item}: use whole numbers, as in {name}=1,3,224,224.")
-        shapes[name] = tuple(map(int, lengths))
+        shapes[name] = tuple(None if length == "?" else int(length) for length in lengths)
     return shapes
 
 

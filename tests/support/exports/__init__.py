@@ -7,14 +7,36 @@ import json
 import platform
 import re
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+import kernelry as kr
 from support.requirements import missing, program
 
 HERE = Path(__file__).parent
 _BLOCK = re.compile(r'(inputs|outputs)\[\d+\]: (".*"), (\w+)(?:\[(.*)\])?')
+
+
+def exported(source, folder, target, **options):
+    """A function from calls to their results. `target` may also be an instruction set."""
+    if target == "wasm":
+        kr.export(source, folder, target="wasm", **options)
+        return partial(run_in_node, folder)
+    instructions = None if target == "native" else target
+    kr.export(source, folder, target="native", instructions=instructions, **options)
+    return partial(run_in_c, folder, architecture="aarch64" if "neon" in target else None)
+
+
+def for_targets(*targets):
+    return pytest.mark.parametrize("target", [*map(target_case, targets)])
+
+
+def target_case(target, *more):
+    backend = "wasm" if target == "wasm" else "cpu"
+    return pytest.param(target, *more, marks=getattr(pytest.mark, backend))
 
 
 def run_in_node(folder, calls, relaxed=False, name="model"):

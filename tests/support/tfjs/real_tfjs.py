@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from support.requirements import missing, program
+from support.npm import installed
+from support.requirements import program
 
 PACKAGES = ("@tensorflow/tfjs@4.22.0", "@tensorflow/tfjs-backend-wasm@4.22.0")
 _NARROWED = {"f": np.float32, "i": np.int32, "u": np.int32, "b": np.bool_}
@@ -17,7 +18,7 @@ _NARROWED = {"f": np.float32, "i": np.int32, "u": np.int32, "b": np.bool_}
 
 def printed_by_node(*arguments):
     command = [program("node", "nodejs"), *arguments]
-    environment = os.environ | {"NODE_PATH": str(_installed())}
+    environment = os.environ | {"NODE_PATH": str(installed("npm", PACKAGES))}
     return subprocess.check_output(command, env=environment, text=True, timeout=240)
 
 
@@ -50,20 +51,6 @@ def assert_close(got, want, tolerance=1e-5):
         return
     scale = np.abs(want[np.isfinite(want)]).max(initial=1)
     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
-
-
-def _installed():
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "kernelry-tests" / "npm"
-    record = folder / "installed.txt"
-    if not record.exists() or record.read_text().split() != list(PACKAGES):
-        folder.mkdir(parents=True, exist_ok=True)
-        install = [program("npm", "npm"), "install", "--ignore-scripts", "--no-audit", "--no-fund"]
-        done = subprocess.run([*install, "--prefix", folder, *PACKAGES], capture_output=True)
-        if done.returncode:
-            missing(f"needs {' and '.join(PACKAGES)} from npm: {done.stderr.decode()[-300:]}")
-        record.write_text(" ".join(PACKAGES))
-    return folder / "node_modules"
 
 
 def _encoded(x):

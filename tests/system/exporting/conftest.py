@@ -1,0 +1,1 @@
+from support.command_line import kernelry  # noqa: F401 - a fixture
