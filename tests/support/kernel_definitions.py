@@ -289,7 +289,7 @@ DEFINITIONS = {
     "Cond": lambda predicate, captures, if_true, if_false: _result(
         if_true if predicate else if_false, captures
     ),
-    "CustomGrad": lambda arguments, captures, forward, backward: _result(
+    "CustomGrad": lambda arguments, captures, forward, **_: _result(
         forward, [*arguments, *captures]
     ),
     "Resample": _resample,

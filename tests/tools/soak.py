@@ -28,6 +28,7 @@ def shrink_caches():
     functools.lru_cache = small_lru_cache
     for limit in (
         "kernelry.engine.execution.dispatch._MAX_ROUTES",
+        "kernelry.model.plans._MOST_BREAKS",
         "kernelry_cpu.runtime.eager._MAX_PROGRAMS",
         "kernelry_gpu.pool._MAX_SPARE_BUFFERS",
         "kernelry_wasm.sandbox.Sandbox.max_instances",

@@ -52,7 +52,7 @@ def _panels(x: kr.Tensor, part_depth: int, width: int) -> kr.Tensor:
 def _quads(x: kr.Tensor, width: int) -> kr.Tensor:
     lines = kr.moveaxis(_in_groups(x, 2, QUAD), 3, 4)
     sums = kr.sum(kr.astype(x, kr.int32), axis=(1, 2), dtype=kr.int32)
-    as_bytes = kr.astype(sums[..., None] >> np.arange(0, 32, 8, np.int32), x.dtype)
+    as_bytes = kr.astype(sums[..., None] >> np.arange(0, 32, 8, dtype=np.int32), x.dtype)
     return kr.concat([_panels(lines, int(lines.shape[2]), width), as_bytes], axis=None)
 
 

@@ -33,8 +33,8 @@ class Module:
         self.kernels = kernels = [
             *dict.fromkeys(kernel for each in programs for kernel in each.kernels())
         ]
-        counts = map(len, (request.lengths, request.inputs, request.outputs))
-        registers = Registers(next(counts), next(counts), next(counts), kernels)
+        counts = len(request.lengths), len(request.inputs), len(request.outputs)
+        registers = Registers(*counts, kernels)
         self.records = {
             name: [record(each, registers, weights.offset_of) for each in table]
             for name, table in tables.items()

@@ -10,6 +10,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -49,10 +50,10 @@ class Weights:
     def _blob(self, buffer: Buffer) -> _Blob:
         origin = (buffer.value, buffer.layout and buffer.layout[0]) if buffer.value else buffer
         if origin not in self._by_origin:
-            array = buffer.value.constant if buffer.value else buffer.literal
+            array: Any = buffer.value.constant if buffer.value else buffer.literal
             array = buffer.layout[1](array) if buffer.layout else array
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            digest = hashlib.sha256(data).digest()
+            digest = hashlib.sha256(data.data).digest()
             self._by_origin[origin] = self._by_contents.setdefault(digest, _Blob(data, buffer))
         return self._by_origin[origin]
 
@@ -117,7 +118,7 @@ class Weights:
         for blob in made:
             self.made += round_up(blob.data.size, LINE_BYTES)
             blob.offset = -self.made
-        parts, size = [], LINE_BYTES
+        parts, size = list[bytes | memoryview](), LINE_BYTES
         for programs in (self._programs, [self._loader]):
             self.kept = size
             for blob in self._blobs(programs):

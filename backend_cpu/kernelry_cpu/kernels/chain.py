@@ -10,6 +10,7 @@ The large images between them are never stored: a few lines of each stay in a th
 step calls the kernels that it replaces, so it adds next to nothing to compile.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -121,7 +122,8 @@ def launch(
     cost = sum(part.cost for part in parts)
     jobs = program.wanted_jobs(cost)
     if before and reach > stride:
-        affordable = slide.lines * stride // (round(3 / MOST_REPEATED) * (reach - stride))
+        least_lines = math.ceil(3 / MOST_REPEATED) * (reach - stride)
+        affordable = slide.lines * stride // least_lines
         jobs = smaller(jobs, larger(1, affordable // program.threads) * program.threads)
     job_lines = ceil_div(slide.lines, jobs)
     arguments = Arguments(first, last, window, slide.lines, job_lines)

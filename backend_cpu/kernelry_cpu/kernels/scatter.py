@@ -14,7 +14,7 @@ from kernelry_cpu.program.lengths import Length, hint, same
 from kernelry_cpu.program.program import Program
 from kernelry_cpu.program.views import View
 from kernelry_cpu.simd.abi import Ptr, Template, Word
-from kernelry_cpu.simd.elements import FLOAT64
+from kernelry_cpu.simd.elements import FLOAT64, in_registers
 from kernelry_cpu.simd.function import Function
 from kernelry_cpu.simd.loops import each_vector
 from kernelry_cpu.simd.pointers import Pointer
@@ -69,7 +69,7 @@ class Scatter(Template[Arguments[View, Length], _Code]):
 
                 first: list[Any] = [i, (into + at).load(mask).astype(FLOAT64)]
                 _, total = f.iterate(first, more)
-                (into + at).store(total.astype(a.out.dtype), mask)
+                (into + at).store(total.astype(in_registers(a.out.dtype)), mask)
 
             if (chains := a.chains) is None:
                 each_vector(f, a.columns, write)

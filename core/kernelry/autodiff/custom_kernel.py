@@ -73,6 +73,8 @@ def _infer(inputs: Inputs, attrs: Attrs) -> list[Spec]:
     results = results_of(CUSTOM_GRAD, attrs, "forward", [*each_input(inputs)])
     if not isinstance(gives, tuple) or any(i not in range(len(arguments)) for i in gives):
         raise ArgumentError(f"{CUSTOM_GRAD}: gives is {gives!r}. Use places among the arguments.")
+    if not isinstance(attrs["name"], str):
+        raise ArgumentError(f"{CUSTOM_GRAD}: name is {attrs['name']!r}. Use a string.")
     if gives:
         given = [*arguments, *results, *inputs["captures"]]
         shares = results_of(CUSTOM_GRAD, attrs, "backward", given)
@@ -91,6 +93,8 @@ def _samples(rng: Rng) -> Iterator[tuple[Inputs, Attrs]]:
     forward = trace(lambda x, w: x * w, x, w)
     backward = trace(lambda x, w, dy: (dy * w, (dy * x).sum(0)), x, w, x)
     yield {"arguments": [x, w]}, {"forward": forward, "backward": backward, "gives": (0, 1)}
+    attrs = {"forward": forward, "backward": trace(lambda x, dy, w: dy * w, x, x, w), "gives": (0,)}
+    yield {"arguments": [x], "captures": [w]}, attrs
 
 
 register_op(

@@ -1,7 +1,7 @@
 """Running a function of one example on a whole batch."""
 
 from kernelry.batching import loops as _loops  # noqa: F401 - gives the batcher their rules
-from kernelry.batching.jacobian import jacobian
-from kernelry.batching.vmap import vmap
+from kernelry.batching.jacobians import jacobian
+from kernelry.batching.transform import vmap
 
 __all__ = ["jacobian", "vmap"]

@@ -102,12 +102,13 @@ class _TableWriter(Rewriter):
             return _counting(table.spec.size)
         if table.make is not steps_of:
             raise NeedsPython(f"it needs Python for a {table.spec} table of its free lengths.")
-        start, step, count, dtype = table.lengths
+        given: Any = table.lengths
+        start, step, count, dtype = given
         places = _counting(count)
         if float in (type(start), type(step)) or dtype.kind == "f":
             places = astype(places, float64)
         start, step = (astype(self._scalar(x), places.dtype) for x in (start, step))
-        return places * step + start  # type: ignore[no-any-return]
+        return places * step + start
 
     def _scalar(self, number: Any) -> Tensor:
         if type(number) is not Dim:

@@ -133,11 +133,11 @@ def _ports(program: Program, shapes: dict[str, Any], lengths: dict[str, Kind]) -
     ports = []
     for info in program.inputs:
         shape = [given.get(name, name) if n is None else n for name, n in axes[info.name]]
-        for axis, n in enumerate(shape):
-            if isinstance(n, str):
+        for axis, free in enumerate(shape):
+            if isinstance(free, str):
                 is_image = sum(isinstance(each, str) for each in shape[1:]) > 1
                 other: Kind = "side" if is_image else "sequence"
-                lengths.setdefault(n, "batch" if axis == 0 and len(shape) > 1 else other)
+                lengths.setdefault(free, "batch" if axis == 0 and len(shape) > 1 else other)
         ports.append(Port(info.name, info.dtype or dtypes.float32, (*shape,)))
     return ports
 

@@ -203,7 +203,8 @@ class StageTrace(Trace):
 
     def _break_at(self, wanted: Symbol, as_lengths: bool, held: dict[int, Symbol]) -> Break:
         first, given = self._own
-        is_late = self._reads >= _MOST_READS
+        # Under a transform, such as grad, only what is wanted may be read.
+        is_late = self._reads >= _MOST_READS and not self._outer
         read = [
             i for i, x in held.items() if x is wanted or (is_late and (i > first or id(x) in given))
         ]

@@ -38,17 +38,21 @@ def check_in_plans(backend, kernel):
 
 @pytest.mark.parametrize("kernel", sorted(COMPILED["cpu"]))
 def test_every_dtype_on_every_target(guarded, kernel, request, monkeypatch):
-    """By default, cpu's targets each take the declared samples, and share out the rest."""
+    """By default, the targets each take the declared samples, and cpu's share out the rest.
+
+    wasm compiles its eager calls, so shared/test_conformance.py tries all its dtypes.
+    """
 
     def is_mine(case):
         turn = crc32(f"{kernel} {case.dtype}".encode()) % len(NATIVE_TARGETS)
-        mine = [*NATIVE_TARGETS][turn] == kr.flags.cpu_target
-        return mine or case.is_declared
+        is_tried = guarded == "wasm" and kernel in kr.list_kernels("wasm")
+        mine = guarded == "wasm" or [*NATIVE_TARGETS][turn] == kr.flags.cpu_target
+        return case.is_declared or (mine and not is_tried)
 
     def shared_out(*given):
         return [list(filter(is_mine, forms)) for forms in cases(*given)]
 
-    if guarded == "cpu" and not request.config.getoption("every_dtype"):
+    if not request.config.getoption("every_dtype"):
         monkeypatch.setattr(runner, "cases", shared_out)
     check_in_plans(guarded, kernel)
 
@@ -64,6 +68,8 @@ def test_only_complex_numbers_and_integer_products_are_declined(backend, kernel)
             is_taken |= case.dtype in (np.int8, np.uint8)
         elif kernel == "MatMulNBits":
             is_taken = case.dtype == np.float32
+        elif kernel == "Scatter" and case.request.attrs["add"]:
+            is_taken &= case.dtype != bool
         assert hook_takes(device_of(backend), case) == is_taken
 
 

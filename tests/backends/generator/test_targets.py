@@ -5,7 +5,8 @@ import re
 import pytest
 
 import kernelry as kr
-from kernelry.testing import check_backend
+from kernelry.testing import check_backend, runner
+from kernelry.testing.cases import cases
 from kernelry_cpu.kernels.chain import Chain
 from kernelry_cpu.kernels.products.few_columns import FewColumns
 from kernelry_cpu.kernels.products.few_rows import FewRows
@@ -46,7 +47,9 @@ def test_layers_match_float64(target, name, rng):
 
 
 @pytest.mark.parametrize("target", NATIVE_TARGETS)
-def test_conformance(target):
+def test_conformance(target, monkeypatch):
+    """Of eager calls. test_conformance.py tries the other dtypes, in plans."""
+    monkeypatch.setattr(runner, "cases", lambda *given: [forms[:1] for forms in cases(*given)])
     with kr.flags.override(cpu_target=target):
         report = check_backend("cpu", kr.list_kernels("cpu"))
     assert report, report

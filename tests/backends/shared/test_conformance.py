@@ -23,7 +23,11 @@ def test_samples(backend, kernel):
     assert not result.declined
 
     routes = {(r.backend, r.route) for r in profile.records if r.name == kernel}
-    if kernel in {*NATIVE.get(backend, ()), *kr.list_kernels(backend)}:
+    if kernel in ("Scan", "While"):
+        assert (backend, "native" if backend in ("cpu", "wasm") else "decomposed") in routes
+    elif kernel in ("Cond", "CustomGrad"):
+        assert not routes  # the core calls their bodies' kernels itself
+    elif kernel in {*NATIVE.get(backend, ()), *kr.list_kernels(backend)}:
         assert (backend, "native") in routes
     elif kernel != "Reshape":  # of which the engine makes a view
         # What is checked then is the way there and back. The oracle's own calls are native.

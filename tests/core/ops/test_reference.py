@@ -60,9 +60,22 @@ def calls(kernel):
         is_fixed = kernel.startswith("Quantized")  # a multiplier is float32 by definition
         return x if is_fixed or x.dtype.kind not in "fc" else x.astype(np.result_type(x, float))
 
+    def widened_body(body):
+        def replayed(*xs):
+            known = dict(zip(body.inputs, xs, strict=True))
+            for node in body.nodes:
+                inputs = map_inputs(
+                    lambda x: widened(x.constant) if x.is_constant else known[x], node.inputs
+                )
+                known[node.output] = kr.run_kernel(node.op, inputs, node.attrs)
+            return [known[y] for y in body.outputs]
+
+        return kr.graph.trace(replayed, *(widened(np.zeros(*x.spec)) for x in body.inputs))
+
     assert samples(kernel)
-    for given, attrs in samples(kernel):
+    for given, plain in samples(kernel):
         inputs = map_inputs(widened, given)
+        attrs = {k: widened_body(x) if type(x) is kr.graph.Graph else x for k, x in plain.items()}
         with kr.use_backend("reference"):
             results = as_tuple(kr.run_kernel(kernel, inputs, attrs))
         yield {**inputs, **attrs}, [y.numpy() for y in results]

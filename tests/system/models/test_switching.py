@@ -1,5 +1,6 @@
 """One program moves live tensors and a loaded model through every backend, and back."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -26,6 +27,7 @@ def restore_the_default():
 def test_a_model_and_its_tensors_follow_the_backend(rng):
     path, pixels = model_path("mobilenet_v2"), rng.standard_normal((1, 3, 224, 224), np.float32)
     peer = onnxruntime.InferenceSession(path)
+    gc.collect()  # earlier tests' cycles
     start = kr.memory()
     model, image, results = kr.load(path), kr.asarray(pixels), []
     for name in (*BACKENDS, "cpu"):
@@ -43,6 +45,7 @@ def test_a_model_and_its_tensors_follow_the_backend(rng):
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(BACKENDS, 2)))
 def test_a_reshaped_tensor_outlives_its_source_and_its_backend(first, second):
+    gc.collect()  # earlier tests' cycles
     start = kr.memory()
     kr.set_backend(first)
     with kr.flags.override(small_route=False):

@@ -409,7 +409,9 @@ class Dim:
         if len(monomial) > 1:
             return "*", self._symbols._of({monomial[1:]: 1}), self._symbols._of({monomial[:1]: 1})
         function, operands, *_ = self._symbols._atoms[monomial[0]]
-        return (function.__name__, *operands) if function else ("length", operands[0], 0)
+        if function is None:
+            return "length", operands[0], 0
+        return function.__name__, operands[0], operands[1]
 
     @staticmethod
     def evaluator(lengths: Sequence[Length]) -> Callable[[], Numbers]:

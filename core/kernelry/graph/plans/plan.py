@@ -43,8 +43,9 @@ class Plan:
         # One compiled run needs no schedule, which would add a seventh to a small jitted call
         # (benchmarks/eager.py).
         only = steps[0] if len(steps) == 1 else None
-        if isinstance(only, Compiled) and only.outputs == graph.outputs:
-            is_whole = only.graph.inputs == graph.inputs and isinstance(only.function, CompiledRun)
+        is_run = isinstance(only, Compiled) and isinstance(only.function, CompiledRun)
+        if isinstance(only, Compiled) and is_run and only.outputs == graph.outputs:
+            is_whole = only.graph.inputs == graph.inputs
             self.run = only.function if is_whole else _on_own_inputs(only, graph)
         if origins:
             self.run = partial(grouping, device.name, self.run)

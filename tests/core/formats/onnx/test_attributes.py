@@ -35,6 +35,14 @@ UNSEEN = {
     ("BatchNormalization", "spatial"): "the parameters' shapes show it too",
     ("Dropout", "ratio"): "it acts in training, which is refused",
     ("LinearAttention", "chunk_size"): "the standard calls it a hint",
+    **dict.fromkeys(
+        [
+            *(("ConcatFromSequence", name) for name in ("axis", "new_axis")),
+            *(("SplitToSequence", name) for name in ("axis", "keepdims")),
+            *[("Optional", "type"), ("SequenceEmpty", "dtype"), ("SequenceMap", "body")],
+        ],
+        "test_sequences.py has it, since a case has only tensors",
+    ),
     ("TopK", "sorted"): "sorted is one of the orders that 0 allows",
 }
 

@@ -105,3 +105,19 @@ def test_the_command_saves_each_array_of_a_sequence(tmp_path):
     assert cli.main(["run", model, "--input", x, "--output", out, "--backend", "reference"]) == 0
     with np.load(out) as saved:
         assert {name: y.tolist() for name, y in saved.items()} == {"y[0]": [4], "y[1]": [5]}
+
+
+@pytest.mark.parametrize("split", ["axis=1", "axis=-1, keepdims=0"])
+@pytest.mark.parametrize("join", ["axis=0", "axis=-1", "axis=1, new_axis=1"])
+def test_attributes_of_splitting_mapping_and_joining(split, join):
+    data = parsed(
+        f"""(float[2, 3, 4] x) => (y) {{
+            parts = SplitToSequence<{split}>(x)
+            mapped = SequenceMap<body = each (float[] a) => (float[] b) {{ b = Neg(a) }}>(parts)
+            y = ConcatFromSequence<{join}>(mapped)
+        }}"""
+    )
+    feeds = {"x": floats(2, 3, 4)}
+    np.testing.assert_array_equal(
+        kr.load(data).run(feeds)["y"], onnx_runtime(data, feeds)[0], strict=True
+    )
