@@ -58,6 +58,7 @@ def test_wheel(environment, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     assert {f"{package}/py.typed" for package in PACKAGES} <= names
+    assert {"kernelry_cpu/exporting/model.h", "kernelry_wasm/model.mjs"} <= names
     assert any(name.endswith("licenses/LICENSE") for name in names)
     install_and_run_demo(environment, wheel, tmp_path)
 

@@ -156,7 +156,8 @@ def in_parts(
     """One for each part of the depth, which adds to the result of the part before."""
     target, dtype = program.target, left.start.dtype
     _, taps, depth, columns = (right.shape[axis] for axis in right.perm)
-    tile = tiling.choose_tile(target, dtype, left.rows, columns)
+    decodes = narrowest(target, right, dtype)[2] != PLAIN
+    tile = tiling.choose_tile(target, dtype, left.rows, columns, decodes)
     lanes = target.lanes_for(dtype.itemsize)
     width, part_depth = tile.vectors * lanes, tiling.part_depth(target, dtype, columns, taps, depth)
     if tiling.has_few_columns(lanes, part_depth * left.joined_taps, columns):

@@ -14,19 +14,23 @@ _LARGEST_PANEL = 320 << 10
 _SMALL_PANEL = 16 << 10
 
 
-def choose_tile(target: Target, dtype: DType, rows: Length, columns: Length) -> Tile:
+def choose_tile(
+    target: Target, dtype: DType, rows: Length, columns: Length, decodes: bool = False
+) -> Tile:
     """The width depends on the columns alone, so that all input shapes share packed weights."""
-    tallest = _tallest_tile(target, target.lanes_for(dtype.itemsize), hint(columns))
+    tallest = _tallest_tile(target, target.lanes_for(dtype.itemsize), hint(columns), decodes)
     # Few heights, since each is compiled.
     return Tile(FEW_ROWS, tallest.vectors) if not is_free(rows) and rows <= FEW_ROWS else tallest
 
 
 @lru_cache(maxsize=1024)
-def _tallest_tile(target: Target, lanes: int, columns: int) -> Tile:
+def _tallest_tile(target: Target, lanes: int, columns: int, decodes: bool) -> Tile:
     def time(tile: Tile) -> float:
         # Loads slow the multiply-adds a little, or else set the pace themselves.
         loads = tile.rows + tile.vectors
         step = max(tile.rows * tile.vectors + loads / 16, loads * 1.1)
+        # To decode a vector of narrow weights takes a multiply-add's turn, and a spare register.
+        step += tile.vectors * (decodes and target.registers < 32)
         return ceil_div(columns, tile.vectors * lanes) * step / tile.rows
 
     return min(target.tiles, key=time)
@@ -41,7 +45,7 @@ def part_depth(
 ) -> Length:
     """Parts of this depth (BLIS's KC) have panels that fit the cache, and accurate sums."""
     lanes = target.lanes_for(dtype.itemsize)
-    width = _tallest_tile(target, lanes, hint(columns)).vectors * lanes
+    width = _tallest_tile(target, lanes, hint(columns), False).vectors * lanes
     most = _LARGEST_PANEL // (taps * width * dtype.itemsize)
     return depth if depth <= most else even_share(depth, most, lanes)
 
