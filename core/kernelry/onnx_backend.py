@@ -12,7 +12,7 @@ from typing_extensions import override
 from kernelry.engine.data.dims import has_dims
 from kernelry.engine.data.tables import Table
 from kernelry.engine.errors import ArgumentError, KernelryError, ModelError, TraceError
-from kernelry.engine.registry.backends import device_of, list_backends
+from kernelry.engine.registry.backends import device_of, list_backends, names_a_backend
 from kernelry.formats.importer import Function
 from kernelry.formats.onnx import reader, registry
 from kernelry.formats.onnx.bodies import domain_of
@@ -184,7 +184,7 @@ def _by_name(names: Sequence[str], inputs: Sequence[Any]) -> dict[str, Any]:
 def _backend_of(device: str) -> str | None:
     if device.partition(":")[0] == "CPU":
         return None
-    if device not in list_backends():
+    if not names_a_backend(device):
         valid = ", ".join(["CPU", *list_backends()])
         raise ArgumentError(f"onnx_backend: unknown device {device!r}. Valid choices: {valid}.")
     return device

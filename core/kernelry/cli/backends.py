@@ -1,4 +1,4 @@
-"""List the backends, and say why any of them does not work."""
+"""List the backends and their devices, and say why any of them does not work."""
 
 import argparse
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import kernelry as kr
 from kernelry.cli.options import add_json_argument, print_json
 from kernelry.cli.tables import print_table
-from kernelry.engine.registry.backends import device_of
+from kernelry.engine.registry.backends import device_of, devices_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,30 +23,45 @@ def why_unavailable(name: str) -> str | None:
 
 
 def run(options: argparse.Namespace) -> int:
-    found = [_describe(name) for name in dict.fromkeys([kr.get_backend(), *kr.list_backends()])]
+    found = [_describe(name) for name in kr.list_backends()]
+    if not any(backend["default"] for backend in found):  # it is unknown, or an unlisted device
+        found.append(_describe(kr.get_backend()))
+    found.sort(key=lambda backend: not backend["default"])
     if options.json:
         print_json(options, {"backends": found})
     else:
-        print_table([("backend", "status", "details"), *map(_row, found)])
+        rows = [_row(x, backend) for backend in found for x in backend["devices"] or [backend]]
+        print_table([("backend", "status", "details"), *rows])
     return 0
 
 
-def _describe(name: str) -> dict[str, Any]:
+def _status(name: str) -> dict[str, Any]:
     reason = why_unavailable(name)
     return {
         "name": name,
         "default": name == kr.get_backend(),
         "works": reason is None,
         "reason": reason,
-        "kernels": [] if reason else kr.list_kernels(name),
         "forward_to": None if reason else device_of(name).backend.forward_to,
     }
 
 
-def _row(backend: dict[str, Any]) -> tuple[str, str, str]:
-    label = backend["name"] + " (default)" * backend["default"]
-    if not backend["works"]:
-        return label, "unavailable", backend["reason"]
-    onward = f", forwards to {backend['forward_to']}" if backend["forward_to"] else ""
+def _describe(name: str) -> dict[str, Any]:
+    status = _status(name)
+    listed = devices_of(name) if status["works"] and name in kr.list_backends() else {}
+    devices = [_status(each) | {"description": text} for each, text in listed.items()]
+    return status | {
+        "default": any(each["default"] for each in (status, *devices)),
+        "kernels": kr.list_kernels(name) if status["works"] else [],
+        "devices": devices,
+    }
+
+
+def _row(device: dict[str, Any], backend: dict[str, Any]) -> tuple[str, str, str]:
+    label = device["name"] + " (default)" * device["default"]
+    described = f"{device['description']}: " if device.get("description") else ""
+    if not device["works"]:
+        return label, "unavailable", described + device["reason"]
+    onward = f", forwards to {device['forward_to']}" if device["forward_to"] else ""
     count = len(backend["kernels"])
-    return label, "works", f"{count} kernel{'s' * (count != 1)}{onward}"
+    return label, "works", f"{described}{count} kernel{'s' * (count != 1)}{onward}"

@@ -27,8 +27,8 @@ def add_backend_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend",
         metavar="NAME",
-        help="one of `kernelry backends`; by default the one that --import adds, or else "
-        "$KERNELRY_BACKEND, or else cpu",
+        help="one of `kernelry backends`, such as gpu or gpu:1; by default the one that --import "
+        "adds, or else $KERNELRY_BACKEND, or else cpu",
     )
 
 

@@ -12,7 +12,7 @@ from kernelry.engine.errors import ArgumentError, ModelError, choices
 from kernelry.engine.execution.scope import changed
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.backend import Backend
-from kernelry.engine.registry.backends import device_of, list_backends
+from kernelry.engine.registry.backends import device_of, names_a_backend
 from kernelry.exporting import weights
 from kernelry.exporting.compilable import compilable
 from kernelry.exporting.folder import check_folder, write_folder
@@ -75,10 +75,10 @@ def write(
 
 def _backend_for(target: Any) -> tuple[str, Backend]:
     name = "cpu" if target == "native" else target
-    if isinstance(name, str) and name in list_backends():
-        backend = device_of(name).backend
-        if type(backend).export is not Backend.export:
-            return name, backend
+    if names_a_backend(name):
+        device = device_of(name)
+        if type(device.backend).export is not Backend.export:
+            return device.name, device.backend
     raise ArgumentError(f"export: target is {target!r}. {choices(target, ('wasm', 'native'))}")
 
 

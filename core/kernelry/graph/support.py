@@ -47,9 +47,9 @@ def link_of(node: Node, device: Device) -> Any:
 def is_users(node: Node, device: Device) -> bool:
     """Whether a user's kernel takes this node, or a piece of it."""
     if kernels_for(node.op, device.name):
-        if borrows_compiler(device.name, type(device.backend)):
+        if borrows_compiler(device.backend_name, type(device.backend)):
             return native_kernel(request_of(node), device) is not None
-    elif node.traits.layer and borrows_compiler(device.name, type(device.backend)):
+    elif node.traits.layer and borrows_compiler(device.backend_name, type(device.backend)):
         return any(kernels_for(name, device.name) for name in needs_of(node.op))
     if not may_reach_override(node.op, device):
         return False

@@ -30,7 +30,7 @@ def load(
     the optimizer's, on the graph of every shape, as does a list that is given for `optimize`.
     """
     if backend is not None:
-        device_of(backend)
+        backend = device_of(backend).name
     in_memory = isinstance(source, bytes | bytearray | memoryview)
     if not in_memory and not isinstance(source, str | os.PathLike):
         raise ModelError(

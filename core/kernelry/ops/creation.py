@@ -14,6 +14,7 @@ from kernelry.engine.data.spec import Attrs, Inputs, Shape, Spec
 from kernelry.engine.data.tables import places_of, table
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import ArgumentError, DTypeError, ShapeError
+from kernelry.engine.registry.backends import device_of
 from kernelry.engine.registry.ops import register_op
 from kernelry.ops.arguments import checked_shape, real_number, require_canonical, shape_from_data
 from kernelry.ops.arrangement import diagonals_from, stack
@@ -33,7 +34,7 @@ def asarray(
     dtype = None if dtype is None else dtypes.as_dtype("asarray", dtype)
     if copy is False:
         _require_no_copy(data, dtype)
-        if type(data) is Tensor and device in (None, data.device):
+        if type(data) is Tensor and (device is None or _is_on(data, device)):
             return data
     if copy is False and isinstance(data, np.ndarray):
         x = borrow("asarray", data)
@@ -42,6 +43,10 @@ def asarray(
         x = x if dtype is None else astype(x, dtype)
     # A new Tensor each time, so that disposing of one leaves the other.
     return Tensor(x._storage, x.device) if device is None else x.to_device(device)
+
+
+def _is_on(x: Tensor, device: str) -> bool:
+    return device == x.device or device_of(device).name == x.device  # "gpu:0" is "gpu"
 
 
 def _require_no_copy(data: Any, dtype: Any) -> None:
@@ -79,7 +84,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """`x` converted to `dtype`. Floats become integers by rounding toward zero."""
     y = in_dtype("astype", x, as_tensor("astype", x), dtypes.as_dtype("astype", dtype))
-    if device not in (None, y.device):
+    if device is not None and not _is_on(y, device):
         return y.to_device(device)
     return fresh(y) if copy else y
 

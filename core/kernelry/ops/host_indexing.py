@@ -65,13 +65,13 @@ def _find_access() -> Access:
     device, scope = current_device(), current_scope()
     chain = [device, *forward_chain(device)]
     installed = plugins.installed()
-    is_forwarded = not device.host_memory or device.name not in installed
+    is_forwarded = not device.host_memory or device.backend_name not in installed
     if scope.recorders or scope.decomposing or (is_forwarded and flags.fallback != "allow"):
         return _NONE
 
     def are_built_in(names: tuple[str, ...]) -> bool:
         return all(kernels_for(name, chain[-1].name) for name in names) and not any(
-            kernel.overrides or place.name not in installed
+            kernel.overrides or place.backend_name not in installed
             for place in chain
             for name in names
             for kernel in kernels_for(name, place.name)

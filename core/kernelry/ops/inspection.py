@@ -14,7 +14,7 @@ from kernelry.engine.errors import (
     ArgumentError,
     BackendError,
 )
-from kernelry.engine.registry.backends import device_of, get_backend, list_backends
+from kernelry.engine.registry.backends import device_of, devices_of, get_backend, list_backends
 from kernelry.ops.arguments import (
     one_of,
 )
@@ -98,7 +98,7 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 
 
 class NamespaceInfo:
-    """What the Array API standard lets a library ask. A device is the name of a backend."""
+    """What the Array API standard lets a library ask. A device is a name, such as "gpu:1"."""
 
     def capabilities(self) -> dict[str, Any]:
         eager = {"boolean indexing": True, "data-dependent shapes": True}
@@ -108,9 +108,13 @@ class NamespaceInfo:
         return get_backend()
 
     def devices(self) -> tuple[str, ...]:
-        """The backends that start on this machine."""
+        """The devices that start on this machine."""
+        names: list[str] = []
+        for backend in list_backends():
+            with suppress(BackendError):
+                names += devices_of(backend)
         working = []
-        for name in list_backends():
+        for name in dict.fromkeys([*names, get_backend()]):  # which its backend may not list
             with suppress(BackendError):
                 working.append(device_of(name).name)
         return tuple(working)

@@ -50,8 +50,8 @@ class _FreedBuffer(Buffer):
 class Device:
     """Every call into the backend goes through `call`."""
 
-    def __init__(self, name: str, backend: Backend) -> None:
-        self.name = name
+    def __init__(self, name: str, backend: Backend, backend_name: str) -> None:
+        self.name, self.backend_name = name, backend_name  # such as "gpu:1" and "gpu"
         self.backend = backend
         self.host_memory = backend.host_memory
         self.serial = not backend.thread_safe

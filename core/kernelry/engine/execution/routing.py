@@ -108,7 +108,7 @@ def main_route(request: Request, device: Device, busy: frozenset[Hashable]) -> R
         raise KernelNotFoundError(
             f"{request} cannot run: {reason}, no backend that it forwards to has one that fits, "
             f"and no decomposition works. Add one with "
-            f"kr.register_kernel({request.op.name!r}, backend={device.name!r})."
+            f"kr.register_kernel({request.op.name!r}, backend={device.backend_name!r})."
         )
     return Route("decomposed", reason, device, parts)
 
@@ -243,10 +243,10 @@ def _native(request: Request, device: Device) -> tuple[Registration | None, str]
 def forward_chain(device: Device) -> list[Device]:
     chain = [device]
     while (name := chain[-1].backend.forward_to) is not None:
-        if any(name == earlier.name for earlier in chain):
+        if (onward := device_of(name)) in chain:
             path = " -> ".join([*(earlier.name for earlier in chain), name])
             raise BackendError(f"Backends forward in a circle: {path}. Change one forward_to.")
-        chain.append(device_of(name))
+        chain.append(onward)
     return chain[1:]
 
 

@@ -86,6 +86,13 @@ class Backend(_OfHandles[Handle]):
     def synchronize(self) -> None:
         """Wait until all queued work is done."""
 
+    def list_devices(self) -> Sequence[str]:
+        """The names of all the backend's devices, by index. Empty means one unnamed device.
+
+        Device N is another instance, for which the factory is called with `index=N`.
+        """
+        return ()
+
     def can_compile(self, node: "Node") -> bool:
         """Whether `compile` takes this graph node."""
         return False

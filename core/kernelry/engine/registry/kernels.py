@@ -9,7 +9,7 @@ from kernelry.engine.data.dtypes import ALL, DType, as_dtype
 from kernelry.engine.data.spec import Attrs, Inputs, Spec, each_input
 from kernelry.engine.errors import ArgumentError, KernelNotFoundError, choices
 from kernelry.engine.registry import plugins
-from kernelry.engine.registry.backends import entries, entry_of
+from kernelry.engine.registry.backends import entries, entry_of, split_name
 from kernelry.engine.registry.names import built_in_name
 from kernelry.engine.registry.ops import Op, Samples, on_redeclaration, op_named
 from kernelry.engine.registry.traits import Traits
@@ -94,6 +94,7 @@ def register_kernel(
     `override` it goes before earlier registrations, which keep the calls that it declines.
     `samples(rng)` yields more `(inputs, attrs)` to check it on, if it declines the op's own.
     A `replaceable` kernel collides with no other, and goes behind those that are not.
+    It serves all of the backend's devices, even if `backend` has an index.
     """
     # A program that declares a built-in name for itself is older than `replaceable`.
     name = op_named((replaceable and built_in_name(name)) or name).name
@@ -102,6 +103,7 @@ def register_kernel(
             f"register_kernel: samples of {name} is a {type(samples).__name__}. "
             "Pass a function of a random generator, as in lambda rng: [(inputs, attrs)]."
         )
+    backend, _ = split_name(backend)
     entry = entry_of(backend)
     installed = backend in plugins.installed()
     foreign = installed and not plugins.is_setting_up(backend)

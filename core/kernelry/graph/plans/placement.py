@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelry.engine.errors import KernelNotFoundError
 from kernelry.engine.execution.device import Device
-from kernelry.engine.execution.routing import Route, main_route
+from kernelry.engine.execution.routing import Route, forward_chain, main_route
 from kernelry.engine.execution.scope import current_scope
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.backends import device_of
@@ -86,4 +86,4 @@ class Placement:
             return False
         # The host's plan would go around a user's kernel on a backend behind the host.
         is_users = isinstance(route.action, Registration) and route.action.overrides
-        return not is_users or route.device.name == self.device.backend.forward_to
+        return not is_users or route.device is forward_chain(self.device)[0]

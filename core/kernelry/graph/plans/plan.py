@@ -17,7 +17,7 @@ from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.dispatch import mention_float64
 from kernelry.engine.execution.scope import changed
-from kernelry.engine.registry.backends import current_device, get_backend
+from kernelry.engine.registry.backends import current_device, device_of, get_backend
 from kernelry.graph.ir import Compiled, Graph, Node, Schedule, Value
 from kernelry.graph.nested.nodes import is_nested, with_bodies
 from kernelry.graph.optimizer import PASSES, optimize
@@ -157,7 +157,7 @@ def _runner(
         return Schedule(part, [Compiled(whole, host_loop(node, partial(Plan, is_body=True)))]).run
     if place is Place.DISPATCHED:
         return Schedule(part, part.nodes).run
-    calls, host = [], str(device.backend.forward_to)
+    calls, host = [], device_of(str(device.backend.forward_to)).name
     for node in part.nodes:
         if route := placement.route(node):
             mention_float64(request_of(node), route, device)
