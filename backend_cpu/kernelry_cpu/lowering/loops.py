@@ -1,7 +1,7 @@
 """Scan, While and Cond. A body's steps lie among the program's own, between jumps.
 
 A carry has two buffers, which change places after each turn, so the body writes its result where
-the next turn reads it. One that the body updates in place has just one.
+the next turn reads it. One that the body updates in place stays in the first.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from kernelry_cpu.kernels.jumps import Move
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.placement import places_of
 from kernelry_cpu.program.piecewise import Piecewise
-from kernelry_cpu.program.program import Label, Program
+from kernelry_cpu.program.program import Label, Step
 from kernelry_cpu.program.views import Buffer, View
 
 LowerNodes: TypeAlias = Callable[[Lowering], None]
@@ -82,13 +82,16 @@ def lower_loop(lower_nodes: LowerNodes, lowering: Lowering, node: Node) -> list[
             (holds,) = _results(lowering, lower_nodes, condition, inputs)
             jumps.jump(program, name, end, unless=elementwise.dense(program, holds))
         results = _results(lowering, lower_nodes, body, inputs, places, now)
-        stays = [_stays(program, *pair) for pair in zip(carries, results, strict=False)]
+        stays = [_stays(*pair) for pair in zip(carries, results, strict=False)]
         for place, y, is_kept in zip(places, results, stays + [False] * len(ys), strict=True):
             if not is_kept:
                 elementwise.copy(program, place, y)
     for carry, first, is_kept in zip(carries, owned, stays, strict=True):
-        other = first if is_kept else program.new(first.shape, first.dtype)
-        moves += [Move(carry.now.buffer, first, other), Move(carry.next.buffer, other, first)]
+        # A carry that stays may still have had its update computed in the second buffer.
+        needs_two = not is_kept or _uses(steps, carry.next.buffer)
+        other = program.new(first.shape, first.dtype) if needs_two else first
+        then = (first, other) if is_kept else (other, first)
+        moves += [Move(carry.now.buffer, first, then[0]), Move(carry.next.buffer, other, then[1])]
     length, reverse = node.attrs.get("length", jumps.ENDLESS), node.attrs.get("reverse", False)
     start, turn = jumps.loop_head(program, name, length, reverse, end, moves)
     program.steps += [start, turn, *steps]
@@ -108,8 +111,9 @@ def _own(lowering: Lowering, node: Node, first: Value) -> View:
     return elementwise.stored(lowering.program, lowering.in_pieces(first))
 
 
-def _stays(program: Program, carry: _Carry, result: View | Piecewise) -> bool:
-    if not isinstance(result, View) or not result.coincides_with(carry.now):
-        return False
-    views = (x for step in program.steps for x in step.arguments if isinstance(x, View))
-    return all(x.buffer is not carry.next.buffer for x in views)
+def _stays(carry: _Carry, result: View | Piecewise) -> bool:
+    return isinstance(result, View) and result.coincides_with(carry.now)
+
+
+def _uses(steps: Iterable[Step], buffer: Buffer) -> bool:
+    return any(isinstance(x, View) and x.buffer is buffer for step in steps for x in step.arguments)

@@ -6,7 +6,7 @@ from kernelry.graph import Node
 from kernelry_cpu.kernels import elementwise
 from kernelry_cpu.lowering.context import Lowering
 from kernelry_cpu.lowering.placement import is_in_place
-from kernelry_cpu.program.lengths import hint
+from kernelry_cpu.program.lengths import hint, same
 from kernelry_cpu.program.piecewise import Piecewise, pieces_of
 from kernelry_cpu.program.views import View
 
@@ -43,7 +43,29 @@ def _concat(lowering: Lowering, node: Node) -> View | Piecewise:
     for value in node.inputs["tensors"]:
         pieces += pieces_of(lowering.in_pieces(value), tuple(start))
         start[axis] += value.shape[axis]
-    return _joined(lowering, node, Piecewise(node.output.shape, tuple(pieces)))
+    whole = Piecewise(node.output.shape, tuple(pieces))
+    return _over_carry(lowering, whole) or _joined(lowering, node, whole)
+
+
+def _over_carry(lowering: Lowering, whole: Piecewise) -> View | None:
+    """An update at a fixed place is a join, most of which lies in a loop's carry already."""
+    moving = {view.buffer for _, view in whole.pieces if view.buffer.targets is not None}
+    for x in lowering.graph.inputs if moving else ():
+        out = lowering[x]
+        if out.buffer not in moving or not same(out.shape, whole.shape):
+            continue
+        new = [pair for pair in whole.places_in(out) if not View.coincides_with(*pair)]
+        is_small = 2 * sum(hint(view.size) for _, view in new) < hint(whole.size)
+        if is_small and lowering.may_overwrite(x, ()):
+            program = lowering.program
+            apart = [
+                (part, elementwise.stored(program, view) if view.buffer is out.buffer else view)
+                for part, view in new
+            ]
+            for part, view in apart:
+                elementwise.copy(program, part, view)
+            return out
+    return None
 
 
 def _joined(lowering: Lowering, node: Node, whole: Piecewise) -> View | Piecewise:

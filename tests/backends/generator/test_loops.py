@@ -107,6 +107,27 @@ def test_a_turn_neither_copies_a_carry_nor_packs_a_matrix_again(rng):
     assert max(costs) < 5000
 
 
+def with_fixed_updates(xp, xs, table):
+    def step(table, x):
+        table = xp.dynamic_update(table, table[2:3] / 2 + x, 0).copy()
+        table[1:4] = table[:3]  # from where it writes
+        table[-2, 1:3] = x[:2] + table[3, 4:6]
+        return table, table[1]
+
+    return xp.scan(step, table, xs)
+
+
+@on_both
+def test_updates_at_fixed_places_do_not_copy_a_carry(backend, rng):
+    def sparing(xp, xs, table):
+        return xp.scan(lambda t, x: (xp.dynamic_update(t, x[None], 1), t[1]), table, xs)
+
+    arrays = normal(rng, 3, 8), normal(rng, 5000, 8)
+    check(with_fixed_updates, *arrays, backend=backend)
+    check(sparing, *arrays, backend=backend)
+    assert max(step.cost for step in steps_in_loop(with_fixed_updates, *arrays)) < 5000
+
+
 @on_both
 def test_an_index_out_of_range_ends_a_loop_unless_its_branch_is_not_taken(backend):
     search = kr.jit(lambda x: kr.while_loop(lambda i: x[i] < 5, lambda i: i + 1, 0))
