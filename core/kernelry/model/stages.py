@@ -25,7 +25,7 @@ from kernelry.engine.data.conversion import borrow
 from kernelry.engine.data.dims import Numbers, Symbols, map_dims
 from kernelry.engine.data.dtypes import Array
 from kernelry.engine.data.spec import Spec
-from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.storage import Absent, Storage
 from kernelry.engine.data.tables import LONGEST_SHAPE, shape_tensor
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import TraceError
@@ -60,6 +60,12 @@ class Break(NamedTuple):
             )
             raise
         except TraceError as error:
+            if any(isinstance(x._storage, Absent) for x in results[: len(self.read)]):
+                raise TraceError(
+                    "vmap: the model takes a shape or a count of steps from its inputs' values, "
+                    f"at {self.label}, and those differ between examples. Call it on each example, "
+                    "or pass that input with None in in_axes."
+                ) from error
             raise TraceError(
                 f"grad: {self.label} reads a value that is being differentiated, "
                 "and the rest of the model would treat it as a constant and drop its gradient. "

@@ -79,6 +79,11 @@ def test_under_jit_a_value_is_never_baked_in(load):
     assert [with_static_shape(x, rows).shape for rows in (3, 2)] == [(3, 4), (2, 6)]
 
 
+def test_under_vmap_a_shape_cannot_come_from_a_mapped_value(load):
+    with pytest.raises(kr.KernelryError, match=r"vmap: .*Reshape.* None in in_axes"):
+        kr.vmap(load(RESHAPE))(np.ones((2, 12), np.float32), np.array([[3, 4], [2, 6]]))
+
+
 def test_a_step_may_read_what_it_computes_and_is_traced_once_for_each_value():
     traced = []
 

@@ -107,15 +107,26 @@ def test_the_command_saves_each_array_of_a_sequence(tmp_path):
         assert {name: y.tolist() for name, y in saved.items()} == {"y[0]": [4], "y[1]": [5]}
 
 
-@pytest.mark.parametrize("split", ["axis=1", "axis=-1, keepdims=0"])
+@pytest.mark.parametrize(
+    "split",
+    [
+        "<axis=1>(x)",
+        "<axis=-1, keepdims=0>(x)",
+        "<axis=1, keepdims=0>(x, one)",  # PyTorch's unbind
+        "<axis=1>(x, one)",
+        "<axis=1, keepdims=0>(x, ones)",
+    ],
+)
 @pytest.mark.parametrize("join", ["axis=0", "axis=-1", "axis=1, new_axis=1"])
 def test_attributes_of_splitting_mapping_and_joining(split, join):
     data = parsed(
         f"""(float[2, 3, 4] x) => (y) {{
-            parts = SplitToSequence<{split}>(x)
+            parts = SplitToSequence{split}
             mapped = SequenceMap<body = each (float[] a) => (float[] b) {{ b = Neg(a) }}>(parts)
             y = ConcatFromSequence<{join}>(mapped)
-        }}"""
+        }}""",
+        one=1,
+        ones=[1, 1, 1],
     )
     feeds = {"x": floats(2, 3, 4)}
     np.testing.assert_array_equal(

@@ -94,7 +94,9 @@ def split(
         raise ModelError(f"axis {axis} of x {x.shape} does not split into parts of {sizes}.")
     else:
         ends = [0, *accumulate(sizes)]
-    if split is None and not keepdims:
+    # The standard ignores keepdims if there is a split. ONNX Runtime does not for a scalar, and
+    # PyTorch exports `unbind` so.
+    if not keepdims and (split is None or (split.ndim == 0 and sizes[0] == 1)):
         return TensorSequence((*unstack(x, axis=axis),))
     return TensorSequence(tuple(x[*[slice(None)] * axis, a:b] for a, b in pairwise(ends)))
 
