@@ -10,11 +10,12 @@ from typing_extensions import override
 
 from kernelry.engine.data.conversion import StandIn, as_tensor
 from kernelry.engine.data.spec import Inputs, Spec, map_inputs
-from kernelry.engine.data.storage import Storage
+from kernelry.engine.data.storage import Absent, Storage
 from kernelry.engine.data.tensor import Tensor, assignments
 from kernelry.engine.data.weak import Weak, exact_of
 from kernelry.engine.errors import TraceError
 from kernelry.engine.execution.routing import Request
+from kernelry.engine.execution.scope import current_scope
 from kernelry.graph import constants
 from kernelry.graph.arguments import ARGUMENTS, RESULTS, Arguments
 from kernelry.graph.ir import Graph, Value
@@ -134,7 +135,15 @@ def _lending(trace: Trace, tensors: Sequence[Tensor], values: Sequence[Value]) -
 def leaving_outer_tensors_alone(op: str) -> Iterator[_Log]:
     """Undoes and refuses assignments to tensors that outlive the trace: a plan repeats none."""
     log: _Log = []
-    token = assignments.set(log)
+    # A tensor from outside has data, or stands in for some in a trace or a vmap around this one.
+    around = [getattr(each, "__self__", each) for each in current_scope().interceptors]
+    owners = [each._token if isinstance(each, Trace) else each for each in around]
+
+    def note(x: Tensor) -> None:
+        if not isinstance(x._storage, Absent) or getattr(x._storage, "owner", None) in owners:
+            log.append((ref(x), x._storage))
+
+    token = assignments.set(note)
     try:
         yield log
         if any(tensor() is not None for tensor, _ in log):

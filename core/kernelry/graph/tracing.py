@@ -24,8 +24,9 @@ from kernelry.graph.shape_arithmetic import deferred, on_shapes
 
 _NO_DATA = (
     "is being traced, so it has a shape and a dtype but no data: Python cannot branch on it or "
-    "convert it, and it must not be kept after tracing. Use kr.where, close over the value, or "
-    "pass a bool, an int or a string, which are static."
+    "convert it, and it must not be kept after tracing. Use kr.where, kr.cond, kr.while_loop or "
+    "kr.dynamic_slice, close over the value, or pass jit a bool, an int or a string, which are "
+    "static."
 )
 _spec_of = attrgetter("_storage.spec")
 

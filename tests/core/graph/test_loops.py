@@ -154,6 +154,36 @@ def test_an_error_names_the_value_and_the_fix(call, error, message):
     assert X.numpy().tolist() == [1, 1, 1]
 
 
+INSIDE = {
+    "scan": lambda f, x: kr.scan(lambda c, _: (f(c), None), x, length=2)[0],
+    "while_loop": lambda f, x: kr.while_loop(lambda c: c[1] < 3, f, x),
+    "cond": lambda f, x: kr.cond(x[0] > 0, lambda: f(f(x)), lambda: x),
+    "vmap": lambda f, x: kr.vmap(lambda x: f(f(x)))(x[None])[0],
+}
+AROUND = {"eager": lambda f, x: f(x), "jit": lambda f, x: kr.jit(f)(x)}
+AROUND["vmap"] = lambda f, x: kr.vmap(f)(x[None])[0]
+AROUND["scan"] = lambda f, x: kr.scan(lambda _, x: (None, f(x)), None, x[None])[1][0]
+
+
+@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("inside", INSIDE)
+def test_a_body_assigns_only_to_its_own_tensors(inside, around):
+    def run(x, own):
+        outer = x * 1
+
+        def step(c):
+            y = own(outer)
+            y += c
+            return y
+
+        return INSIDE[inside](step, x)
+
+    with kr.use_backend("reference"):
+        assert AROUND[around](lambda x: run(x, kr.Tensor.copy), X).tolist() == [3, 3, 3]
+        with pytest.raises(TraceError, match=f"{inside}: the function assigns"):
+            AROUND[around](lambda x: run(x, lambda y: y), X)
+
+
 def test_a_comparison_blames_a_node_in_the_body(npu):
     npu.implement("BatchMatMul", lambda *given, **attrs: batch_matmul(*given, **attrs) * 1.1)
     graph = kr.graph.trace(lambda xs: kr.scan(lambda h, x: (h @ W + x, h), kr.zeros(4), xs), W)

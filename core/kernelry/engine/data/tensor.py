@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
-from weakref import ref
 
 import numpy as np
 from typing_extensions import override
@@ -23,8 +22,8 @@ Method = Callable[..., "Tensor"]
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 # What NumPy's functions pass to the methods of the same name, if only as None.
 _UNLESS_NONE = ("out", "dtype")
-# While this holds a list, it gets each tensor with data that is assigned to, and that data.
-assignments = ContextVar["list[tuple[ref[Tensor], Storage]] | None"]("assignments", default=None)
+# While this holds a function, it gets each tensor that is about to be assigned to.
+assignments = ContextVar["Callable[[Tensor], None] | None"]("assignments", default=None)
 
 
 def _operator(name: str, reflected: bool = False) -> Operator:
@@ -288,8 +287,8 @@ class Tensor(MissingAttributes):
                 f"{op}: a result of dtype {result.dtype} does not fit in place into {self.dtype}. "
                 "Use the plain operator."
             )
-        if (log := assignments.get()) is not None and not isinstance(self._storage, Absent):
-            log.append((ref(self), self._storage))
+        if (note := assignments.get()) is not None:
+            note(self)
         self._storage = kernelry.astype(result, self.dtype)._storage
         return self
 

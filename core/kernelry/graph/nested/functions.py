@@ -116,7 +116,9 @@ class _Carry:
     """Values that others must match: a loop's first carry, or the result of a first branch."""
 
     def __init__(self, op: str, init: Any, dtypes: Sequence[DType] = ()) -> None:
-        self._op, (self._leaves, self._tree) = op, _LEAVES.flatten(init)
+        self._op, (leaves, self._tree) = op, _LEAVES.flatten(init)
+        # Copies, so that the tensors that a branch has assigned to are gone when it returns.
+        self._leaves = [x.copy() if isinstance(x, Tensor) else x for x in leaves]
         self.dtypes = [*dtypes]
         self.tried = [{x.dtype} for x in self.converted()]
         # A loop's first trace only finds the dtypes that the Python numbers in its carry take.
@@ -148,7 +150,10 @@ class _Carry:
             ]
         old = unflatten(self._tree, [_Shown(x) for x in self.tensors])
         new = unflatten(tree, [_Shown(_tensor(self._op, x)) for x in leaves])
-        raise ArgumentError(f"{self._difference('', old, new)} Keep the same structure.")
+        raise ArgumentError(
+            f"{self._difference('', old, new)} Keep the same structure. Strings, and the Python "
+            "numbers in a dataclass, are part of it: use kr.asarray for a number that changes."
+        )
 
     def _matched(self, i: int, name: str, leaf: Any) -> Tensor:
         x = self.tensors[i]
@@ -234,11 +239,16 @@ def _length_of(rows: Sequence[Tensor], tree: Tree, length: Any) -> Length:
             raise ArgumentError(f"scan: length is {length!r}. Use an int of 0 or more.")
         lengths["length"] = (integer(length),)
     if not lengths:
-        raise ArgumentError("scan: xs holds no array, and there is no length. Pass one of them.")
+        raise ArgumentError(
+            "scan: xs holds no array, and there is no length. Pass one of them, as in kr.arange(n)."
+        )
     first, *others = lengths.values()
     if not first or any(other != first for other in others):
         found = ", ".join(f"{name}: {n[0] if n else 'no axis'}" for name, n in lengths.items())
-        raise ShapeError(f"scan: the lengths are {found}. Give each the same first axis.")
+        raise ShapeError(
+            f"scan: the lengths are {found}. Give each the same first axis. A list holds several "
+            "xs, so join one of rows with kr.asarray."
+        )
     return first[0]  # type: ignore[no-any-return]
 
 
