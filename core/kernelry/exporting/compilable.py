@@ -11,7 +11,7 @@ from kernelry.engine.data.dtypes import float64, int64
 from kernelry.engine.data.spec import Spec, map_inputs
 from kernelry.engine.data.tables import Table, is_shape, places_of
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import ModelError
+from kernelry.engine.errors import IndexingError, ModelError
 from kernelry.engine.registry.backends import current_device
 from kernelry.formats.resampling import Portable
 from kernelry.graph.ir import Graph, Value
@@ -65,7 +65,21 @@ def compilable(
         outputs = [*map(new.renamed, graph.outputs)]
         inputs = [*graph.inputs, *new.scalars.values()]
         graph = legal(Graph(inputs, live_nodes(new.nodes, outputs), outputs))
+    _check_indices(graph)
     return graph, {value: length for length, value in new.scalars.items()}
+
+
+def _check_indices(graph: Graph) -> None:
+    """An axis that is too short for a constant index is a length that the model does not take."""
+    for node in graph.nodes:
+        if node.op in ("GatherV2", "Resample", "Scatter") and node.traits.built_in:
+            indices, length = node.inputs["indices"], node.inputs["x"].shape[node.attrs["axis"]]
+            if indices.is_constant and indices.size and type(length) is int:
+                for index in map(int, (indices.constant.min(), indices.constant.max())):
+                    if not -length <= index < length:
+                        raise IndexingError(
+                            f"{node.op}: index {index} is out of range for a length of {length}."
+                        )
 
 
 def _counting(count: Length) -> Tensor:

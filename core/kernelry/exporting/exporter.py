@@ -18,7 +18,7 @@ from kernelry.exporting.compilable import compilable
 from kernelry.exporting.folder import check_folder, write_folder
 from kernelry.exporting.request import ExportRequest, ExportVariant
 from kernelry.exporting.sources import GraphSource, ModelSource
-from kernelry.exporting.variants import Traced, search
+from kernelry.exporting.variants import BACKEND, Traced, search
 from kernelry.formats.shrinking import QUANTIZATIONS
 from kernelry.graph.collector import collector_paused
 from kernelry.graph.ir import Graph
@@ -87,7 +87,7 @@ def _variants(
 ) -> list[ExportVariant]:
     def traced(symbols: Symbols, lengths: Sequence[Length]) -> Traced:
         graph = source.graph(symbols, lengths)
-        symbols.asker = "the backend"
+        symbols.asker = BACKEND
         graph, scalars = compilable(graph, constants)
         return graph, scalars, build(graph)
 

@@ -16,7 +16,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from heapq import heappop, heappush
-from itertools import count, pairwise
+from itertools import count, pairwise, product
 from typing import Any, Literal, NamedTuple
 
 from kernelry.engine.data.dims import Guard, Length, Numbers, Symbols
@@ -38,6 +38,10 @@ _HUGE = 1 << 62
 # A length that this many traces each fix at another number is one whose number the model needs.
 _MOST_NUMBERS = 3
 _SMALL = 8
+# A model may take only the multiples of a patch or a frame, of up to this length.
+_LONGEST_STEP = 512
+# Who asks for the guards that are not the model's own.
+BACKEND = "the backend"
 
 
 class _Trace(NamedTuple):
@@ -64,8 +68,11 @@ def search(
     pending = [(0, False, 0, next(order), first)]
     traces, variants, gaps = list[_Trace](), list[_Trace](), list[str]()
     fixed = defaultdict[tuple[str, str], dict[int, _Trace]](dict)
+    longest: dict[int, int] = {}
     while pending:
         zeros, is_rare, *_, point = heappop(pending)
+        if any(point[axis] > n for axis, n in longest.items()):
+            continue
         if any(all_hold(each.holds, point) for each in traces):
             continue
         if is_rare and widest and not zeros:
@@ -76,30 +83,47 @@ def search(
             gaps += [] if zeros else [f"{_text(lengths, point)}, for want of room"]
             break
         traces.append(trace := _trace([*lengths], point, is_rare, tracer))
+        # The model may be unrolled along these, so short ones are tried first, and no longer ones.
+        numbered = _numbered_axes(trace)
+        for axis, quarters in product(numbered, (2, 3)):
+            shorter = _moved(point, axis, point[axis] * quarters // 4)
+            heappush(pending, (zeros, is_rare, -1, next(order), shorter))
         if isinstance(trace.result, ExportVariant):
             variants.append(trace)
             if reason := _drop_numbered(trace, fixed, variants):
                 if not variants:
                     raise ModelError(f"{reason}. Give that length in input_shapes.")
                 gaps.append(f"{_text(lengths, point)}, as {reason}")
+                longest |= {axis: max(point[axis], usual[axis]) for axis in numbered}
                 continue
         elif error := _own_fault(trace, tracer):
             if not variants:
                 raise refusal(error, point) if isinstance(error, NeedsPython) else error
             gaps += [] if zeros else [f"{_text(lengths, point)}, as {error}".rstrip(".")]
             continue
+        elif numbered and not variants and _drop_numbered(trace, fixed, variants):
+            break
         is_valid = isinstance(trace.result, ExportVariant)
         if is_valid and not is_rare:
             widest = min(widest or point, point, key=lambda each: each.count(1))
         for axis, (n, kind) in enumerate(zip(usual, lengths.values(), strict=True)):
+            others, step = _remainders(trace, axis)
+            tried = (*_edges(trace, axis), *others, 1, 16 * n, 256 * n)
             # Until the model takes some lengths, none is rare.
-            numbers = dict.fromkeys((*_edges(trace, axis), 1, 16 * n, 256 * n), is_rare or is_valid)
+            numbers = dict.fromkeys(tried, is_rare or is_valid)
             common = {"batch": (n, 1), "sequence": (n, 1, 16 * n, 256 * n), "side": (n,)}[kind]
             for number, rare in (numbers | dict.fromkeys(common, is_rare)).items():
-                moved = (*point[:axis], number, *point[axis + 1 :])
-                rare |= 0 in moved
-                heappush(pending, (moved.count(0), rare, rare * moved.count(1), next(order), moved))
-    if not variants:
+                if axis in numbered and number > max(n, point[axis]):
+                    continue
+                # The model may take none between its steps.
+                below = number - (over := (number - point[axis]) % step)
+                nearest = (below, below + step) if over and is_valid else ()
+                for each in (number, *(x for x in nearest if x > 0)):
+                    moved = _moved(point, axis, each)
+                    last = rare or 0 in moved
+                    rank = moved.count(0), last, last * moved.count(1)
+                    heappush(pending, (*rank, next(order), moved))
+    if all(0 in trace.point for trace in variants):
         place = f"with {_text(lengths, first)}, " if lengths else ""
         fix = " No other lengths work either; give them in input_shapes." * bool(lengths)
         raise ModelError(f"{place}{traces[0].result}{fix}")
@@ -107,6 +131,10 @@ def search(
         message = f"The export refuses some lengths that the model may take, such as {gaps[0]}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return [trace.result for trace in variants if isinstance(trace.result, ExportVariant)]
+
+
+def _moved(point: Numbers, axis: int, n: int) -> Numbers:
+    return (*point[:axis], n, *point[axis + 1 :])
 
 
 def _text(lengths: Mapping[str, Kind], point: Numbers) -> str:
@@ -159,14 +187,40 @@ def _drop_numbered(
     trace: _Trace, fixed: dict[tuple[str, str], dict[int, _Trace]], variants: list[_Trace]
 ) -> str:
     """If each number of some length would need a variant, they all go, and this says why."""
-    for a, relation, b, asker in trace.guards:
-        if relation == "==" and asker and type(b) is int and b >= _SMALL:
-            seen = fixed[asker, repr(a)]
-            seen[b] = trace
-            if len(seen) >= _MOST_NUMBERS:
-                variants[:] = [x for x in variants if all(x is not y for y in seen.values())]
-                return f"{asker} needs the number of {a}"
+    for a, _, b, asker in filter(_fixes_number, trace.guards):
+        seen = fixed[asker, repr(a)]
+        seen[int(b)] = trace
+        if len(seen) >= _MOST_NUMBERS:
+            variants[:] = [x for x in variants if all(x is not y for y in seen.values())]
+            return f"{asker} needs the number of {a}"
     return ""
+
+
+def _fixes_number(guard: Guard) -> bool:
+    _, relation, b, asker = guard
+    return relation == "==" and bool(asker) and type(b) is int and b >= _SMALL
+
+
+def _numbered_axes(trace: _Trace) -> list[int]:
+    """Those whose number the model has asked for."""
+    guards = [x for x in trace.guards if _fixes_number(x) and x.asker != BACKEND]
+    holds, point = trace.symbols.function(guards), trace.point
+    return [i for i, n in enumerate(point) if not all_hold(holds, _moved(point, i, n // 2))]
+
+
+def _remainders(trace: _Trace, axis: int) -> tuple[list[int], int]:
+    """The next length that the model treats otherwise, and the step between those that it does not.
+
+    Bisection misses these, since a guard on a remainder changes back and forth.
+    """
+    holds = trace.symbols.function([x for x in trace.guards if x.asker != BACKEND])
+    own = trace.point[axis]
+    ahead = iter(range(own + 1, own + _LONGEST_STEP + 1) if own > 1 else ())
+    other = next((n for n in ahead if not all_hold(holds, _moved(trace.point, axis, n))), None)
+    if other != own + 1:
+        return [other] if other else [], 1
+    again = next((n for n in ahead if all_hold(holds, _moved(trace.point, axis, n))), own + 1)
+    return [own + 1], again - own
 
 
 def _edges(trace: _Trace, axis: int) -> Iterator[int]:
@@ -175,8 +229,7 @@ def _edges(trace: _Trace, axis: int) -> Iterator[int]:
 
     def signs(n: int) -> list[int] | None:
         try:
-            moved = (*trace.point[:axis], n, *trace.point[axis + 1 :])
-            return [(x > 0) - (x < 0) for x in differences(moved)]
+            return [(x > 0) - (x < 0) for x in differences(_moved(trace.point, axis, n))]
         except (ArithmeticError, LookupError, ValueError):
             return None
 

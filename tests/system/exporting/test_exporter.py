@@ -50,6 +50,46 @@ def test_lengths_of_0_and_1(target, tmp_path):
         np.testing.assert_array_equal(got["y"], call["x"] ** 2, strict=True)
 
 
+@pytest.mark.cpu
+def test_constant_indices_along_a_free_axis(tmp_path):
+    model = kr.load(parsed("(float[n] x) => (y) { y = Gather(x, at) }", at=np.int64([2, 0, -2])))
+    x = floats(9)
+    got, too_short = exported(model, tmp_path / "out", "native")([{"x": x}, {"x": x[:1]}])
+    assert (got["y"].tolist(), too_short) == (x[[2, 0, -2]].tolist(), 2)
+    with pytest.raises(kr.ModelError, match="index 2 is out of range"):
+        kr.export(model, tmp_path / "short", target="native", input_shapes={"x": (2,)})
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("frame", [7, 441])
+def test_a_length_that_must_be_a_multiple(frame, tmp_path):
+    text = "(float[n] x) => (y) { frames = Reshape(x, shape) y = MatMul(frames, w) }"
+    w, xs = floats(frame, 3), [floats(frame * count) for count in (1, 2, 19, 300, 5001)]
+    model = kr.load(parsed(text, shape=np.int64([-1, frame]), w=w))
+    calls = [{"x": x} for x in (*xs, floats(frame + 1))]
+    *results, uneven = exported(model, tmp_path / "out", "native")(calls)
+    for got, x in zip(results, xs, strict=True):
+        assert_close(got["y"], x.reshape(-1, frame).astype(float) @ w)
+    assert uneven == 2
+
+
+@pytest.mark.cpu
+def test_a_length_that_is_unrolled_must_be_given(tmp_path):
+    text = "(float[1, n] x) => (y) { parts = SplitToSequence<axis = 1>(x) "
+    text += "y = ConcatFromSequence<axis = 0>(parts) }"
+    with pytest.raises(kr.ModelError, match=r"needs the number of n\. Give that length"):
+        kr.export(kr.load(parsed(text)), tmp_path / "out", target="native")
+
+
+@pytest.mark.cpu
+def test_a_faulty_loop_is_not_unrolled_for_long_lengths(tmp_path):
+    text = """(float[2] start, float[n, 3] x) => (y) {
+        y = Scan<num_scan_inputs = 1, body = step (a, b) => (c) { c = Add(a, b) }>(start, x)
+    }"""
+    with pytest.raises(kr.ModelError, match="do not broadcast"):
+        kr.export(kr.load(parsed(text)), tmp_path / "out", target="native")
+
+
 @both
 @pytest.mark.parametrize(("quantize", "share"), [("float16", 0.55), ("uint8", 0.3)])
 def test_quantize_shrinks_the_weights_as_saving_does(quantize, share, target, tmp_path):
