@@ -2,10 +2,11 @@
 // Its memory holds: the code's data, the stack, expanded weights, weights.bin, and then a call.
 const MODEL = __MANIFEST__;
 
-// A module with one relaxed multiply-add and one relaxed dot product.
+// A module with a relaxed multiply-add, and f(a, b, c): the relaxed dot product 4 * a * b + c.
 const RELAXED = new Uint8Array([
-  0, 97, 115, 109, 1, 0, 0, 0, 1, 6, 1, 96, 1, 123, 1, 123, 3, 2, 1, 0, 10, 20, 1, 18, 0,
-  32, 0, 32, 0, 32, 0, 253, 133, 2, 32, 0, 32, 0, 253, 147, 2, 11,
+  0, 97, 115, 109, 1, 0, 0, 0, 1, 13, 2, 96, 3, 127, 127, 127, 1, 127, 96, 1, 123, 1, 123, 3, 3, 2,
+  0, 1, 7, 5, 1, 1, 102, 0, 0, 10, 34, 2, 20, 0, 32, 0, 253, 15, 32, 1, 253, 15, 32, 2, 253, 17,
+  253, 147, 2, 253, 27, 0, 11, 11, 0, 32, 0, 32, 0, 32, 0, 253, 133, 2, 11,
 ]);
 const PAGE = 65536;
 const aligned = (size) => Math.ceil(size / 64) * 64;
@@ -13,7 +14,7 @@ const product = (shape) => shape.reduce((a, b) => a * b, 1);
 const quoted = (names) => names.map((name) => JSON.stringify(name)).join(", ");
 
 export async function load({ onProgress, weights, wasm, signal } = {}) {
-  const relaxed = WebAssembly.validate(RELAXED);
+  const relaxed = hasRelaxedSimd();
   // Spelt out, so that bundlers find the files.
   const ownCode = relaxed
     ? new URL("./__STEM__.relaxed.wasm", import.meta.url)
@@ -49,6 +50,12 @@ export async function load({ onProgress, weights, wasm, signal } = {}) {
     relaxedSimd: relaxed,
     run: (inputs) => run(instance.exports, memory, start, inputs),
   };
+}
+
+// Some engines accept it and get it wrong, as Node 20 does with its experimental flag.
+function hasRelaxedSimd() {
+  if (!WebAssembly.validate(RELAXED)) return false;
+  return new WebAssembly.Instance(new WebAssembly.Module(RELAXED)).exports.f(-3, 5, 1000) === 940;
 }
 
 function described(what, source) {

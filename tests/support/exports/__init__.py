@@ -50,10 +50,10 @@ def run_in_node(folder, calls, relaxed=False, name="model"):
         for i, call in enumerate(calls)
     ]
     (job / "calls.json").write_text(json.dumps(listed))
-    # Node has had it since 21, and then lost the flag.
+    # Node has had it since 21, and then lost the flag. Before, its quick compiler has it wrong.
     version = subprocess.check_output([node, "--version"], text=True)
     is_old = int(version[1:].split(".")[0]) < 21
-    flags = ["--experimental-wasm-relaxed-simd"] * (relaxed and is_old)
+    flags = ["--experimental-wasm-relaxed-simd", "--no-liftoff"] * (relaxed and is_old)
     command = [node, *flags, HERE / "runner.mjs", folder / f"{name}.mjs", job, json.dumps(relaxed)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -104,6 +104,14 @@ def test_bad_weights_are_named(folder, change, message):
             assert f"weights.bin {message}" in result_of(folder, f"await load({options});")
 
 
+def test_an_engine_with_a_wrong_relaxed_dot_gets_the_plain_code(folder):
+    body = """WebAssembly.validate = () => true;
+        WebAssembly.Module = class {};
+        WebAssembly.Instance = class { exports = { f: (a, b) => 8 * a * b } };
+        return (await load()).relaxedSimd;"""
+    assert result_of(folder, body) is False
+
+
 @pytest.mark.download
 def test_a_typed_program_runs_through_a_bundler(folder, tmp_path):
     tools = installed("bundler", TOOLS)
