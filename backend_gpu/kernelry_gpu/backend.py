@@ -1,5 +1,6 @@
 """The backend's class, and the registration of its kernels."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,23 @@ from typing_extensions import override
 
 import kernelry as kr
 from kernelry.graph import Graph, Node
-from kernelry_gpu.encoder import Encoder
+from kernelry_gpu.encoder import BuildError, Encoder
 from kernelry_gpu.kernels import KERNELS, Task, encode
+from kernelry_gpu.kernels.mapping import as_usual, copy_into
 from kernelry_gpu.layout import Array, Block, DType, Shape, padding_for
 from kernelry_gpu.limits import Tuning
-from kernelry_gpu.plan import RecordedGraph, Scratch
+from kernelry_gpu.plan import RecordedGraph
+from kernelry_gpu.scratch import Scratch
 
 
 class GpuBackend(kr.Backend[Block]):
-    """Runs on the best OpenCL device that works, or on the one that `gpu_device` names."""
+    """Runs on an OpenCL device. Of those that work and that `gpu_device` names, 0 is the best."""
 
     forward_to = "cpu"
+    computes_float16 = False
+    free_lengths = fixes_first_lengths = True
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         try:
             from kernelry_gpu import runtime
         except ImportError as error:
@@ -27,8 +32,16 @@ class GpuBackend(kr.Backend[Block]):
                 f"pyopencl does not load ({error}). Run pip install pyopencl, and install an "
                 "OpenCL driver (on Debian and Ubuntu, pocl-opencl-icd runs on any CPU)."
             ) from error
-        self.runtime = runtime.start(kr.flags.gpu_device)
+        self.runtime = runtime.start(kr.flags.gpu_device, index)
         self._scratch = Scratch(self.runtime)
+        # The signatures of tasks whose programs the driver has refused.
+        self._broken: set[Hashable] = set()
+
+    @override
+    def list_devices(self) -> list[str]:
+        from kernelry_gpu import runtime
+
+        return [each.limits.name for each in runtime.working(kr.flags.gpu_device)]
 
     @property
     @override
@@ -66,7 +79,8 @@ class GpuBackend(kr.Backend[Block]):
 
     @override
     def compile(self, graph: Graph) -> RecordedGraph:
-        return RecordedGraph(graph, Encoder(self.runtime, self.tuning()), self._scratch)
+        encoder = Encoder(self.runtime, self.tuning())
+        return RecordedGraph(graph, encoder, self._scratch, self._broken)
 
     def tuning(self) -> Tuning:
         """The kernels' settings for this device under the current flags."""
@@ -75,8 +89,17 @@ class GpuBackend(kr.Backend[Block]):
 
 
 def _run(call: kr.Call) -> Block:
-    backend = call.backend
-    result = encode(Encoder(backend.runtime, backend.tuning()), Task.of_call(call))
+    backend, task = call.backend, Task.of_call(call)
+    encoder = Encoder(backend.runtime, backend.tuning())
+    try:
+        y = encode(encoder, task)
+        # A result owns its memory.
+        if KERNELS[task.name].views:
+            y = copy_into(encoder, encoder.empty(y.shape, y.dtype), y)
+        result = as_usual(encoder, y)
+    except BuildError as error:
+        backend._broken.add(task.signature)
+        raise kr.Declined(str(error)) from None
     backend.runtime.flush()
     return result.block
 

@@ -55,6 +55,8 @@ def limits_of(device: Any) -> Limits:
         float_lanes=device.preferred_vector_width_float,
         has_float64="cl_khr_fp64" in extensions,
         has_int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
+        has_denormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
+        driver=f"{device.platform.version}, {device.driver_version}",
     )
 
 

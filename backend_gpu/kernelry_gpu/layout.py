@@ -21,6 +21,7 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+INT32, UINT8, UINT16, UINT32 = (np.dtype(name) for name in ("i4", "u1", "u2", "u4"))
 # Up to this many elements, padding is too cheap to matter.
 _ALWAYS_PACKED = 4096
 
@@ -31,6 +32,10 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def row_length(shape: Shape) -> int:
@@ -114,6 +119,48 @@ class View:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its block, in row-major order."""
+        block, itemsize = self.block, self.dtype.itemsize
+        whole = _strides(self.shape, row_length(self.shape) + block.padding)
+        return (
+            self.offset == 0
+            and self.size * itemsize == block.nbytes
+            and stored_size(self.shape, block.padding) * itemsize == block.stored_bytes
+            and all(
+                n == 1 or a == b for n, a, b in zip(self.shape, self.strides, whole, strict=True)
+            )
+        )
+
+    def broadcast(self, shape: Shape) -> "View":
+        if shape == self.shape:
+            return self
+        own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return self._keeping_rows(self.restrided(shape, (*[0] * (len(shape) - len(own)), *own)))
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """None if no strides can describe that. It is not empty."""
+        runs: list[tuple[int, int]] = []
+        for length, stride in zip(self.shape, self.strides, strict=True):
+            if length > 1:
+                is_joined = runs and runs[-1][1] == length * stride
+                runs.append((length * runs.pop()[0] if is_joined else length, stride))
+        strides, left, stride = [], 1, 1
+        for length in reversed(shape):
+            if left == 1 and length > 1:
+                left, stride = runs.pop()
+            if left % length:
+                return None
+            strides.append(stride)
+            left, stride = left // length, stride * length
+        return self._keeping_rows(self.restrided(shape, (*reversed(strides),)))
+
+    def is_aligned(self, lanes: int) -> bool:
+        """Whether each row is contiguous, and starts at a whole vector."""
+        outer = (stride for n, stride in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
+        return self.strides[-1:] == (1,) and not any(n % lanes for n in (self.offset, *outer))
 
     def restrided(self, shape: Shape, strides: Shape, offset: int = 0) -> "View":
         """Other elements of the same block, with no claim on any padding."""

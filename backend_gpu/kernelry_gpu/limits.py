@@ -37,6 +37,10 @@ class Limits:
     float_lanes: int
     has_float64: bool
     has_int64: bool
+    # If not, float32 numbers below 2 ** -126 count as 0 in arithmetic.
+    has_denormals: bool
+    # With the name, what tells whose timings hold.
+    driver: str
 
 
 @dataclass(frozen=True)

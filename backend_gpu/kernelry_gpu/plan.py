@@ -1,194 +1,178 @@
-"""A graph as a list of launches whose buffers are allocated, and arguments bound, once."""
+"""A graph as a list of launches whose buffers are allocated, and arguments bound, once.
+
+With free lengths there is one such recording for each set of numbers. A decoder never sees the
+same twice, so a new recording borrows its kernel objects, and gets its own when it is run again.
+"""
 
 import time
-from collections import Counter
-from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
-from weakref import WeakValueDictionary
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
+import numpy as np
 from typing_extensions import override
 
-from kernelry.graph import CompiledGraph, Graph
-from kernelry_gpu.encoder import Encoder, Operand, Rearrangement
-from kernelry_gpu.kernels import encode
+from kernelry.graph import CompiledGraph, Dim, Graph, Region, find_regions
+from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels.mapping import with_padding
-from kernelry_gpu.layout import Array, Block, DType, Shape, View
-from kernelry_gpu.regions import tasks_of
+from kernelry_gpu.layout import INT32, Block, Shape, View
+from kernelry_gpu.recorder import Recorder
+from kernelry_gpu.regions import Policy
+from kernelry_gpu.scratch import Scratch
 
-if TYPE_CHECKING:
-    from kernelry_gpu.programs import Program
-    from kernelry_gpu.runtime import Runtime
-
-
-@dataclass(slots=True)
-class Launch:
-    kernel: Any
-    items: int
-    group: int
-    work: int
-    arguments: tuple[Any, ...]
-
-
-@dataclass(eq=False)
-class Slot:
-    size: int
-    buffer: Any
-
-
-class Scratch:
-    """Buffers for intermediate results. Plans never overlap in the queue, so all share them."""
-
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
-        self._slots = WeakValueDictionary[tuple[int, int], Slot]()
-
-    def size_for(self, nbytes: int) -> int:
-        """Powers of two, so that plans for different shapes ask for the same sizes."""
-        return min(1 << max(nbytes - 1, 0).bit_length(), self._runtime.limits.largest_buffer)
-
-    def slot(self, size: int, ordinal: int) -> Slot:
-        slot = self._slots.get((size, ordinal))
-        if slot is None:
-            slot = self._slots[size, ordinal] = Slot(size, self._runtime.new_buffer(size))
-        return slot
-
-
-class Recorder(Encoder):
-    """Notes launches on blocks that have no buffers yet. Work on constants is done at once."""
-
-    def __init__(self, immediate: Encoder) -> None:
-        super().__init__(immediate.runtime, immediate.tuning)
-        self._immediate = immediate
-        self.blocks: dict[Any, Block] = {}
-        self.launches: list[Launch] = []
-
-    @override
-    def read(self, operand: Operand) -> Array:
-        array: Array = operand.constant
-        return array
-
-    @override
-    def rearranged(self, operand: Operand, key: Hashable, make: Rearrangement) -> Block:
-        if not operand.is_constant:
-            return make(self, self.view(operand)).block
-
-        def from_host() -> Block:
-            # Not operand.data, which would keep a second copy of every weight on the device.
-            plain = self.runtime.upload(operand.constant, 0)
-            return make(self._immediate, View.of(plain, operand.shape, operand.dtype)).block
-
-        block: Block = operand.cached(key, from_host)
-        return block
-
-    @override
-    def _block_of(self, operand: Operand) -> Block:
-        return super()._block_of(operand) if operand.is_constant else self.blocks[operand]
-
-    @override
-    def _new_block(self, shape: Shape, dtype: DType, padding: int) -> Block:
-        return self.runtime.block(shape, dtype, padding)
-
-    @override
-    def _submit(
-        self, program: "Program", items: int, group: int, work: int, arguments: tuple[Any, ...]
-    ) -> None:
-        self.launches.append(Launch(program.new_kernel(), items, group, work, arguments))
+_MOST_RECORDINGS = 8
+Timings = list[tuple[str, float]]
 
 
 class RecordedGraph(CompiledGraph[Block]):
     """Called with the handles of a graph's inputs. Its results are new blocks each time."""
 
-    def __init__(self, graph: Graph, encoder: Encoder, scratch: Scratch) -> None:
-        self._encoder, self._runtime = encoder, encoder.runtime
-        recorder = Recorder(encoder)
-        # Without `free_lengths`, a backend sees only numbers.
-        self._inputs = [recorder.empty(cast(Shape, x.shape), x.dtype) for x in graph.inputs]
-        recorder.blocks.update(zip(graph.inputs, (x.block for x in self._inputs), strict=True))
-        self._steps: list[tuple[str, list[Launch]]] = []
-        for task in tasks_of(graph):
-            first = len(recorder.launches)
-            recorder.blocks[task.output] = encode(recorder, task).block
-            self._steps.append((task.name, recorder.launches[first:]))
-        self._outputs = [recorder.view(value) for value in graph.outputs]
-        external = {x.block for x in (*self._inputs, *self._outputs) if x.block.buffer is None}
-        self._slots = _assign_slots(recorder.launches, external, scratch)
-        # The arguments that change from call to call.
-        self._late: list[tuple[Any, int, Block]] = []
-        for launch in recorder.launches:
-            for index, argument in enumerate(launch.arguments):
-                if type(argument) is Block and argument in external:
-                    self._late.append((launch.kernel, index, argument))
-                else:
-                    self._runtime.bind(launch.kernel, [(index, argument)])
+    def __init__(
+        self, graph: Graph, encoder: Encoder, scratch: Scratch, broken: set[Hashable]
+    ) -> None:
+        self._encoder, self._scratch, self._broken = encoder, scratch, broken
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self._regions = [(x, _wanted_order(graph, x)) for x in find_regions(graph, Policy())]
+        lengths: list[Any] = [x.shape for x in graph.inputs]
+        lengths += [(node.output.shape, *node.attrs.values()) for node in graph.nodes]
+        self._dims = [*dict.fromkeys(_dims_in((*lengths,)))]
+        self._numbers = Dim.evaluator(self._dims)
+        self._recordings: dict[Shape, Recording] = {}
 
     @override
     def __call__(self, *handles: Block) -> tuple[Block, ...]:
-        results, _alive = self._bind(handles)
-        for _, launches in self._steps:
-            self._enqueue(launches)
-        self._runtime.flush()
-        return results
+        return self._recording().run(handles, None)
 
     @override
-    def timed(self, *handles: Block) -> tuple[tuple[Block, ...], list[tuple[str, float]]]:
-        results, _alive = self._bind(handles)
-        self._runtime.finish()
-        timings = []
-        for name, launches in self._steps:
-            start = time.perf_counter()
-            self._enqueue(launches)
-            self._runtime.finish()
-            timings.append((name, time.perf_counter() - start))
-        return results, timings
+    def timed(self, *handles: Block) -> tuple[tuple[Block, ...], Timings]:
+        timings: Timings = []
+        return self._recording().run(handles, timings), timings
 
-    def _bind(self, handles: tuple[Block, ...]) -> tuple[tuple[Block, ...], object]:
-        """This call's results, and all the blocks that must live until its launches are queued."""
-        self._runtime.require_usable()
+    def _recording(self) -> "Recording":
+        self._encoder.runtime.require_usable()
+        recording = self._recordings.pop(numbers := self._numbers(), None)
+        is_regular = recording is not None or not numbers
+        self._recordings[numbers] = recording = recording or self._recorded(numbers)
+        if len(self._recordings) > _MOST_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        if is_regular:
+            recording.bind_once()
+        return recording
+
+    def _recorded(self, numbers: Shape) -> "Recording":
+        known = dict(zip(self._dims, numbers, strict=True))
+
+        def numbered(x: Any) -> Any:
+            return (*map(numbered, x),) if type(x) is tuple else known[x] if type(x) is Dim else x
+
+        recorder = Recorder(self._encoder, numbered, self._broken)
+        inputs = [*map(recorder.operand, self._inputs)]
+        for x in inputs:
+            x.view = recorder.empty(x.shape, x.dtype)
+        makers = {}
+        for region, order in self._regions:
+            recorder.add(region, order)
+            makers[region.result] = recorder.name
+        outputs = []
+        for y in self._outputs:
+            recorder.name = makers.get(y, "Reshape")
+            outputs.append(recorder.stored(y))
+        return Recording(self._encoder, recorder, [x.view for x in inputs], outputs, self._scratch)
+
+
+def _dims_in(given: Any) -> Iterator[Dim]:
+    if type(given) is Dim:
+        yield given
+    elif type(given) is tuple:
+        for item in given:
+            yield from _dims_in(item)
+
+
+def _wanted_order(graph: Graph, region: Region) -> Shape | None:
+    reader = graph.sole_consumer(region.result)
+    return reader.attrs["perm"] if reader and reader.op == "Transpose" else None
+
+
+class Recording:
+    def __init__(
+        self,
+        encoder: Encoder,
+        recorder: Recorder,
+        inputs: list[View],
+        outputs: list[View],
+        scratch: Scratch,
+    ) -> None:
+        self._encoder, self._runtime = encoder, encoder.runtime
+        self._launches, self._inputs, self._outputs = recorder.launches, inputs, outputs
+        self._faults, self._complaints = recorder.faults, recorder.complaints
+        self._external = {x.block for x in (*inputs, *outputs) if x.block.buffer is None}
+        self._slots = scratch.assign([x.arguments for x in self._launches], self._external)
+        self._kernels: list[Any] | None = None
+        # For each block that changes from call to call: who takes it, and the buffer they have.
+        self._takers: dict[Block, list[tuple[Any, int]]] = {x: [] for x in self._external}
+        self._bound: dict[Block, Callable[[], Any]] = {}
+
+    def bind_once(self) -> None:
+        if self._kernels is not None:
+            return
+        kernels = [launch.program.new_kernel() for launch in self._launches]
+        for kernel, launch in zip(kernels, self._launches, strict=True):
+            fixed = []
+            for index, x in enumerate(launch.arguments):
+                if type(x) is Block and x in self._external:
+                    self._takers[x].append((kernel, index))
+                else:
+                    fixed.append((index, x))
+            self._runtime.bind(kernel, fixed)
+        self._kernels = kernels
+
+    def run(self, handles: tuple[Block, ...], timings: Timings | None) -> tuple[Block, ...]:
+        runtime, actual = self._runtime, self._blocks_for(handles)
+        if self._kernels is not None:
+            self._rebind(actual)
+        if timings is not None:
+            runtime.finish()
+        for i, launch in enumerate(self._launches):
+            start = time.perf_counter()
+            if self._kernels is None:
+                given = (actual.get(x, x) if type(x) is Block else x for x in launch.arguments)
+                runtime.bind(kernel := launch.program.shared_kernel, enumerate(given))
+            else:
+                kernel = self._kernels[i]
+            runtime.enqueue(kernel, launch.items, launch.group, launch.work)
+            if timings is not None:
+                runtime.finish()
+                timings.append((launch.name, time.perf_counter() - start))
+        runtime.flush()
+        if self._faults:
+            self._check_indices(self._faults)
+        return tuple([actual.get(y.block, y.block) for y in self._outputs])
+
+    def _blocks_for(self, handles: tuple[Block, ...]) -> dict[Block, Block]:
         actual: dict[Block, Block] = {}
         for x, handle in zip(self._inputs, handles, strict=True):
             # An input that was made under other flags may be packed differently.
-            given = View.of(handle, x.shape, x.dtype)
-            actual[x.block] = with_padding(self._encoder, given, x.block.padding).block
+            if handle.padding != x.block.padding:
+                given = View.of(handle, x.shape, x.dtype)
+                handle = with_padding(self._encoder, given, x.block.padding).block
+            actual[x.block] = handle
         for y in self._outputs:
             if y.block.buffer is None and y.block not in actual:
                 actual[y.block] = self._runtime.allocate(y.shape, y.dtype, y.block.padding)
-        for kernel, index, block in self._late:
-            self._runtime.bind(kernel, [(index, actual[block])])
-        return tuple(actual.get(y.block, y.block) for y in self._outputs), actual
+        return actual
 
-    def _enqueue(self, launches: list[Launch]) -> None:
-        for launch in launches:
-            self._runtime.enqueue(launch.kernel, launch.items, launch.group, launch.work)
+    def _rebind(self, actual: dict[Block, Block]) -> None:
+        for block, given in actual.items():
+            if block not in self._bound or self._bound[block]() is not given.buffer:
+                self._bound.pop(block, None)
+                for kernel, index in self._takers[block]:
+                    self._runtime.bind(kernel, [(index, given)])
+                self._bound[block] = weakref.ref(given.buffer)
 
-
-def _assign_slots(launches: list[Launch], external: set[Block], scratch: Scratch) -> list[Slot]:
-    """Give each intermediate block a buffer, which passes on after the block's last launch."""
-    uses = [
-        dict.fromkeys(
-            x
-            for x in launch.arguments
-            if type(x) is Block and x.buffer is None and x not in external
-        )
-        for launch in launches
-    ]
-    remaining = Counter(block for blocks in uses for block in blocks)
-    slots: list[Slot] = []
-    free: list[Slot] = []
-    held: dict[Block, Slot] = {}
-    for blocks in uses:
-        for block in (block for block in blocks if block not in held):
-            size = scratch.size_for(block.stored_bytes)
-            # Of the smallest that fit, the one freed last, which may still be in a cache.
-            # A small block that lives long would keep a far larger slot from the next large one.
-            fitting = [slot for slot in reversed(free) if size <= slot.size <= 4 * size]
-            if fitting:
-                held[block] = min(fitting, key=lambda slot: slot.size)
-                free.remove(held[block])
-            else:
-                held[block] = scratch.slot(size, sum(slot.size == size for slot in slots))
-                slots.append(held[block])
-            block.buffer = held[block].buffer
-        remaining.subtract(list(blocks))
-        free += [held.pop(block) for block in blocks if not remaining[block]]
-    return slots
+    def _check_indices(self, faults: Block) -> None:
+        """A kernel cannot raise, so the host waits for them all."""
+        found = self._runtime.download(faults, (4,), INT32)
+        if found[0]:
+            self._runtime.write(faults, np.zeros(4, INT32))
+            dtype, complaint = self._complaints[found[0] - 1]
+            raise complaint(int(found[2:].view(dtype)[0]))

@@ -11,6 +11,7 @@ from pyopencl.characterize import has_src_build_cache
 
 import kernelry as kr
 from kernelry_cpu.runtime.code_cache import cached_object
+from kernelry_gpu.encoder import BuildError
 from kernelry_gpu.foreign_caches import KernelMaker
 from kernelry_gpu.sources import Source
 
@@ -29,6 +30,7 @@ class Programs:
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
         self._programs: dict[Source, Program] = {}
+        self._failures: dict[Source, str] = {}
         self._make_kernel = KernelMaker()
         # No fast-math options: they assume that there is no NaN and no infinity.
         self._options = ["-cl-std=CL1.2"]
@@ -38,6 +40,8 @@ class Programs:
     def get(self, source: Source) -> Program:
         program = self._programs.get(source)
         if program is None:
+            if source in self._failures:
+                raise BuildError(self._failures[source])
             program = self._programs[source] = self._program(source)
         return program
 
@@ -54,13 +58,16 @@ class Programs:
                 name, new_kernel, kernel, kernel.get_work_group_info(limit, self._device)
             )
         except cl.Error as error:
-            fix = "Update the driver, or choose another device with gpu_device."
+            fault = (
+                f"The OpenCL driver of {self._device.name.strip()!r} cannot build the {name} kernel"
+            )
             if source.own_text is not None:
-                fix = "Check its source and its name."
-            raise kr.BackendError(
-                f"The OpenCL driver of {self._device.name.strip()!r} cannot build the {name} "
-                f"kernel. {fix} {error}"
-            ) from None
+                raise kr.BackendError(f"{fault}. Check its source and its name. {error}") from None
+            message = self._failures[source] = (
+                f"{fault}, so what needs it takes another route. Update the driver. {error}"
+            )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        raise BuildError(message)
 
     def _build(self, text: str) -> Any:
         device = self._device

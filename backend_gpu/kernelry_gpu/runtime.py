@@ -4,7 +4,7 @@ import atexit
 import os
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,11 +12,23 @@ import pyopencl as cl
 
 import kernelry as kr
 from kernelry_gpu import devices, foreign_caches
-from kernelry_gpu.layout import FLOAT32, Array, Block, DType, Shape, pack, stored_size, unpack
+from kernelry_gpu.layout import (
+    FLOAT32,
+    UINT8,
+    Array,
+    Block,
+    DType,
+    Shape,
+    ceil_div,
+    pack,
+    power_of_two,
+    stored_size,
+    unpack,
+)
 from kernelry_gpu.limits import MAX_ELEMENTS
 from kernelry_gpu.pool import Pool
 from kernelry_gpu.programs import Programs
-from kernelry_gpu.sources import source
+from kernelry_gpu.sources import Source, source
 
 Result = TypeVar("Result")
 # How far the host may run ahead of the device, which bounds what the queue holds on to.
@@ -25,6 +37,9 @@ _MAX_QUEUED_BYTES = 1 << 28
 # In multiply-adds, on a CPU and on a GPU: a fraction of a second. Queued work cannot be cancelled,
 # so this is also what Ctrl-C waits for.
 _MAX_QUEUED_WORK = {True: 1 << 33, False: 1 << 38}
+# In multiply-adds for each compute unit: some milliseconds on a GPU, and 0.1 s in float64 or on a
+# phone. The watchdog of a display's driver ends a launch after 2 s.
+_MAX_LAUNCH_WORK = {True: 1 << 32, False: 1 << 29}
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
@@ -32,8 +47,12 @@ _OUT_OF_MEMORY = (
 )
 
 
-def start(wanted: str) -> "Runtime":
-    """The best device that can build and run a kernel."""
+class _Buffer(cl.Buffer):
+    """One that can be referred to weakly."""
+
+
+def working(wanted: str) -> Iterator["Runtime"]:
+    """The devices that can build and run a kernel, best first. It is an error if none can."""
     with foreign_caches.writable_pocl_cache():
         found = devices.candidates(wanted)
     failures = []
@@ -44,11 +63,21 @@ def start(wanted: str) -> "Runtime":
         except (cl.Error, kr.BackendError) as error:
             failures.append(f"{device.name.strip()}: {' '.join(str(error).split())[:400]}")
         else:
+            yield runtime
+    if len(failures) == len(found):
+        raise kr.BackendError(
+            f"no OpenCL device can run a kernel ({'; '.join(failures)}). {devices.INSTALL}"
+        )
+
+
+def start(wanted: str, index: int) -> "Runtime":
+    names = []
+    for i, runtime in enumerate(working(wanted)):
+        if i == index:
             runtime.guard_process()
             return runtime
-    raise kr.BackendError(
-        f"no OpenCL device can run a kernel ({'; '.join(failures)}). {devices.INSTALL}"
-    )
+        names.append(f"{i} for {runtime.limits.name!r}")
+    raise kr.BackendError(f"there is no device {index}. Valid choices: {', '.join(names)}.")
 
 
 def _set_arguments(kernel: Any, arguments: tuple[tuple[int, Any], ...]) -> None:
@@ -80,10 +109,15 @@ class Runtime:
         self._queued: deque[tuple[Any, float]] = deque()
         # The parts of those limits that the queued commands take up.
         self._load = 0.0
+        self._zeros: Block | None = None
+        # What timing has found best on this device.
+        self.winners: dict[str, int] = {}
 
     def probe(self) -> None:
         block = self.upload(np.array([1, 2, 3], FLOAT32), 0)
-        kernel = self.programs.get(source("probe", dtype=FLOAT32)).shared_kernel
+        # As a user's, whose failure is an error and no warning.
+        text = source("probe", dtype=FLOAT32).text()
+        kernel = self.programs.get(Source(("probe",), (), text)).shared_kernel
         self.bind(kernel, enumerate([block]))
         self.enqueue(kernel, 3, 1)
         if self.download(block, (3,), FLOAT32).tolist() != [1, 3, 5]:
@@ -132,12 +166,20 @@ class Runtime:
         return block
 
     def new_buffer(self, nbytes: int) -> Any:
-        return self._attempt(cl.Buffer, self.context, cl.mem_flags.READ_WRITE, nbytes)
+        return self._attempt(_Buffer, self.context, cl.mem_flags.READ_WRITE, nbytes)
+
+    def zeros(self, nbytes: int) -> Block:
+        """At least so many, for kernels to read."""
+        if self._zeros is None or self._zeros.nbytes < nbytes:
+            self._zeros = self.upload(np.zeros(power_of_two(nbytes), UINT8), 0)
+        return self._zeros
 
     def upload(self, array: Array, padding: int) -> Block:
-        block = self.allocate(array.shape, array.dtype, padding)
+        return self.write(self.allocate(array.shape, array.dtype, padding), array)
+
+    def write(self, block: Block, array: Array) -> Block:
         if block.stored_bytes:
-            stored = pack(array, padding).reshape(-1)
+            stored = pack(array, block.padding).reshape(-1)
             copy: Any = cl.enqueue_copy
             event = self._attempt(copy, self.queue, block.buffer, stored, is_blocking=False)
             self._track(event, block.stored_bytes / _MAX_QUEUED_BYTES)
@@ -155,8 +197,16 @@ class Runtime:
         self._attempt(_set_arguments, kernel, tuple(arguments))
 
     def enqueue(self, kernel: Any, items: int, group: int, work: int = 0) -> None:
-        event = self._attempt(cl.enqueue_nd_range_kernel, self.queue, kernel, (items,), (group,))
-        self._track(event, work / _MAX_QUEUED_WORK[self.limits.is_cpu])
+        """Much `work` is cut into several launches, by their offsets."""
+        limits, enqueue = self.limits, cl.enqueue_nd_range_kernel
+        cuts = 1 + work // (_MAX_LAUNCH_WORK[limits.is_cpu] * limits.compute_units)
+        share = max(ceil_div(items // group, cuts), limits.compute_units) * group
+        for first in range(0, items, share):
+            size, offset = (min(share, items - first),), (first,) if first else None
+            event = self._attempt(enqueue, self.queue, kernel, size, (group,), offset)
+            self._track(event, work / cuts / _MAX_QUEUED_WORK[limits.is_cpu])
+            if cuts > 1:
+                self.flush()  # a driver may time all that it was handed at once
 
     def flush(self) -> None:
         """Some drivers start nothing until told to."""

@@ -46,7 +46,7 @@ class Source(NamedTuple):
 
 def source(*templates: str, dtype: DType, lanes: int = 1, **macros: object) -> Source:
     """A program that computes on type `T`, in vectors `V` of `LANES` of them."""
-    return Source(templates, (("T", c_type(dtype)), ("LANES", lanes), *macros.items()))
+    return Source(templates, (("TYPE", c_type(dtype)), ("LANES", lanes), *macros.items()))
 
 
 @cache

@@ -28,6 +28,7 @@ from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.tensor import Tensor
 from kernelry.engine.errors import (
     BackendError,
+    Declined,
     DTypeError,
     IndexingError,
     KernelNotFoundError,
@@ -228,6 +229,7 @@ __all__ = [
     "Call",
     "CompiledGraph",
     "DTypeError",
+    "Declined",
     "Decomposition",
     "ExportRequest",
     "ExportVariant",

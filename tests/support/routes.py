@@ -39,7 +39,7 @@ QUANTIZED = {"IntegerMatMul", "QuantizedMatMul", "QuantizedConv2D", "QuantizedDe
 QUANTIZED |= {"MatMulNBits"}
 NATIVE["cpu"] |= QUANTIZED
 NATIVE["wasm"] |= QUANTIZED | {"Quantize", "Dequantize"}
-NATIVE["gpu"] |= {"Gelu", "LayerNorm", "RMSNorm"}
+NATIVE["gpu"] |= {"Gelu", "LayerNorm", "RMSNorm", "Attention", "Quantize", "Dequantize", *QUANTIZED}
 # And those that it must take into a compiled plan.
 COMPILED = dict.fromkeys(["cpu", "wasm"], NATIVE["wasm"] | {"TopK"}) | {"gpu": NATIVE["gpu"]}
 

@@ -1,6 +1,10 @@
 // y = an expression of strided inputs, over up to eight axes of which s0 is the innermost.
 // A work-item covers a patch of the two innermost.
 // INPUTS(X) lists X(name, type, access), and EXPRESSIONS(X) lists X(number, expression).
+// LINES come before them.
+
+// Each op rounds, as it would alone.
+#pragma OPENCL FP_CONTRACT OFF
 
 #define LOAD_SCALAR(name, type, at) const type name = name##_data[at];
 #define LOAD_HALF(name, type, at) const float name = vload_half(at, name##_data);
@@ -23,26 +27,8 @@
     name##_at += index.s2 * name##_step.s2 + index.s3 * name##_step.s3 + index.s4 * name##_step.s4 \
                + index.s5 * name##_step.s5 + index.s6 * name##_step.s6 + index.s7 * name##_step.s7;
 
-// Removes the lowest digit from a number of mixed bases. Most are 0, and division is slow.
-INLINE int next_digit(uint* number, uint base) {
-    const uint whole = *number;
-    *number = 0;
-    if (whole >= base) *number = whole / base;
-    return whole - *number * base;
-}
-
-// Under a negative exponent, all but 1 and -1 round to 0.
-#define INTEGER_POWER(a, b) \
-    (b >= 0 ? power(a, b) : abs(a) == 1 ? power(a, b & 1) : 0)
-INLINE WRAPPING power(WRAPPING base, WRAPPING exponent) {
-    WRAPPING product = 1;
-    for (; exponent; exponent >>= 1, base *= base)
-        if (exponent & 1) product *= base;
-    return product;
-}
-
-kernel void map(global OUTPUT* y_data, int y_at, int8 y_step, INPUTS(PARAMETER) SCALARS
-                int8 size, int2 patch, int count, int chosen) {
+kernel void map(global OUTPUT* y_data, int y_at, int8 y_step, INPUTS(PARAMETER)
+                SCALARS(SCALAR_PARAMETER) int8 size, int2 patch, int count, int chosen) {
     uint id = get_global_id(0);
     if (id >= (uint)count) return;
     int8 index;
@@ -60,6 +46,7 @@ kernel void map(global OUTPUT* y_data, int y_at, int8 y_step, INPUTS(PARAMETER) 
     for (int j = index.s1; j < end.s1; j++) {
         for (int i = index.s0; i < end.s0; i++) {
             INPUTS(LOAD)
+            LINES
             switch (chosen) { EXPRESSIONS(CASE) }
         }
     }

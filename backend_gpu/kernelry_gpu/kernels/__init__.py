@@ -1,7 +1,9 @@
 """The kernels. Each family adds its rows to the table when imported."""
 
 from kernelry_gpu.kernels import (  # noqa: F401
+    attention,
     elementwise,
+    formulas,
     movement,
     normalization,
     products,

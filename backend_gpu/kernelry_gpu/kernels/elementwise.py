@@ -6,10 +6,12 @@ Inputs go by their names, and attribute `n` by `n_`. `V` is a scalar or a vector
 
 import math
 
+import numpy as np
+
 from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels.mapping import Choice, converted, map_into, scalar
 from kernelry_gpu.kernels.table import FLOATS, ORDERED, Task, kernel
-from kernelry_gpu.layout import View
+from kernelry_gpu.layout import DType, View
 
 _RECTIFIERS = {"Relu": "AT_LEAST(x, 0)", "Relu6": "CLAMPED(x, 0, 6)"}
 _EXTREMES = {"Maximum": "LARGER(a, b)", "Minimum": "SMALLER(a, b)"}
@@ -22,7 +24,7 @@ _COMPARISONS = {
     "GreaterEqual": "a >= b",
 }
 # Never on vectors: beside a huge lane, PoCL's are wrong in the other lanes.
-_PERIODIC = {"Sin": "sin(x)", "Cos": "cos(x)", "Tan": "tan(x)"}
+PERIODIC = {"Sin": "sin(x)", "Cos": "cos(x)", "Tan": "tan(x)"}
 _ANGLES = ("Asin", "Acos", "Atan")
 _HYPERBOLIC = ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 FLOAT_TABLES = (
@@ -50,7 +52,7 @@ FLOAT_TABLES = (
         "Sigmoid": "SIGMOID(x)",
     },
     {name: f"{name.lower()}(x)" for name in (*_ANGLES, *_HYPERBOLIC, "Log2", "Log10")},
-    _PERIODIC,
+    PERIODIC,
     {"LeakyRelu": "SLOPED(x, alpha_)"},
     {"ClipByValue": "CLAMPED(x, min_, max_)"},
     {
@@ -80,7 +82,9 @@ INTEGER_TABLES = (
         "Add": "(WRAPPING)a + (WRAPPING)b",
         "Sub": "(WRAPPING)a - (WRAPPING)b",
         "Multiply": "(WRAPPING)a * (WRAPPING)b",
-        "Pow": "INTEGER_POWER(a, b)",
+        "Pow": "INTEGER_POWER(WRAPPING, a, b)",
+        "LeftShift": "b < 0 || b >= (int)(8 * sizeof(T)) ? 0 : (WRAPPING)a << b",
+        "RightShift": "b < 0 || b >= (int)(8 * sizeof(T)) ? (a < 0 ? ~(T)0 : (T)0) : a >> b",
         "BitwiseAnd": "a & b",
         "BitwiseOr": "a | b",
         "BitwiseXor": "a ^ b",
@@ -104,29 +108,32 @@ CHOICES = {
 }
 
 
+def spelling(task: Task, dtype: DType) -> tuple[Choice, dict[str, np.generic]]:
+    """The op's expression on `dtype`, and the numbers that it names."""
+    if task.name == "Gelu":
+        # As arguments, since a constant in the text would be either too short or a double.
+        choice, numbers = Choice(_GELUS, task.attrs["approximate"]), _GELU_NUMBERS
+    else:
+        choice = CHOICES[task.name, dtype.kind]
+        numbers = {f"{name}_": value for name, value in task.attrs.items()}
+    return choice, {name: scalar(number, dtype) for name, number in numbers.items()}
+
+
 def _elementwise(encoder: Encoder, task: Task) -> View:
-    inputs = {name: encoder.view(x) for name, x in task.inputs.items()}
+    inputs = {name: encoder.strided(x) for name, x in task.inputs.items()}
     dtype = next(iter(inputs.values())).dtype
-    scalars = {f"{name}_": scalar(value, dtype) for name, value in task.attrs.items()}
+    choice, scalars = spelling(task, dtype)
     y = encoder.empty(task.output.shape, task.output.dtype)
-    packed = dtype.kind == "f" and task.name not in _PERIODIC
-    return map_into(encoder, y, CHOICES[task.name, dtype.kind], inputs, scalars, packed)
+    packed = dtype.kind == "f" and task.name not in PERIODIC
+    return map_into(encoder, y, choice, inputs, scalars, packed)
 
 
 for _name, _ in CHOICES:
     _dtypes = tuple(dtype for dtype in ORDERED if (_name, dtype.kind) in CHOICES)
-    kernel(_name, dtypes=_dtypes)(_elementwise)
+    kernel(_name, dtypes=_dtypes, widens=True, replaceable="Shift" in _name)(_elementwise)
+kernel("Gelu", dtypes=FLOATS, widens=True, replaceable=True)(_elementwise)
 
 
-@kernel("Gelu", dtypes=FLOATS, replaceable=True)
-def gelu(encoder: Encoder, task: Task) -> View:
-    x = encoder.view(task.inputs["x"])
-    # As arguments, since a constant in the text would be either too short or a double.
-    numbers = {name: scalar(number, x.dtype) for name, number in _GELU_NUMBERS.items()}
-    choice = Choice(_GELUS, task.attrs["approximate"])
-    return map_into(encoder, encoder.empty(x.shape, x.dtype), choice, {"x": x}, numbers)
-
-
-@kernel("Cast", dtypes=ORDERED, computes=False)
+@kernel("Cast", dtypes=ORDERED)
 def cast(encoder: Encoder, task: Task) -> View:
-    return converted(encoder, encoder.view(task.inputs["x"]), task.output.dtype)
+    return converted(encoder, encoder.strided(task.inputs["x"]), task.output.dtype)

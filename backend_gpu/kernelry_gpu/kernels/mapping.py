@@ -15,7 +15,6 @@ from kernelry_gpu.layout import (
     Shape,
     View,
     padding_for,
-    row_length,
 )
 from kernelry_gpu.sources import C_TYPES, Source, c_type, source
 
@@ -42,6 +41,7 @@ def map_into(
     inputs: Mapping[str, View],
     scalars: Mapping[str, np.generic] = _NONE,
     packed: bool = True,
+    lines: str = "",
 ) -> View:
     """Set `y` to `expression`, in which the inputs broadcast and `V` is the type computed on."""
     if 0 in y.shape:
@@ -56,16 +56,21 @@ def map_into(
     types = tuple((name, x.dtype) for name, x in inputs.items())
     choice = Choice((expression,), 0) if isinstance(expression, str) else expression
     result = None if choice.stores else y.dtype
-    program = _source(choice.expressions, result, types, tuple(scalars), walk.lanes)
+    program = _source(choice.expressions, result, types, scalar_list(scalars), walk.lanes, lines)
     arguments += (*scalars.values(), walk.sizes, walk.patch, walk.items, choice.chosen)
-    encoder.launch(program, walk.items, *arguments)
+    encoder.launch(program, walk.items, *arguments, work=y.size * lines.count("{"))
     return y
+
+
+def scalar_list(scalars: Mapping[str, np.generic]) -> str:
+    """The macro SCALARS of formula.cl."""
+    return " ".join([f"X({name}, {c_type(x.dtype)})" for name, x in scalars.items()])
 
 
 def copy_into(encoder: Encoder, y: View, x: View) -> View:
     if x.dtype != y.dtype:
         if x.dtype.kind == y.dtype.kind == "f" or {x.dtype, y.dtype} <= _COMMON:
-            return map_into(encoder, y, _conversion(x.dtype, y.dtype), {"x": x})
+            return map_into(encoder, y, conversion(x.dtype, y.dtype), {"x": x})
         limits = encoder.tuning.limits
         choices = _conversions(x.dtype, limits.has_int64, limits.has_float64)
         return map_into(encoder, y, choices[y.dtype], {"x": x}, packed=False)
@@ -85,18 +90,33 @@ def converted(encoder: Encoder, x: View, dtype: DType) -> View:
 
 
 def with_padding(encoder: Encoder, x: View, padding: int) -> View:
-    """A whole block, packed or unpacked as asked."""
-    if x.block.padding == padding:
-        return x
+    """As a whole block, packed or unpacked as asked."""
+    if x.block.padding == padding and x.is_whole:
+        return View.of(x.block, x.shape, x.dtype)
     return copy_into(encoder, encoder.empty(x.shape, x.dtype, padding), x)
 
 
+def as_usual(encoder: Encoder, x: View) -> View:
+    """As a whole block, in the usual layout for its shape."""
+    return with_padding(encoder, x, padding_for(x.shape, x.dtype, encoder.tuning))
+
+
+def as_whole(encoder: Encoder, x: View) -> View:
+    return View.of(x.block, x.shape, x.dtype) if x.is_whole else as_usual(encoder, x)
+
+
 def reshaped(encoder: Encoder, x: View, shape: Shape) -> View:
-    """A whole block under another shape, in the usual layout. It moves only if it must."""
-    if row_length(x.shape) != row_length(shape):
-        x = with_padding(encoder, x, 0)
-    y = View.of(x.block, shape, x.dtype)
-    return with_padding(encoder, y, padding_for(shape, x.dtype, encoder.tuning))
+    """It moves only if it must."""
+    if x.shape == shape:
+        return x
+    if not x.size:
+        return encoder.empty(shape, x.dtype)
+    return x.reshaped(shape) or View.of(with_padding(encoder, x, 0).block, shape, x.dtype)
+
+
+def widened(encoder: Encoder, x: View) -> View:
+    """float16 is computed on as float32."""
+    return converted(encoder, x, FLOAT32) if x.dtype == FLOAT16 else x
 
 
 def scalar(value: float, dtype: DType) -> np.generic:
@@ -116,13 +136,13 @@ def _conversions(given: DType, has_int64: bool, has_float64: bool) -> dict[DType
     kinds = "biu" if given.kind == "f" else "biuf"
     targets = [d for d in map(np.dtype, C_TYPES) if d.kind in kinds and d.name not in lacking]
     expressions = tuple(
-        "WRITE_HALF(x)" if d == FLOAT16 else f"WRITE_AS({c_type(d)}, {_conversion(given, d)})"
+        "WRITE_HALF(x)" if d == FLOAT16 else f"WRITE_AS({c_type(d)}, {conversion(given, d)})"
         for d in targets
     )
     return {d: Choice(expressions, i, stores=True) for i, d in enumerate(targets)}
 
 
-def _conversion(given: DType, wanted: DType) -> str:
+def conversion(given: DType, wanted: DType) -> str:
     if wanted.kind == "b":
         return "x != 0"
     if given.kind != "f" or wanted.kind == "f":
@@ -136,8 +156,9 @@ def _source(
     expressions: tuple[str, ...],
     result: DType | None,
     inputs: tuple[tuple[str, DType], ...],
-    scalars: tuple[str, ...],
+    scalars: str,
     lanes: int,
+    lines: str,
 ) -> Source:
     computed = inputs[-1][1] if inputs else result
     assert computed is not None
@@ -148,10 +169,12 @@ def _source(
     each = " ".join(f"X({name}, {c_type(dtype)}, {access(dtype)})" for name, dtype in inputs)
     macros = {
         "INPUTS(X)": each,
-        "SCALARS": " ".join(f"T {name}," for name in scalars),
+        "SCALARS(X)": scalars,
+        "LINES": lines,
         "OUTPUT": "void" if result is None else c_type(result),
         "STORE": "STORE_NOTHING" if result is None else f"STORE_{access(result)}",
         "WRAPPING": "ulong" if computed.name.endswith("int64") else "uint",
         "EXPRESSIONS(X)": " ".join(f"X({i}, ({text}))" for i, text in enumerate(expressions)),
     }
-    return source("map", dtype=FLOAT32 if computed == FLOAT16 else computed, lanes=lanes, **macros)
+    computed = FLOAT32 if computed == FLOAT16 else computed
+    return source("formula", "map", dtype=computed, lanes=lanes, **macros)

@@ -1,25 +1,25 @@
 """The norms and softmax."""
 
+import math
+
 import numpy as np
 
 import kernelry as kr
 from kernelry_gpu.encoder import Encoder
-from kernelry_gpu.kernels.elementwise import CHOICES
-from kernelry_gpu.kernels.mapping import Choice, fill, map_into, scalar
-from kernelry_gpu.kernels.reduction import reduce
+from kernelry_gpu.kernels.mapping import Choice, map_into, scalar
 from kernelry_gpu.kernels.table import FLOATS, Task, kernel
-from kernelry_gpu.layout import View
+from kernelry_gpu.kernels.teams import team_source, teams_for
+from kernelry_gpu.layout import FLOAT32, View, ceil_div
 
 _FACTORS = ("(V)(1) / sqrt(variance + epsilon)", "scale / sqrt(variance + epsilon)")
 _NORMALIZED = ("(x - mean) * factor", "(x - mean) * factor + offset")
-_UNIT = "(x - mean) / sqrt(variance + epsilon)"
-# By whether there is a scale, and then whether there is an offset.
-_OF_A_ROW = tuple(_UNIT + rest for rest in ("", " * scale", " + offset", " * scale + offset"))
+# One work-group takes a row. Longer ones run as the op's pieces, whose reductions are shared out.
+_LONGEST_ROW = 1 << 20
 
 
-@kernel("FusedBatchNorm", dtypes=FLOATS)
+@kernel("FusedBatchNorm", dtypes=FLOATS, widens=True)
 def batch_norm(encoder: Encoder, task: Task) -> View:
-    given = {name: encoder.view(x) for name, x in task.inputs.items()}
+    given = {name: encoder.strided(x) for name, x in task.inputs.items()}
     dtype, packed = task.output.dtype, kr.flags.gpu_pack_batchnorm
     # The root and the division are done once for each parameter, not for each element of x.
     # An absent input's place is taken by another, which the chosen expression ignores.
@@ -33,28 +33,39 @@ def batch_norm(encoder: Encoder, task: Task) -> View:
     return map_into(encoder, y, Choice(_NORMALIZED, "offset" in given), inputs, packed=packed)
 
 
-@kernel("LayerNorm", "RMSNorm", dtypes=FLOATS, replaceable=True)
-def row_norm(encoder: Encoder, task: Task) -> View:
-    """Both share one last program, in which RMSNorm has a mean of 0."""
+def _axis(task: Task) -> int:
+    return task.attrs.get("axis", len(task.output.shape) - 1)  # type: ignore[no-any-return]
+
+
+def _is_short(task: Task) -> bool:
+    return bool(task.output.shape[_axis(task)] <= _LONGEST_ROW)
+
+
+@kernel("Softmax", dtypes=FLOATS, widens=True, accepts=_is_short)
+@kernel("LayerNorm", "RMSNorm", dtypes=FLOATS, widens=True, accepts=_is_short, replaceable=True)
+def along_rows(encoder: Encoder, task: Task) -> View:
     given = {name: encoder.view(x) for name, x in task.inputs.items()}
-    x, last = given["x"], (len(task.output.shape) - 1,)
-    if task.name == "LayerNorm":
-        mean = reduce(encoder, "Mean", x, last)
+    x, axis, tuning = given["x"], _axis(task), encoder.tuning
+    y, length = encoder.empty(x.shape, x.dtype, x.block.padding), x.shape[axis]
+    macros = {"SOFTMAX": 1} if task.name == "Softmax" else {}
+    has_columns = axis < len(x.shape) - 1
+    spans = [x.strides[axis]] if has_columns else [each.room for each in given.values()]
+    packed = tuning.pack and x.dtype == FLOAT32 and not any(n % tuning.lanes for n in spans)
+    lanes = tuning.lanes if packed else 1
+    if has_columns:
+        macros["COLUMNS"] = 1
+        sizes, columns = (length, length, length * spans[0], spans[0]), spans[0] // lanes
     else:
-        mean = fill(encoder, encoder.empty((), x.dtype), 0)
-    squares = encoder.empty(x.shape, x.dtype)
-    map_into(encoder, squares, CHOICES["SquaredDifference", "f"], {"a": x, "b": mean})
-    inputs = {"x": x, "mean": mean, "variance": reduce(encoder, "Mean", squares, last)}
-    inputs |= {name: given.get(name, mean) for name in ("scale", "offset")}
-    choice = Choice(_OF_A_ROW, ("scale" in given) + 2 * ("offset" in given))
-    epsilon = {"epsilon": scalar(task.attrs["epsilon"], x.dtype)}
-    return map_into(encoder, encoder.empty(x.shape, x.dtype), choice, inputs, epsilon)
-
-
-@kernel("Softmax", dtypes=FLOATS)
-def softmax(encoder: Encoder, task: Task) -> View:
-    x, axes = encoder.view(task.inputs["x"]), (task.attrs["axis"],)
-    powers, y = encoder.empty(x.shape, x.dtype), encoder.empty(x.shape, x.dtype)
-    map_into(encoder, powers, "exp(a - b)", {"a": x, "b": reduce(encoder, "Max", x, axes)})
-    total = reduce(encoder, "Sum", powers, axes)
-    return map_into(encoder, y, CHOICES["RealDiv", "f"], {"a": powers, "b": total})
+        sizes, columns = (length, ceil_div(length, lanes), x.room, lanes), 1
+    program = team_source(encoder, "rows", dtype=x.dtype, lanes=lanes, **macros)
+    teams, lines = teams_for(encoder, program, sizes[1], columns), math.prod(x.shape[:axis])
+    encoder.launch(
+        program,
+        teams.items(lines),
+        *(each.block for each in (x, y, given.get("scale", x), given.get("offset", x))),
+        teams.argument(lines),
+        sizes,
+        (task.name == "LayerNorm", "scale" in given, "offset" in given, 0),
+        scalar(task.attrs.get("epsilon", 0), x.dtype),
+    )
+    return y

@@ -1,4 +1,4 @@
-"""Reductions, as passes that each shorten one run of axes by a constant factor."""
+"""Reductions, as passes that each shorten one run of axes: on a GPU, up to 16,384 times."""
 
 import math
 from itertools import groupby
@@ -8,8 +8,8 @@ import numpy as np
 from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels.mapping import copy_into, fill, reshaped, scalar
 from kernelry_gpu.kernels.table import FLOATS, NUMBERS, ORDERED, Task, kernel
+from kernelry_gpu.kernels.teams import team_source, teams_for
 from kernelry_gpu.layout import DType, Shape, View, ceil_div
-from kernelry_gpu.sources import source
 
 # What one work-item adds up. Short chains keep a GPU busy, and rounding errors from piling up.
 _CHAIN = 64
@@ -45,33 +45,40 @@ def reduce(encoder: Encoder, name: str, x: View, axes: Shape) -> View:
 def _shorten(encoder: Encoder, name: str, x: View, run: list[int], left: int, divisor: int) -> View:
     """One pass over adjacent axes. The pass that ends the whole reduction divides."""
     before, after = x.shape[: run[0]], x.shape[run[-1] + 1 :]
-    length = math.prod(x.shape[axis] for axis in run)
-    tuning, dtype = encoder.tuning, x.dtype
+    length, lines = math.prod(x.shape[axis] for axis in run), math.prod(before)
+    tuning, dtype, combine = encoder.tuning, x.dtype, _COMBINE[name]
     # The elements from one index of the run to the next, or if it ends the shape, in all of it.
     span = x.strides[run[-1]] if after else length + x.block.padding
     packed = tuning.pack and dtype == np.float32 and span % tuning.lanes == 0
     lanes = tuning.lanes if packed else 1
-    steps = length if after else ceil_div(length, lanes)
-    pieces = ceil_div(steps, _CHAIN)
-    shape = (*before, *[1] * (len(run) - 1), pieces, *after)
-    y = encoder.empty(shape, dtype, x.block.padding if after else 0)
-    width = span // lanes if after else 1
-    count = math.prod(before) * pieces * width
-    # Neighbouring work-items of a GPU should read neighbouring addresses.
-    interleaved = not tuning.coarse and pieces > 1
-    walk = (1, pieces) if interleaved else (_CHAIN, 1)
-    combine = _COMBINE[name]
     if combine in ("LARGER", "SMALLER"):
         start = extreme(dtype, 1 if combine == "SMALLER" else -1)
     else:
         start = scalar(int(name == "Prod"), dtype)
         if dtype.kind == "i":
             dtype = np.dtype(f"u{dtype.itemsize}")  # signed overflow is undefined in C
-    program = source("reduce", dtype=dtype, lanes=lanes, COMBINE=combine)
-    sizes = (count, pieces, width, steps, _CHAIN, *walk, 0 if after else length)
-    strides = (span * length, span) if after else (span, lanes)
-    final = scalar(divisor if left // length * pieces == 1 else 1, dtype)
-    encoder.launch(program, count, x.block, y.block, sizes, strides, start, final)
+    program = team_source(encoder, "reduce", dtype=dtype, lanes=lanes, COMBINE=combine)
+    steps = length if after else ceil_div(length, lanes)
+    teams = teams_for(encoder, program, steps, span // lanes if after else 1)
+    pieces = ceil_div(steps, _CHAIN * teams.size)
+    if pieces > 1 and not tuning.coarse:
+        # There is another pass anyway, so this one may as well fill the device.
+        wanted = 2 * tuning.limits.compute_units * encoder.group_for(program) // teams.items(lines)
+        pieces = max(pieces, min(wanted, steps // (8 * teams.size)))
+    pieces = ceil_div(steps, share := ceil_div(steps, pieces))
+    shape = (*before, *[1] * (len(run) - 1), pieces, *after)
+    y = encoder.empty(shape, x.dtype, x.block.padding if after else 0)
+    encoder.launch(
+        program,
+        teams.items(lines * pieces),
+        x.block,
+        y.block,
+        teams.argument(lines * pieces),
+        (pieces, share, steps, 0 if after else length),
+        (span * length, span) if after else (span, lanes),
+        start,
+        scalar(divisor if left // length * pieces == 1 else 1, dtype),
+    )
     return y
 
 
@@ -85,6 +92,6 @@ def _reduction(encoder: Encoder, task: Task) -> View:
     return reshaped(encoder, y, shape)
 
 
-kernel("Sum", dtypes=NUMBERS)(_reduction)
-kernel("Mean", "Prod", dtypes=FLOATS)(_reduction)
-kernel("Max", "Min", "All", "Any", dtypes=ORDERED)(_reduction)
+kernel("Sum", dtypes=NUMBERS, widens=True)(_reduction)
+kernel("Mean", "Prod", dtypes=FLOATS, widens=True)(_reduction)
+kernel("Max", "Min", "All", "Any", dtypes=ORDERED, widens=True)(_reduction)

@@ -10,10 +10,12 @@ from kernelry_gpu.layout import FLOAT16, FLOAT32, View
 from kernelry_gpu.sources import c_type, source
 
 
-@kernel("Resample", dtypes=tuple(t for t in NUMBERS if t != FLOAT16), reads="indices")
+@kernel("Resample", dtypes=tuple(t for t in NUMBERS if t != FLOAT16), checks="indices", reads=True)
 def resample(encoder: Encoder, task: Task) -> View:
     axis, shape = task.attrs["axis"], task.inputs["x"].shape
-    check_indices(encoder.read(task.inputs["indices"]), shape, axis, task.name)
+    known = encoder.read(task.inputs["indices"])
+    assert known is not None
+    check_indices(known, shape, axis, task.name)
     x, indices, weights = (encoder.view(task.inputs[name]) for name in ("x", "indices", "weights"))
     y, (taps, count) = encoder.empty(task.output.shape, x.dtype), indices.shape
     if y.size == 0:

@@ -32,6 +32,13 @@ class BackendError(KernelryError, RuntimeError):
     """A backend that is unknown, cannot start, or broke its contract."""
 
 
+class Declined(BackendError):
+    """For a kernel or a compiled graph to raise if it finds late that it cannot run.
+
+    The engine then asks `supports` and `can_compile` again, and takes another route.
+    """
+
+
 class KernelNotFoundError(BackendError, NotImplementedError):
     """A kernel that is unknown, or has no permitted route on the backend."""
 

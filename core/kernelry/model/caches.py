@@ -28,7 +28,7 @@ from kernelry.graph.rewriting import Rewriter, live_nodes
 from kernelry.graph.support import can_compile
 from kernelry.ops.indexing import Pick, sliced
 from kernelry.ops.layers.cache import UPDATE_CACHE, update_cache, with_length
-from kernelry.ops.manipulation import concat
+from kernelry.ops.manipulation import concat, pad
 
 _LEAST_ROOM = 64
 _ALIGNMENT = 64
@@ -141,7 +141,7 @@ def _room_for(length: Length) -> Length:
     return max(_LEAST_ROOM, 1 << (length - 1).bit_length())
 
 
-def _first(room: Tensor, like: Value) -> Tensor:
+def _first(room: Tensor, like: Value | Tensor) -> Tensor:
     return sliced(room, [Pick(0, length) for length in like.shape])
 
 
@@ -172,7 +172,7 @@ class _AppendingPlan:
             for given, _ in places:
                 past = inputs[given]._storage
                 fits = type(past) is Prefix and past.claim == (claim, given)
-                rooms[given] = past.room if fits else _moved(past, *claim)  # type: ignore[attr-defined]
+                rooms[given] = past.room if fits else _moved(inputs[given], *claim)  # type: ignore[attr-defined]
         results = self._run(rooms)
         _require_equal(results[self._count :], expected)
         for claim, (_, shape, dtype, places) in zip(claims, self._groups, strict=True):
@@ -188,8 +188,15 @@ def _require_equal(starts: Sequence[Tensor], expected: Sequence[int]) -> None:
             raise NotAppended
 
 
-def _moved(past: Storage, device: Device, spec: Spec[int]) -> Tensor:
-    """A new room. Its spare pages take no memory until they are written."""
+def _moved(state: Tensor, device: Device, spec: Spec[int]) -> Tensor:
+    """A new room. On the host, its spare pages take no memory until they are written."""
+    past = state._storage
+    held = past.room if isinstance(past, Prefix) else state
+    if held._storage.only_on_device and held._storage.is_on(device) and state.size:
+        widths = [(0, n - used) for n, used in zip(spec.shape, state.shape, strict=True)]
+        # A forwarded result would keep a copy on the host, which appending outdates.
+        if (room := pad(_first(held, state), widths))._storage.only_on_device:
+            return room
     spare = np.zeros(spec.nbytes + _ALIGNMENT, np.uint8)
     array = np.ndarray(spec.shape, spec.dtype, spare, -spare.ctypes.data % _ALIGNMENT)
     array[tuple(map(slice, past.spec.shape))] = past.peek()

@@ -14,10 +14,15 @@ from support.requirements import program
 OPS = ["shared/test_fused_cases.py", "shared/test_conformance.py", "--declared-dtypes"]
 NO_LARGE_PRODUCTS = ["-k", "not (samples and (Conv2D or MatMul))"]
 NO_LONG_ROWS = ["-k", "not long_attention"]
+NO_LONG_SUMS = ["-k", "not long and not compute_unit"]
 RUNS = {
     "ops": (["--max-wgsize", "16"], [*OPS, *NO_LARGE_PRODUCTS]),
     "plans": (["--max-wgsize", "16"], ["gpu/test_packing.py", "gpu/test_plans.py", *NO_LONG_ROWS]),
     "tiles": ([], ["gpu/test_tunings.py::test_each_tile"]),
+    "fusion": (
+        ["--max-wgsize", "64"],
+        ["gpu/test_fusion.py", "gpu/test_filling.py", *NO_LONG_SUMS],
+    ),
 }
 SETTINGS = {
     "KERNELRY_GPU_DEVICE": "oclgrind",

@@ -12,6 +12,8 @@ import pyopencl as cl
 import pytest
 
 import kernelry as kr
+from kernelry.engine.execution.scope import revision
+from kernelry.engine.registry.backends import device_of
 from kernelry_gpu import devices, programs, sources
 from kernelry_gpu import runtime as runtimes
 
@@ -110,12 +112,73 @@ def test_real_and_discrete_gpus_come_first(monkeypatch):
 
 def test_a_device_that_cannot_build_is_passed_over(runtime, monkeypatch):
     texts = iter(["broken", sources.source("probe", dtype=kr.float32).text(), "broken"])
-    monkeypatch.setattr(sources.Source, "text", lambda self: next(texts))
+    monkeypatch.setattr(runtimes, "source", lambda *_, **__: SimpleNamespace(text=texts.__next__))
     monkeypatch.setattr(devices, "candidates", lambda wanted: runtime.context.devices * 2)
-    assert runtimes.start("").limits == runtime.limits
+    assert runtimes.start("", 0).limits == runtime.limits
     monkeypatch.setattr(devices, "candidates", lambda wanted: runtime.context.devices)
     with pytest.raises(kr.BackendError, match=r"no OpenCL device can run a kernel.*Install"):
-        runtimes.start("")
+        runtimes.start("", 0)
+
+
+def test_two_devices_in_one_process(runtime):
+    if "Portable" not in runtime.context.devices[0].platform.name:
+        pytest.skip("asks PoCL for a second device")
+    code = """
+        kr.flags.gpu_cpu_forward, kr.flags.fallback = False, "error"
+        x, twice = np.ones((9, 9), np.float32), kr.jit(lambda x: x + x)
+        for name in ("gpu:1", "gpu", "gpu:1"):
+            with kr.use_backend(name), kr.profile() as profile:
+                x = twice(x)
+            print(x.device, profile.records[0].backend)
+        print(x.numpy().max())
+        from kernelry.cli import main
+        main(["backends"])
+    """
+    lines = run(code, POCL_DEVICES="pthread basic").splitlines()
+    assert lines[:4] == ["gpu:1 gpu:1", "gpu gpu", "gpu:1 gpu:1", "8.0"]
+    assert any(line.startswith("gpu:1") and "basic" in line for line in lines[4:])
+
+
+@pytest.fixture
+def refusing(runtime, monkeypatch):
+    """Makes the driver refuse the programs that hold some text."""
+    text = sources.Source.text
+
+    def refuse(part):
+        monkeypatch.setattr(
+            sources.Source, "text", lambda x: text(x) + "\n#error old driver" * (part in text(x))
+        )
+
+    monkeypatch.setattr(
+        runtime, "programs", programs.Programs(runtime.context, runtime.queue.device)
+    )
+    monkeypatch.setattr(device_of("gpu").backend, "_broken", set())
+    revision.advance()
+    with kr.flags.override(fallback="allow"):
+        yield refuse
+    revision.advance()
+
+
+@pytest.mark.parametrize("transform", [kr.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_kernel_that_does_not_build_costs_that_kernel_alone(refusing, transform):
+    refusing("define MAXIMUM")
+    x = np.arange(32, dtype=np.float32).reshape(1, 4, 4, 2)
+    function = transform(lambda x: kr.abs(kr.nn.max_pool(-x, 2)))
+    with pytest.warns(RuntimeWarning, match="(?s)slide kernel.*old driver") as caught:
+        results = [function(x)]
+    with kr.profile() as profile:
+        results.append(function(x))
+    assert len(caught) == 1
+    assert [record.route for record in profile.records] == ["native", "forwarded", "native"]
+    for y in results:
+        np.testing.assert_array_equal(y.numpy(), x[:, ::2, ::2])
+
+
+def test_a_formula_that_does_not_build_runs_op_by_op(refusing):
+    refusing("v1;")
+    with pytest.warns(RuntimeWarning, match="old driver"), kr.profile() as profile:
+        y = kr.jit(lambda x: kr.floor(x) * x)(np.float32([2.5]))
+    assert (y.item(), [record.route for record in profile.records]) == (5, ["native"] * 2)
 
 
 def test_naming_another_device_too_late_is_an_error():

@@ -5,7 +5,6 @@ import pytest
 
 import kernelry as kr
 from kernelry.testing import samples
-from kernelry_gpu.kernels import elementwise
 
 
 def as_tensors(inputs):
@@ -79,7 +78,9 @@ def test_a_buffer_that_is_too_large(pretend):
 def test_a_full_device_gives_up_its_spare_buffers_first(runtime, monkeypatch):
     import pyopencl as cl
 
-    real, refusals = cl.Buffer, [1]
+    from kernelry_gpu.runtime import _Buffer
+
+    real, refusals = _Buffer, [1]
 
     def scarce(*arguments):
         if refusals[0]:
@@ -89,19 +90,12 @@ def test_a_full_device_gives_up_its_spare_buffers_first(runtime, monkeypatch):
         return real(*arguments)
 
     assert still_works()
-    monkeypatch.setattr(cl, "Buffer", scarce)
+    monkeypatch.setattr("kernelry_gpu.runtime._Buffer", scarce)
     kept = runtime.new_buffer(64)
     assert (kept.size, runtime.pool.spare_bytes) == (64, 0)
     refusals[0] = 2
     with pytest.raises(kr.BackendError, match="memory may be full"):
         kr.negative([1.0])
-    assert still_works()
-
-
-def test_a_failed_build(monkeypatch):
-    monkeypatch.setitem(elementwise.CHOICES, ("Exp", "f"), "no_such_function(x)")
-    with pytest.raises(kr.BackendError, match=r"(?s)cannot build the map kernel.*no_such_function"):
-        kr.exp([1.0])
     assert still_works()
 
 

@@ -42,8 +42,8 @@ def test_results_outlive_later_calls_of_any_shape(network, rng):
         assert_close(y.numpy(), oracle(x))
 
 
-def test_a_second_call_binds_only_its_input_and_output(network, runtime, monkeypatch, launches):
-    x = kr.asarray(np.ones((1, 4, 4, 3), np.float32))
+def test_a_warm_plan_binds_only_what_has_changed(network, runtime, monkeypatch, launches):
+    x, other = (kr.asarray(np.ones((1, 4, 4, 3), np.float32), device="gpu") for _ in range(2))
     network[0](x)
     launches.clear()
     bound, bind = [], runtime.bind
@@ -51,8 +51,22 @@ def test_a_second_call_binds_only_its_input_and_output(network, runtime, monkeyp
     monkeypatch.setattr(runtime.pool, "_create", lambda size: pytest.fail("a new buffer"))
     monkeypatch.setattr(runtime, "finish", lambda: pytest.fail("the host waited"))
     network[0](x)
-    assert len({block for _, block in bound}) == 2
+    assert not bound
+    network[0](other)
+    assert len({block for _, block in bound}) == 1
     assert not launches
+
+
+def test_free_lengths_are_compiled_once(monkeypatch, rng):
+    backend, graphs = device_of("gpu").backend, []
+    monkeypatch.setattr(
+        backend, "compile", lambda g, own=backend.compile: graphs.append(g) or own(g)
+    )
+    jitted = kr.jit(lambda x: kr.exp(x[1:]) - kr.max(x, axis=0), free_axes=0)
+    for rows in (5, 9, 5, 5, 30):
+        x = random(rng, rows, 3)
+        assert_close(jitted(x).numpy(), np.exp(x[1:].astype(float)) - x.max(0))
+    assert len(graphs) == 1
 
 
 def test_plans_share_weights_and_scratch_and_free_them(network, rng):
@@ -83,7 +97,7 @@ def test_a_residual_folds_into_its_product(pretend, rng, name, activation, tunin
 
     with kr.flags.override(gpu_tuning=tuning):
         y, names = steps(kr.jit(block), x)
-    assert len(names) == 2
+    assert len(names) == 1
     want = getattr(oracles, name)(x, filter, padding="same") + np.abs(x)
     assert_close(y.numpy(), oracles.activate(want, activation))
 
@@ -119,9 +133,12 @@ def test_indices_are_checked_on_every_call(rng):
     np.testing.assert_array_equal(jitted(np.array([3, -4])).numpy(), -table[[3, 0]])
     with pytest.raises(kr.IndexingError, match="index 4"):
         jitted(np.array([0, 4]))
+    np.testing.assert_array_equal(jitted(np.array([1, 1])).numpy(), -table[[1, 1]])
+    with pytest.raises(kr.IndexingError, match=f"index {-(2**40)} "):
+        jitted(np.array([-(2**40), 0]))
 
 
-def test_a_long_attentions_blocks_share_their_scratch(rng):
+def test_a_long_attention_stores_no_scores(rng):
     slots, x = device_of("gpu").backend._scratch._slots, rng.random((1, 1, 8192, 2), np.float32)
     attend, earlier = kr.jit(lambda x: kr.nn.attention(x, x, x)), set(slots)
     y = attend(x).numpy()

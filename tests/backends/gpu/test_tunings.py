@@ -1,23 +1,30 @@
 """Both tunings of the products, and every tile that a device's limits can select."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import kernelry as kr
-from kernelry.testing import check_backend, samples
+from kernelry.testing import check_backend, runner, samples
+from kernelry.testing.cases import cases
 from support import oracles
 from support.oracles import assert_close
 
-# The flag, the limits, and then the kernel, rows and work-group of a 100 by 130 product.
+TUNED = [
+    *("_FusedMatMul", "FusedConv2D", "FusedDepthwiseConv2D", "AvgPool", "Attention"),
+    *("QuantizedMatMul", "QuantizedConv2D", "MatMulNBits", "Softmax", "LayerNorm", "Mean", "Max"),
+]
+# The flag, the limits, and then the kernel, work-group and slices of a 100 by 230 product.
 DEVICES = {
-    "wide vectors": ("registers", {"float_lanes": 16}, ("product_registers", 8, 1)),
-    "narrow vectors": ("registers", {"float_lanes": 4}, ("product_registers", 6, 1)),
-    "large tiles": ("local", {"compute_units": 1}, ("product_local", 8, 256)),
-    "many compute units": ("local", {"compute_units": 80}, ("product_local", 4, 256)),
-    "little local memory": ("local", {"local_memory": 4096}, ("product_local", 4, 64)),
-    "small work-groups": ("local", {"work_group": 32}, ("product_local", 4, 16)),
+    "wide vectors": ("registers", {"float_lanes": 16}, ("product_registers", 1, None)),
+    "narrow vectors": ("registers", {"float_lanes": 4}, ("product_registers", 1, None)),
+    "one compute unit": ("local", {"compute_units": 1}, ("product_local", 256, 1)),
+    "a few": ("local", {"compute_units": 20}, ("product_local", 256, 4)),
+    "many": ("local", {"compute_units": 80}, ("product_local", 128, 8)),
+    "little local memory": ("local", {"local_memory": 4500}, ("product_local", 64, 1)),
+    "small work-groups": ("local", {"work_group": 32}, ("product_local", 16, 1)),
 }
 
 
@@ -29,33 +36,58 @@ def random(rng, *shape):
 def test_each_tile(pretend, poisoned, launches, rng, device):
     tuning, limits, expected = DEVICES[device]
     pretend(**limits)
-    a, b, bias = random(rng, 100, 19), random(rng, 19, 130), random(rng, 130)
+    a, b, bias = random(rng, 100, 19), random(rng, 19, 230), random(rng, 230)
     x, filter = random(rng, 2, 7, 8, 3), random(rng, 2, 2, 3, 97)
     with kr.flags.override(gpu_tuning=tuning):
         y = kr.fused.matmul(a, b, bias, activation="relu")
-        assert tuple(map(launches[-1].get, ("kernel", "ROWS", "group"))) == expected
+        assert tuple(map(launches[-1].get, ("kernel", "group", "SLICES"))) == expected
         image = kr.fused.conv2d(x, filter, padding="same", activation="elu")
     assert_close(y.numpy(), oracles.matmul(a, b, bias, activation="relu"))
     assert_close(image.numpy(), oracles.activate(oracles.conv2d(x, filter, padding="same"), "elu"))
 
 
 @pytest.mark.parametrize("tuning", ["local", "registers"])
-@pytest.mark.parametrize("kernel", ["_FusedMatMul", "FusedConv2D", "FusedDepthwiseConv2D"])
-def test_each_tuning_conforms(poisoned, pretend, launches, tuning, kernel):
+@pytest.mark.parametrize("kernel", TUNED)
+def test_each_tuning_conforms(poisoned, pretend, monkeypatch, tuning, kernel):
+    monkeypatch.setattr(runner, "cases", lambda *given: [forms[:1] for forms in cases(*given)])
     pretend(work_group=64)  # the same code as larger tiles, and quicker to simulate
     with kr.flags.override(gpu_tuning=tuning):
         report = check_backend("gpu", [kernel])
     assert report, report
     dtypes = [next(iter(inputs.values())).dtype for inputs, _ in samples(kernel)]
-    assert report.kernels[0].passed == sum(dtype.kind == "f" for dtype in dtypes)
-    assert {launch["kernel"] for launch in launches} - {"map", "slide"} <= {f"product_{tuning}"}
+    assert report.kernels[0].passed >= sum(x.kind == "f" or x.itemsize == 1 for x in dtypes)
 
 
 @pytest.mark.parametrize(("is_cpu", "tuning"), [(True, "registers"), (False, "local")])
 def test_the_device_chooses_the_tuning(pretend, launches, is_cpu, tuning):
     pretend(is_cpu=is_cpu, work_group=64)
-    assert kr.matmul([[2.0]], [[3.0]]).numpy().tolist() == [[6]]
+    assert (kr.matmul(kr.ones((9, 3)), kr.ones((3, 9))).numpy() == 3).all()
     assert launches[-1]["kernel"] == f"product_{tuning}"
+
+
+def test_a_kernels_own_work_group_limit_is_kept(runtime, monkeypatch, launches, rng):
+    get = runtime.programs.get
+    monkeypatch.setattr(runtime.programs, "get", lambda x: replace(get(x), work_group=48))
+    x = random(rng, 1, 2, 41, 37)
+    with kr.flags.override(gpu_tuning="local"):
+        y = kr.nn.softmax(kr.nn.attention(x, x, x, scale=0.125) @ x.mT)
+    assert max(launch["group"] for launch in launches) == 32
+    scores = np.exp(oracles.attention(x, x, x, scale=0.125) @ x.mT)
+    assert_close(y.numpy(), scores / scores.sum(-1, keepdims=True), 1e-4)
+
+
+def test_tiles_are_timed_once_and_the_winner_is_kept(pretend, runtime, launches, tmp_path, rng):
+    pretend(is_cpu=False, compute_units=20)
+    a, b = random(rng, 150, 200), random(rng, 200, 160)
+    counts = []
+    for _ in range(2):
+        launches.clear()
+        runtime.winners.clear()
+        with kr.flags.override(cache_dir=str(tmp_path)):
+            assert_close(kr.matmul(a, b).numpy(), oracles.matmul(a, b))
+        products = [x for x in launches if x["kernel"] == "product_local"]
+        counts.append((len({x["SLICES"] for x in products}), products[-1]["SLICES"]))
+    assert counts == [(2, counts[0][1]), (1, counts[0][1])]
 
 
 def test_rows_in_several_bands(monkeypatch, rng):

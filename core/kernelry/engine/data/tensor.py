@@ -105,7 +105,7 @@ class Tensor(MissingAttributes):
 
     @property
     def device(self) -> str:
-        """The backend that was current, or was asked for, when this tensor was made."""
+        """The backend, such as "gpu" or "gpu:1", that was current or asked for when it was made."""
         return self._device
 
     @property
@@ -226,7 +226,7 @@ class Tensor(MissingAttributes):
         target = device_of(device)
         if not isinstance(self._storage, Absent):
             self._storage.handle_on(target)
-        return Tensor(self._storage, device)
+        return Tensor(self._storage, target.name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self._is_differentiated():

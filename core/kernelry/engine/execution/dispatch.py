@@ -26,7 +26,7 @@ from kernelry.engine.data.reshapes import reshaped, stage_reshapes
 from kernelry.engine.data.spec import Attrs, Inputs, each_input, map_inputs
 from kernelry.engine.data.storage import Operand, Storage
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import KernelNotFoundError, ShapeError
+from kernelry.engine.errors import Declined, KernelNotFoundError, ShapeError
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.profile import Record, Stopwatch, report
 from kernelry.engine.execution.results import adopt_results, check_numerics
@@ -78,7 +78,15 @@ def dispatch(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
         runner = _resolve(request := Request.of_tensors(name, inputs, attrs))
         if request.op.run is None:
             routes[key] = runner
-    return runner(inputs, attrs)
+    try:
+        return runner(inputs, attrs)
+    except Declined:
+        return _rerouted(name, inputs, attrs)
+
+
+def _rerouted(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
+    revision.advance()
+    return _resolve(Request.of_tensors(name, inputs, attrs))(inputs, attrs)
 
 
 def dispatch_binary(name: str, a: Tensor, b: Tensor) -> Tensor:
@@ -91,7 +99,10 @@ def dispatch_binary(name: str, a: Tensor, b: Tensor) -> Tensor:
     runner: Runner | None = None if scope.interceptors else revision.routes.get(key)
     if runner is None:
         return dispatch(name, {"a": a, "b": b}, _NO_ATTRS)
-    return runner({"a": a, "b": b}, _NO_ATTRS)
+    try:
+        return runner({"a": a, "b": b}, _NO_ATTRS)
+    except Declined:
+        return _rerouted(name, {"a": a, "b": b}, _NO_ATTRS)
 
 
 def _resolve(request: Request) -> Runner:

@@ -9,13 +9,13 @@ from kernelry.engine.data.dims import Dim, has_dims
 from kernelry.engine.data.reshapes import stage_reshapes
 from kernelry.engine.data.spec import Spec
 from kernelry.engine.data.tensor import Tensor
-from kernelry.engine.errors import BackendError
+from kernelry.engine.errors import BackendError, Declined
 from kernelry.engine.execution.device import Device
 from kernelry.engine.execution.profile import Record, Stopwatch, report
 from kernelry.engine.execution.results import adopt_results
-from kernelry.engine.execution.scope import current_scope
+from kernelry.engine.execution.scope import changed, current_scope, revision
 from kernelry.engine.registry.backend import CompiledGraph
-from kernelry.graph.ir import Graph
+from kernelry.graph.ir import Graph, Schedule
 from kernelry.ops.layers.cache import UPDATE_CACHE
 
 
@@ -74,7 +74,7 @@ class CompiledRun:
     """Calls what `Backend.compile` returned, on tensors."""
 
     def __init__(self, graph: Graph, device: Device, compiled: CompiledGraph) -> None:
-        self._device = device
+        self._device, self._parts = device, (graph.inputs, graph.nodes, graph.outputs)
         specs = tuple(value.spec for value in graph.outputs)
         # Where an input is donated: its place, by that of the output which may be the same handle.
         self._donations = {
@@ -93,10 +93,17 @@ class CompiledRun:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         device = self._device
-        if current_scope().recorders:
-            return self._observed(inputs)
-        handles = [tensor._storage.handle_on(device) for tensor in inputs]
-        return device.call(lambda: self._adopted(self._compiled(*handles), inputs, handles))
+        try:
+            if current_scope().recorders:
+                return self._observed(inputs)
+            handles = [tensor._storage.handle_on(device) for tensor in inputs]
+            return device.call(lambda: self._adopted(self._compiled(*handles), inputs, handles))
+        except Declined:
+            # This call goes node by node, and the next gets a new plan.
+            revision.advance()
+        graph = Graph(*self._parts)
+        with changed(backend=device.name):
+            return Schedule(graph, graph.nodes).run(inputs)
 
     def _adopted(self, results: Any, inputs: Sequence[Tensor], handles: list[Any]) -> list[Tensor]:
         donations = self._donations
