@@ -24,6 +24,11 @@ class GpuBackend(kr.Backend[Block]):
     computes_float16 = False
     free_lengths = fixes_first_lengths = True
 
+    @override
+    def __init_subclass__(cls) -> None:
+        # A user's subclass may have been written for numbers, and must ask for Dims itself.
+        cls.free_lengths = vars(cls).get("free_lengths", False)
+
     def __init__(self, index: int = 0) -> None:
         try:
             from kernelry_gpu import runtime

@@ -1,6 +1,7 @@
 """Building programs, once for each source."""
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,9 @@ from kernelry_cpu.runtime.code_cache import cached_object
 from kernelry_gpu.encoder import BuildError
 from kernelry_gpu.foreign_caches import KernelMaker
 from kernelry_gpu.sources import Source
+
+# Each formula has its own. A plan holds on to those that it uses.
+_MAX_PROGRAMS = 1024
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,11 @@ class Program:
 class Programs:
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
-        self._programs: dict[Source, Program] = {}
+        self._programs = OrderedDict[Source, Program]()
         self._failures: dict[Source, str] = {}
         self._make_kernel = KernelMaker()
         # No fast-math options: they assume that there is no NaN and no infinity.
-        self._options = ["-cl-std=CL1.2"]
+        self._options = ["-cl-std=CL1.2", "-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
@@ -43,6 +47,9 @@ class Programs:
             if source in self._failures:
                 raise BuildError(self._failures[source])
             program = self._programs[source] = self._program(source)
+            if len(self._programs) > _MAX_PROGRAMS:
+                self._programs.popitem(last=False)
+        self._programs.move_to_end(source)
         return program
 
     def _program(self, source: Source) -> Program:

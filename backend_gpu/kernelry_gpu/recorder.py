@@ -13,7 +13,7 @@ from kernelry_gpu.encoder import BuildError, Complaint, Encoder, Operand, Rearra
 from kernelry_gpu.kernels import Task, encode
 from kernelry_gpu.kernels.formulas import computed
 from kernelry_gpu.kernels.mapping import as_usual, as_whole
-from kernelry_gpu.layout import FLOAT16, INT32, Array, Block, DType, Shape, View
+from kernelry_gpu.layout import INT32, Array, Block, DType, Shape, View
 
 if TYPE_CHECKING:
     from kernelry_gpu.programs import Program
@@ -66,12 +66,12 @@ class Recorder(Encoder):
     def add(self, region: Region, order: Shape | None) -> None:
         first, *rest = tasks = [*map(self._task, region.nodes)]
         self._signatures[region.result] = tasks[-1].signature
-        # In a formula, float16 needs no launches to be widened and rounded.
-        is_formula = region.kind == "formula"
-        if rest or (is_formula and any(x.dtype == FLOAT16 for x in first.operands())):
+        if rest:
             self.name, count = str(region.main.op), len(self.launches)
             try:
-                fused = (computed if is_formula else encode)(self, first._replace(then=(*rest,)))
+                fused = (computed if region.kind == "formula" else encode)(
+                    self, first._replace(then=(*rest,))
+                )
             except BuildError:
                 del self.launches[count:]
                 self._forget_copies()

@@ -31,6 +31,7 @@ def shrink_caches():
         "kernelry.model.plans._MOST_BREAKS",
         "kernelry_cpu.runtime.eager._MAX_PROGRAMS",
         "kernelry_gpu.pool._MAX_SPARE_BUFFERS",
+        "kernelry_gpu.programs._MAX_PROGRAMS",
         "kernelry_wasm.sandbox.Sandbox.max_instances",
     ):
         patch(limit, LIMIT).start()
@@ -69,8 +70,10 @@ def main():
         loaded = sum(type(x).__name__ in LOADED_CODE for x in gc.get_objects())
         return np.array([*kr.memory(), loaded, sys.getallocatedblocks(), pages * mmap.PAGESIZE])
 
-    warm = serve(40, 40, 20)
-    print(*serve(10_000, 80, 32) - warm)
+    # A program takes gpu a second to build, and is two objects.
+    first, later = (10, 10) if kr.get_backend() == "gpu" else (20, 32)
+    warm = serve(40, 40, first)
+    print(*serve(10_000, 80, later) - warm)
 
 
 if __name__ == "__main__":

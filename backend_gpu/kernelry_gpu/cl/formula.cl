@@ -3,11 +3,12 @@
 #define SCALAR_PARAMETER(name, type) type name,
 #define SCALAR_ARGUMENT(name, type) name,
 
-// A float16 is held as the float that it rounds to.
-#define ROUND_TO_HALF(name, value) {              \
-    ushort bits[LANES];                           \
-    WIDE(vstore_half)(value, 0, (half*)bits);     \
-    name = WIDE(vload_half)(0, (half*)bits);      \
+// A float16 is held as the float that it rounds to. Adding `large` leaves no room for other bits.
+INLINE WIDE(float) rounded_to_half(WIDE(float) x) {
+    const WIDE(float) size = fabs(x);
+    const WIDE(uint) exponent = max(REINTERPRETED(uint, size) & 0x7F800000u, 113u << 23);
+    const WIDE(float) large = REINTERPRETED(float, exponent + (13u << 23));
+    return copysign(size >= 65520.0f ? (WIDE(float))(INFINITY) : size + large - large, x);
 }
 
 // Under a negative exponent, all but 1 and -1 round to 0.

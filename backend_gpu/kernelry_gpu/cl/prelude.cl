@@ -13,10 +13,12 @@
 // WIDE(float) is float4, and WIDE(vload_half) is vload_half4.
 #if LANES == 1
 #define WIDE(name) name
+#define CONVERT(type, x) ((type)(x))
 #define FROM_LANES(array) ((array)[0])
 #define TO_LANES(value, array) ((array)[0] = (value))
 #else
 #define WIDE(name) JOIN(name, LANES)
+#define CONVERT(type, x) WIDE(JOIN(convert_, type))(x)
 #define FROM_LANES(array) WIDE(vload)(0, array)
 #define TO_LANES(value, array) WIDE(vstore)(value, 0, array)
 #endif
@@ -26,8 +28,6 @@
 #else
 #define EACH_LANE(i) for (int i = 0; i < LANES; i++)
 #endif
-#define CONVERT(type, x) WIDE(JOIN(convert_, type))(x)
-#define SATURATED(type, x) JOIN(WIDE(JOIN(convert_, type)), _sat)(x)
 #define REINTERPRETED(type, x) WIDE(JOIN(as_, type))(x)
 
 typedef TYPE T;

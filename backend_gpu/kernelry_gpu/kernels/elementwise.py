@@ -11,7 +11,7 @@ import numpy as np
 from kernelry_gpu.encoder import Encoder
 from kernelry_gpu.kernels.mapping import Choice, converted, map_into, scalar
 from kernelry_gpu.kernels.table import FLOATS, ORDERED, Task, kernel
-from kernelry_gpu.layout import DType, View
+from kernelry_gpu.layout import FLOAT16, FLOAT32, DType, View
 
 _RECTIFIERS = {"Relu": "AT_LEAST(x, 0)", "Relu6": "CLAMPED(x, 0, 6)"}
 _EXTREMES = {"Maximum": "LARGER(a, b)", "Minimum": "SMALLER(a, b)"}
@@ -110,6 +110,7 @@ CHOICES = {
 
 def spelling(task: Task, dtype: DType) -> tuple[Choice, dict[str, np.generic]]:
     """The op's expression on `dtype`, and the numbers that it names."""
+    dtype = FLOAT32 if dtype == FLOAT16 else dtype
     if task.name == "Gelu":
         # As arguments, since a constant in the text would be either too short or a double.
         choice, numbers = Choice(_GELUS, task.attrs["approximate"]), _GELU_NUMBERS
@@ -130,8 +131,8 @@ def _elementwise(encoder: Encoder, task: Task) -> View:
 
 for _name, _ in CHOICES:
     _dtypes = tuple(dtype for dtype in ORDERED if (_name, dtype.kind) in CHOICES)
-    kernel(_name, dtypes=_dtypes, widens=True, replaceable="Shift" in _name)(_elementwise)
-kernel("Gelu", dtypes=FLOATS, widens=True, replaceable=True)(_elementwise)
+    kernel(_name, dtypes=_dtypes, replaceable="Shift" in _name)(_elementwise)
+kernel("Gelu", dtypes=FLOATS, replaceable=True)(_elementwise)
 
 
 @kernel("Cast", dtypes=ORDERED)

@@ -70,14 +70,8 @@ def plain(encoder: Encoder, y: View, lanes: int, activates: bool = True) -> Epil
 def _requantized(formula: Formula, task: Task, sums: str) -> str:
     dtype, shape = task.output.dtype, task.output.shape
     multiplier, zero = (formula.operand(task.inputs[x], shape) for x in ("multiplier", "y_zero"))
-    bounds = np.clip(
-        [task.attrs["low"], task.attrs["high"]], np.iinfo(dtype).min, np.iinfo(dtype).max
-    )
-    low, high = (f"(WIDE(float))({formula.number(np.float32(x))})" for x in bounds)
-    steps = f"rint(CONVERT(float, {sums}) * {multiplier}) + CONVERT(float, {zero})"
-    level = formula.line(steps, FLOAT32)
-    bounded = f"{level} > {high} ? {high} : {level} >= {low} ? {level} : {low}"
-    return formula.line(f"CONVERT({held(dtype)}, {bounded})", dtype)
+    steps = f"CONVERT(float, {sums}) * {multiplier}"
+    return formula.level(steps, FLOAT32, zero, dtype, task.attrs["low"], task.attrs["high"])
 
 
 def _epilogue(

@@ -18,7 +18,7 @@ from kernelry_gpu.layout import FLOAT16, FLOAT32, DType, Shape, View
 from kernelry_gpu.sources import c_type
 
 OPS = {*(name for name, _ in CHOICES), "Gelu", "Cast", "Select", "Quantize", "Dequantize"}
-_CALL = re.compile(r"\b(?:[a-z]\w*|SIGMOID|ELU|EACH_LANE|ROUND_TO_HALF)\(")
+_CALL = re.compile(r"\b(?:[a-z]\w*|SIGMOID|ELU|EACH_LANE)\(")
 
 
 def held(dtype: DType) -> str:
@@ -62,11 +62,20 @@ class Formula:
 
     def line(self, expression: str, dtype: DType, declarations: str = "") -> str:
         name = f"v{len(self._lines)}"
-        assignment = f"{name} = {expression};"
-        if dtype == FLOAT16:
-            assignment = f"ROUND_TO_HALF({name}, {expression})"
-        self._lines.append(f"WIDE({held(dtype)}) {name}; {{ {declarations} {assignment} }}")
+        expression = f"rounded_to_half({expression})" if dtype == FLOAT16 else expression
+        self._lines.append(
+            f"WIDE({held(dtype)}) {name}; {{ {declarations} {name} = {expression}; }}"
+        )
         return name
+
+    def level(self, steps: str, source: DType, zero: str, dtype: DType, *bounds: int) -> str:
+        """`steps` rounded, plus `zero`, within `bounds` and the dtype. NaN gives the lowest."""
+        source, limits = FLOAT32 if source == FLOAT16 else source, np.iinfo(dtype)
+        ends = np.clip(bounds or (limits.min, limits.max), limits.min, limits.max).astype(source)
+        low, high = (f"(WIDE({held(source)}))({self.number(x)})" for x in ends)
+        level = self.line(f"rint({steps}) + CONVERT({held(source)}, {zero})", source)
+        bounded = f"{level} > {high} ? {high} : {level} >= {low} ? {level} : {low}"
+        return self.line(f"CONVERT({held(dtype)}, {bounded})", dtype)
 
     def extend(self, tasks: Iterable[Task], last: str = "") -> str:
         """Gives the name of the last result."""
@@ -83,17 +92,12 @@ class Formula:
         source, wanted = types.get("a", next(iter(types.values()))), held(result)
         if op == "Quantize":
             steps = self.line(f"{given['x']} / {given['scale']}", source)
-            zero = f"CONVERT({held(source)}, {given['zero']})"
-            return self.line(f"SATURATED({wanted}, rint({steps}) + {zero})", result)
+            return self.level(steps, source, given["zero"], result)
         if op == "Dequantize":
             x, zero = (f"CONVERT({wanted}, {given[name]})" for name in ("x", "zero"))
             return self.line(f"({x} - {zero}) * {given['scale']}", result)
         if op == "Cast" and result.kind == "f":
-            # From float64 to float16 must round only once.
-            is_direct = result == FLOAT16 and source.kind == "f"
-            return self.line(
-                given["x"] if is_direct else f"CONVERT({wanted}, {given['x']})", result
-            )
+            return self.line(f"CONVERT({wanted}, {given['x']})", result)
         declarations, is_wide = "", source.kind == result.kind == "f" and op not in PERIODIC
         if op in ("Cast", "Select"):
             text, is_wide = (
@@ -101,7 +105,7 @@ class Formula:
                 False,
             )
         else:
-            choice, numbers = spelling(task, FLOAT32 if source == FLOAT16 else source)
+            choice, numbers = spelling(task, source)
             text = choice.expressions[choice.chosen]
             text = text.replace("WRAPPING", "ulong" if source.itemsize == 8 else "uint")
             declarations = "".join(f"const T {n} = {self.number(x)}; " for n, x in numbers.items())

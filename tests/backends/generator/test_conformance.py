@@ -76,4 +76,5 @@ def test_only_complex_numbers_and_integer_products_are_declined(backend, kernel)
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
 @pytest.mark.parametrize("kernel", sorted(COMPILED["gpu"]))
 def test_gpu(backend, kernel):
+    """A plan of one node launches the eager call's programs, which PoCL has in its cache."""
     check_in_plans(backend, kernel)

@@ -163,7 +163,7 @@ def refusing(runtime, monkeypatch):
 def test_a_kernel_that_does_not_build_costs_that_kernel_alone(refusing, transform):
     refusing("define MAXIMUM")
     x = np.arange(32, dtype=np.float32).reshape(1, 4, 4, 2)
-    function = transform(lambda x: kr.abs(kr.nn.max_pool(-x, 2)))
+    function = transform(lambda x: kr.abs(kr.nn.max_pool(kr.negative(x), 2)))
     with pytest.warns(RuntimeWarning, match="(?s)slide kernel.*old driver") as caught:
         results = [function(x)]
     with kr.profile() as profile:

@@ -41,7 +41,7 @@ def test_a_formula_is_an_epilogue(poisoned, pretend, rng, tuning, rows, columns)
     a, b, counts = (
         floats(1, rows, 6),
         floats(6, columns),
-        rng.integers(-9, 9, (rows, columns), np.int8),
+        rng.integers(-9, 9, (1, rows, columns), np.int8),
     )
     rest = floats(columns), floats(rows, 1), counts
     with kr.flags.override(gpu_tuning=tuning):
@@ -51,7 +51,8 @@ def test_a_formula_is_an_epilogue(poisoned, pretend, rng, tuning, rows, columns)
 
 
 def test_float16_is_rounded_after_each_op(rng):
-    x = np.float16(floats(3, 7) * 100)
+    x = np.float16(floats(9, 70) * np.logspace(-5, 3, 9)[:, None])
+    x[x == 0] = 1
     y, count = launched(lambda x: (x * x + x) / x, x)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(y, (x * x + x) / x, strict=True)

@@ -73,10 +73,8 @@ def test_agrees_with_onnx_runtime(backend, files, name, is_optimized):
         (got,) = kr.load(paths[is_optimized]).run(feeds).values()
     assert (got.shape, got.dtype) == (answers[0].shape, answers[0].dtype)
     assert min(noise(got, answer) for answer in answers) <= allowed
-    if backend in ("cpu", "wasm"):
+    if backend in ("cpu", "wasm", "gpu"):
         assert {(r.backend, r.route) for r in profile.records} == {(backend, "native")}, profile
         ran = {record.name for record in profile.records}
         assert FILES[name][3] <= ran
         assert FILES[name][3] != BYTES or not ran & PRODUCTS
-    elif backend == "gpu":
-        assert any(r.name in PRODUCTS and r.backend == "gpu" for r in profile.records)

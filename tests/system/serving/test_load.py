@@ -46,7 +46,7 @@ def test_ten_thousand_calls_with_changing_shapes_and_code_leave_memory_flat(name
     growth = output_of(code, KERNELRY_BACKEND=name, KERNELRY_CACHE_DIR="", **served.NO_SMALL_ROUTE)
     tensors, tensor_bytes, kernels, python_blocks, resident_bytes = map(int, growth.split())
     assert (tensors, tensor_bytes) == (0, 0)
-    assert kernels < 20  # of 32 new ones; wasm drops them in batches
+    assert kernels < 20  # wasm drops them in batches
     assert python_blocks < 2000
     # Allocators take memory from the system a megabyte at a time.
     assert resident_bytes < 4 << 20
