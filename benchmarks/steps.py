@@ -1,5 +1,7 @@
 """Each step of a model's plan against the core's peaks, largest shortfall first: `steps.py MODEL`.
 
+With `--kinds`, the steps of all the models are summed up by their kind.
+
 A step's bound is its multiply-adds at the peak, or its weights at the speed of memory, whichever
 is longer. A step can beat it where the last-level cache holds the weights, or if it multiplies
 bytes: the peak is that of float32.
@@ -7,6 +9,7 @@ bytes: the peak is that of float32.
 
 import argparse
 import statistics
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -55,16 +58,49 @@ def weight_bytes(step: Step) -> int:
     return given if step.multiply_adds else 0
 
 
+def kind_of(name: str, step: Step | None) -> str:
+    if step is None or not step.multiply_adds:
+        return "All else"
+    if "Winograd" in step.detail:
+        return "Winograd, counting only the multiplications that it does"
+    if ";" in step.detail:
+        return "Chains of a window and the products around it"
+    if "attention" in step.detail:
+        return "Attention, with its softmax"
+    if "Depthwise" in name:
+        return "A depthwise convolution alone"
+    _, rows, terms, _ = map(int, step.detail.split(",")[0].split(" x "))
+    if rows < 8:
+        return "Products of few rows"
+    return f"Products that sum {'128 terms or more' if terms >= 128 else 'fewer terms'}"
+
+
+def print_kinds(steps: list[tuple[str, Step | None, float]], peak: float) -> None:
+    times, work = Counter(), Counter()
+    for name, step, seconds in steps:
+        times[kind_of(name, step)] += seconds
+        work[kind_of(name, step)] += step.multiply_adds if step else 0
+    print("| Steps | Of the time | Of the multiply-add peak |\n|---|---|---|")
+    for kind, seconds in times.most_common():
+        print(f"| {kind} | {seconds / times.total():.1%} | {work[kind] / peak / seconds:.0%} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--kinds", action="store_true")
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--top", type=int, default=20, help="0 for all, in the plan's order")
     options = parser.parse_args()
-    kr.flags.num_threads = 1
-    model = kr.load(options.model)
-    steps = timed_steps(model, seeded_inputs(model, options.batch))
+    kr.flags.num_threads, steps = options.threads, []
+    for model in map(kr.load, options.models):
+        steps += timed_steps(model, seeded_inputs(model, options.batch))
     arithmetic, memory = peaks.rates()
+    arithmetic *= options.threads
+    if options.kinds:
+        print_kinds(steps, arithmetic)
+        return
     rows = []
     for number, (name, step, seconds) in enumerate(steps):
         computing = step.multiply_adds / arithmetic if step else 0

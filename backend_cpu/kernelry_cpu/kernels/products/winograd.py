@@ -50,6 +50,7 @@ _PATCHES_AHEAD = 2
 _TRANSFORM_COST = 12
 # A choice is kept for images with so many times more or fewer pixels.
 _SPREAD = 6
+_LONGEST_RUN = 512
 
 
 class Arguments(NamedTuple, Generic[Ptr, Word]):
@@ -366,6 +367,11 @@ def _transformed(
             pairs = (both_axes @ taps.reshape(9, -1)).reshape(positions, -1, 2, width)
             panel.view(INT16).reshape(positions, -1, width, 2)[...] = pairs.mT
             continue
+        # In products too small for BLAS's threads, which on a busy machine spin for seconds.
+        run = math.gcd(channels * width, _LONGEST_RUN)
+        given, made = (
+            x.reshape(n, -1, run).swapaxes(0, 1) for x, n in ((taps, 9), (panel, positions))
+        )
         with np.errstate(all="ignore"):
-            np.matmul(both_axes, taps.reshape(9, -1), out=panel.reshape(positions, -1))
+            np.matmul(both_axes, given, out=made)
     return result

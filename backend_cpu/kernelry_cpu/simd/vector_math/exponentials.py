@@ -143,5 +143,6 @@ def expm1(x: Vec) -> Vec:
 
 
 def sigmoid(x: Vec) -> Vec:
-    small = exp_of_negative(-abs(x))
+    # Past 40 the result is 1 either way, and a denormal on the way there would be slow.
+    small = exp_of_negative(-abs((x > 40.0).select(x.like(40.0), x)))
     return (x < 0.0).select(small, x.like(1.0)) / (small + 1.0)

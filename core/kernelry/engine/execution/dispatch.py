@@ -40,6 +40,7 @@ from kernelry.engine.registry.ops import Decomposition, op_named
 
 Runner: TypeAlias = Callable[[Inputs, Attrs], Tensor]
 _MAX_ROUTES = 4096
+_quiet = QUIET.copy
 _NO_ATTRS: Attrs = {}
 
 
@@ -90,19 +91,33 @@ def _rerouted(name: str, inputs: Inputs, attrs: Attrs) -> Tensor:
 
 
 def dispatch_binary(name: str, a: Tensor, b: Tensor) -> Tensor:
-    """`dispatch` for inputs `a` and `b`, with the key spelt out: arithmetic is called the most.
+    """`dispatch` for inputs `a` and `b`, with a short way to a ufunc: arithmetic is called most.
 
-    This copy of the key's format is paid for by `kr.add` in benchmarks/eager.py.
+    It is paid for by `kr.add` in benchmarks/eager.py.
     """
-    scope = current_scope()
-    key = (name, scope.key, "a", a._storage.spec, "b", b._storage.spec)
-    runner: Runner | None = None if scope.interceptors else revision.routes.get(key)
-    if runner is None:
-        return dispatch(name, {"a": a, "b": b}, _NO_ATTRS)
-    try:
-        return runner({"a": a, "b": b}, _NO_ATTRS)
-    except Declined:
-        return _rerouted(name, {"a": a, "b": b}, _NO_ATTRS)
+    scope, x, y = current_scope(), a._storage, b._storage
+    if not scope.interceptors and x.host is not None and y.host is not None:
+        routes, key = revision.routes, (name, scope.key, x.spec, y.spec)
+        if (found := routes.get(key)) is None:
+            found = routes[key] = _ufunc_for(name, a, b)
+        if found:
+            ufunc, spec, owner = found
+            result = _quiet().run(ufunc, x.host, y.host)
+            result.setflags(False)  # by keyword it takes twice as long
+            return Tensor(Storage(spec, result), owner)
+    return dispatch(name, {"a": a, "b": b}, _NO_ATTRS)
+
+
+def _ufunc_for(name: str, a: Tensor, b: Tensor) -> tuple[Any, ...]:
+    """With its result's spec and backend, if that is all that the call comes to. Else empty."""
+    if len(revision.routes) >= _MAX_ROUTES:
+        revision.routes.clear()
+    request = Request.of_tensors(name, {"a": a, "b": b}, _NO_ATTRS)
+    ufunc, (spec,) = getattr(_resolve(request), "function", None), request.outputs
+    if not isinstance(ufunc, np.ufunc) or not spec.shape:
+        return ()
+    is_right = ufunc.resolve_dtypes((a.dtype, b.dtype, None))[2] == spec.dtype
+    return (ufunc, spec, current_device().name) if is_right else ()
 
 
 def _resolve(request: Request) -> Runner:
@@ -241,7 +256,7 @@ def _array_runner(request: Request, route: Route, kernel: ArrayKernel, owner: st
     """
     function, spec = kernel.function, request.outputs[0]
     shape, dtype = spec
-    quiet, ndarray = QUIET.copy, np.ndarray
+    quiet, ndarray = _quiet, np.ndarray
 
     def run(inputs: Inputs, attrs: Attrs) -> Tensor:
         arrays: list[Any] = [function]
@@ -254,6 +269,7 @@ def _array_runner(request: Request, route: Route, kernel: ArrayKernel, owner: st
             return Tensor(Storage(spec, y), owner)
         return Tensor(adopt_results(request.op.name, route.device, (y,), (spec,))[0], owner)
 
+    run.function = function  # type: ignore[attr-defined]
     return run
 
 
