@@ -5,6 +5,7 @@ They run in a child process, under caps on memory and time, which need Linux.
 
 import argparse
 import faulthandler
+import importlib
 import json
 import random
 import resource
@@ -22,7 +23,14 @@ import numpy as np
 import kernelry as kr
 from support.fuzz.damage import feeds_for
 
-SOURCES = ("onnx", "tfjs", "onnx-standard")
+# Each source's module of mutations, and its function that gives the originals.
+SOURCES = {
+    "onnx": ("onnx_mutants", "originals"),
+    "onnx-standard": ("onnx_mutants", "standard_originals"),
+    "onnx-decoders": ("onnx_mutants", "decoding_originals"),
+    "tfjs": ("tfjs_mutants", "originals"),
+    "tfjs-loops": ("tfjs_mutants", "looping_originals"),
+}
 SPARE_BYTES = 512 << 20
 CPU_SECONDS = 10
 WALL_SECONDS = 120
@@ -53,11 +61,9 @@ def is_fault(outcome):
 
 
 def _mutant_writer(source):
-    if source == "tfjs":
-        from support.fuzz import tfjs_mutants as mutants
-    else:
-        from support.fuzz import onnx_mutants as mutants
-    groups = mutants.standard_originals() if source == "onnx-standard" else mutants.originals()
+    module, originals = SOURCES[source]
+    mutants = importlib.import_module(f"support.fuzz.{module}")
+    groups = getattr(mutants, originals)()
 
     def write(seed, folder):
         rng = random.Random(seed)

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from core.formats.onnx import test_importers, test_layers, test_subgraphs
 from kernelry.formats.onnx.tensors import DTYPES
+from support import decoders
 from support.fuzz.damage import FLOATS, INTS, TEXTS, damaged_bytes, other_array, other_list
 from support.onnx_models import floats, one_node, parsed
 from tools.operator_table import operators
@@ -55,6 +56,15 @@ def originals():
         for op, operands, settings in (*test_importers.CASES, *test_layers.CASES)
     ]
     return [[(parsed(NETWORK, **weights), {"x": floats(1, 3, 8, 8)})], nested, single, single]
+
+
+def decoding_originals():
+    past = dict.fromkeys(decoders.PASTS, floats(1, decoders.KV_HEADS, 2, decoders.DEPTH))
+    feeds = {"input_ids": np.int64([[1, 2]]), "attention_mask": np.ones((1, 4), np.int64), **past}
+    blocks = {"K": 32, "N": 3, "bits": 4, "block_size": 16, "domain": "com.microsoft"}
+    levels = np.arange(48, dtype=np.uint8).reshape(3, 2, 8)
+    quantized = one_node("MatMulNBits", floats(2, 32), levels, floats(6), **blocks)
+    return [[(decoders.grouped_decoder(), feeds)]] * 3 + [[quantized]]
 
 
 def standard_originals():

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from kernelry.formats.tfjs.steps import IMPORTERS
 from support.fuzz.damage import FLOATS, INTS, TEXTS, damaged_bytes, other_array, other_list
+from support.tfjs import flow_cases
+from support.tfjs.control_flow import FORMS
 from support.tfjs.graph_models import array, node, placeholder, write
 from support.tfjs.op_cases import CASES
 
@@ -22,9 +24,15 @@ def originals():
     return list(groups.values())
 
 
+def looping_originals():
+    """These have a library of functions too. A mutant's loop may rightly never end."""
+    parts = (case.parts(form) for case in flow_cases.CASES.values() for form in FORMS)
+    return [[(nodes, {"x": flow_cases.X}, weights, library)] for nodes, weights, library in parts]
+
+
 def write_mutant(rng, original, folder):
     """The path of a mutant of `original`, and the original's feeds."""
-    nodes, feeds, weights = copy.deepcopy(original)
+    nodes, feeds, weights, *library = copy.deepcopy(original)
     weights = {name: array(value) for name, value in weights.items()}
     kinds = rng.choices(("graph", "json", "bytes"), (7, 2, 1), k=rng.choice((1, 1, 2, 3)))
     for _ in range(kinds.count("graph")):
@@ -32,6 +40,9 @@ def write_mutant(rng, original, folder):
             rng.choice(_MUTATIONS)(rng, nodes, feeds, weights)
 
     def edit(document):
+        if library:
+            document["modelTopology"] |= {"node": nodes, "library": library[0]}
+            document["signature"] = {"outputs": {"y": {"name": "y:0"}}}
         if "json" in kinds:
             _add_optional_parts(rng, document, feeds)
         for _ in range(kinds.count("json")):

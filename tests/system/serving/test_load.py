@@ -52,6 +52,17 @@ def test_ten_thousand_calls_with_changing_shapes_and_code_leave_memory_flat(name
     assert resident_bytes < 4 << 20
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and needs POSIX signals")
+@for_backends(["cpu", "wasm"])
+def test_sessions_loops_and_quantized_models_endure(name):
+    require_backend(name)
+    code = f"import sys; sys.path[:] = {sys.path}; from tools import endure; endure.main()"
+    growth = output_of(code, KERNELRY_BACKEND=name, **served.NO_SMALL_ROUTE)
+    tensors, tensor_bytes, python_blocks = map(int, growth.split())
+    assert (tensors, tensor_bytes) == (0, 0)
+    assert python_blocks < 1000
+
+
 def test_a_cpu_caller_gets_helpers_only_for_cores_that_other_callers_leave(monkeypatch):
     offers, a = [], np.ones((400, 400), np.float32)
     monkeypatch.setattr(pool, "offer", lambda task, helpers: offers.append(helpers))
