@@ -34,7 +34,7 @@ NOT_CONSTRUCTED = (kr.Tensor, kr.Model, kr.Call, kr.graph.Value, *OTHERS.values(
 
 def page(name):
     if name == "others":
-        blocks = ["# Other objects", "These have no name to import. Each stands under its source."]
+        blocks = ["# Other objects", "Each is listed under the expression that gives it."]
         entries = {**OTHERS, "kernelry_cpu.NumbaKernel": import_module("kernelry_cpu").NumbaKernel}
     else:
         module = import_module(name)

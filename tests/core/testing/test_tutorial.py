@@ -16,6 +16,8 @@ def test_the_tutorial_does_what_it_says(kernelry, resnet18, forget_imports, monk
             Path("sim.py").write_text(source := source + block)
             forget_imports()
             continue
+        if "make_models.py" in block:  # test_docs.py runs that command
+            continue
         if language == "py":
             exec(block, {})
             continue

@@ -22,6 +22,14 @@ def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
+def printed_by(page):
+    """A block of text that directly follows a block of Python is what that prints."""
+    blocks = re.findall(
+        r"^```python\n(?:(?!```).*\n)*```\n\n```text\n((?s:.*?))^```", page.read_text(), re.M
+    )
+    return "".join(blocks)
+
+
 def case(path, code):
     """Code that names gpu runs where there is a driver."""
     return pytest.param(path, id=path.name, marks=[pytest.mark.gpu] if '"gpu"' in code else [])
@@ -43,7 +51,24 @@ def test_page(page, tmp_path):
     if "cat.png" in code:
         (tmp_path / "cat.png").symlink_to(image_models.CAT)
     (tmp_path / "page.py").write_text(code)
-    run("page.py", tmp_path)
+    printed = run("page.py", tmp_path)
+    if shown := printed_by(page):
+        assert printed == shown
+
+
+@pytest.mark.download
+def test_one_command_writes_the_model_that_the_pages_use(tmp_path):
+    image_models.model_path("resnet18")  # skips without the hub
+    texts = [page.read_text(encoding="utf-8") for page in PAGES]
+    commands = [re.findall(r"python (benchmarks/make_models.py [^`\n]*)", text) for text in texts]
+    (command,) = {x for found in commands for x in found if "resnet18" in x}
+    for page, text in zip(PAGES, texts, strict=True):
+        if "resnet18.onnx" in text and page.name != "performance.md":
+            assert command in text or "(models.md#a-model-to-try)" in text, page.name
+
+    script, *arguments = command.split()
+    subprocess.run([sys.executable, ROOT / script, *arguments], cwd=tmp_path, check=True)
+    assert [x.name for x in kr.load(tmp_path / "resnet18.onnx").inputs] == ["image"]
 
 
 @pytest.mark.parametrize(("page", "second"), [("README.md", "wasm"), ("docs/gpu.md", "cpu")])
