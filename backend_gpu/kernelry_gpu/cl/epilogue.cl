@@ -47,7 +47,7 @@
 
 // Here and below, the channels end at `end`.
 INLINE V bias_for(int column, int end, EPILOGUE) {
-    if (!options.s0 || column >= end) return (V)(0);
+    if (!options.s0 || column >= end) return (V)((T)-0.0f);  // +0 would lose the sign of a -0
     const int row = 0;
     const bool is_usual = false;
     FETCH(bias, TYPE, PLAIN)

@@ -11,20 +11,20 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void product_few_rows(
 
     V sums[ROWS];
     EACH(r, ROWS) sums[r] = (V)(0);
-    for (int quad = place.first / 4 + member; quad * 4 < place.last; quad += GROUP / ACROSS) {
+    for (int run = place.first / 4 + member; run * 4 < place.last; run += GROUP / ACROSS) {
         V loaded[4];
-        if (quad * 4 + 4 <= place.last) {
-            EACH(i, 4) loaded[i] = weight_at((uint)quad * 4 + i, read_column, FACTOR_ARGUMENTS);
+        if (run * 4 + 4 <= place.last) {
+            EACH(i, 4) loaded[i] = weight_at((uint)run * 4 + i, read_column, FACTOR_ARGUMENTS);
         } else {
             EACH(i, 4) {
                 loaded[i] = (V)(0);
-                if (quad * 4 + i < place.last)
-                    loaded[i] = weight_at((uint)quad * 4 + i, read_column, FACTOR_ARGUMENTS);
+                if (run * 4 + i < place.last)
+                    loaded[i] = weight_at((uint)run * 4 + i, read_column, FACTOR_ARGUMENTS);
             }
         }
         EACH(r, ROWS) {
             global const X* line = x + min(row + r, shape.s0 - 1) * shape.s2;
-            const V values = read_channels(line, quad * 4, shape, centre, levels);
+            const V values = read_channels(line, run * 4, shape, centre, levels);
             sums[r] += values.s0 * loaded[0] + values.s1 * loaded[1] + values.s2 * loaded[2]
                      + values.s3 * loaded[3];
         }

@@ -44,11 +44,11 @@ typedef struct {
         y += y_at.s3 + batch * y_at.s0 + head * y_at.s1;                                    \
         const int length = options.s1 ? convert_int_sat(lengths[batch]) : sizes.s3;         \
         own.query = id % in_head * (count);                                                 \
-        own.position = own.query + max(length, 0) - sizes.s2;                               \
-        own.first = options.s4 ? max(own.position - options.s4 + 1, 0) : 0;                 \
+        own.position = own.query - sizes.s2 + max(length, 0);                               \
+        own.first = options.s4 ? max(sub_sat(own.position, options.s4 - 1), 0) : 0;         \
         own.last = min(length, sizes.s3);                                                   \
         own.has_keys = own.last > 0;                                                        \
-        if (options.s3) own.last = min(own.last, own.position + (count));                   \
+        if (options.s3) own.last = min(own.last, add_sat(own.position, count));             \
         own.head = head;                                                                    \
         own.mask = sizes.s6 + batch * mask_at.s0 + head * mask_at.s1;                       \
     }
@@ -66,9 +66,9 @@ INLINE V scored(V dot, Queries own, int row, int k, V* remains, SCORING) {
     if (k >= own.last) return hidden;
     V score = softcap != 0 ? tanh(dot * (scale / softcap)) * softcap : dot * scale;
     V counts = (V)(1), seen = (V)(1);
-    const int ahead = k - own.position - row;
+    const int ahead = sub_sat(k - own.position, row);
     if (options.s3) counts = (V)((T)ahead) <= lane_numbers() ? counts : (V)(0);
-    if (options.s4) counts = (V)((T)(ahead + options.s4)) > lane_numbers() ? counts : (V)(0);
+    if (options.s4) counts = (V)((T)add_sat(ahead, options.s4)) > lane_numbers() ? counts : (V)(0);
     if (options.s0) {
         const int at = own.mask + k * mask_at.s3;
         V added = (V)(mask_element(at, SCORING_ARGUMENTS));

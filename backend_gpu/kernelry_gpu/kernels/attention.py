@@ -40,9 +40,7 @@ def attention(encoder: Encoder, task: Task) -> View:
         **({"HALF_STORAGE": 1} if stored == FLOAT16 else {}),
     }
     is_aligned = key.is_aligned(4) and value.is_aligned(4)
-    # A longer window hides nothing.
-    window = min(attrs["window"], 1 << 30)
-    zero_rows = _ZERO_ROWS.index(attrs["zero_rows"])
+    window, zero_rows = attrs["window"], _ZERO_ROWS.index(attrs["zero_rows"])
     arguments = (
         *(part for x in (query, key, value, y) for part in (x.block, (*x.strides[:3], x.offset))),
         *(mask.block, mask.strides, lengths.block, sinks.block),

@@ -13,7 +13,6 @@ from kernelry_gpu.kernels.mapping import Choice, converted, map_into, scalar
 from kernelry_gpu.kernels.table import FLOATS, ORDERED, Task, kernel
 from kernelry_gpu.layout import FLOAT16, FLOAT32, DType, View
 
-_RECTIFIERS = {"Relu": "AT_LEAST(x, 0)", "Relu6": "CLAMPED(x, 0, 6)"}
 _EXTREMES = {"Maximum": "LARGER(a, b)", "Minimum": "SMALLER(a, b)"}
 _COMPARISONS = {
     "Equal": "a == b",
@@ -39,7 +38,8 @@ FLOAT_TABLES = (
         "Round": "rint(x)",
         "Sign": "x != x ? x : sign(x)",
         "StopGradient": "x",
-        **_RECTIFIERS,
+        "Relu": "AT_LEAST(x, 0)",
+        "Relu6": "CLAMPED(x, 0, 6)",
     },
     {
         "Exp": "exp(x)",
@@ -76,7 +76,9 @@ INTEGER_TABLES = (
         "Square": "(WRAPPING)x * (WRAPPING)x",
         "Floor": "x",
         "BitwiseNot": "~x",
-        **_RECTIFIERS,
+        # Not AT_LEAST, which on a char crashes the compiler of Mesa 22.3's llvmpipe.
+        "Relu": "x > 0 ? x : 0",
+        "Relu6": "CLAMPED(x, 0, 6)",
     },
     {
         "Add": "(WRAPPING)a + (WRAPPING)b",

@@ -64,7 +64,7 @@ def factors_of(
                 encoder, rows, pitch, view.shape[0], dtype if dtype.kind == "f" else view.dtype
             )
 
-        return encoder.rearranged(given, ("table", count, pitch), make)
+        return encoder.rearranged(given, ("table", count, columns, pitch), make)
 
     key = ("panels", weights.key, width, cell_rows, stored)
     panels = encoder.rearranged(weights.operand, key, in_panels)

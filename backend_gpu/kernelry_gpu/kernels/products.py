@@ -17,6 +17,7 @@ from kernelry_gpu.kernels.tiles import Product, Tile, candidates
 from kernelry_gpu.kernels.timing import fastest
 from kernelry_gpu.kernels.windows import geometry_arguments, geometry_fits
 from kernelry_gpu.layout import FLOAT32, UINT8, Shape, View, ceil_div, round_up
+from kernelry_gpu.limits import MAX_ELEMENTS
 from kernelry_gpu.sources import source
 
 # Tiles are ordered so that this many bytes of input meet every panel while still in a cache.
@@ -180,7 +181,8 @@ def _dots(encoder: Encoder, task: Task, left: _Rows, axes: Shape) -> View:
     epilogue = first_epilogue(encoder, task, parts, 1)
     templates = ("formula", "epilogue", "dots")
     program = team_source(encoder, *templates, dtype=x.dtype, lanes=1, RUN=run, **epilogue.macros)
-    teams = teams_for(encoder, program, span // run)
+    # Work-items are numbered in 32 bits.
+    teams = teams_for(encoder, program, min(span // run, MAX_ELEMENTS // (parts * results)))
     encoder.launch(
         program,
         teams.items(parts * results),

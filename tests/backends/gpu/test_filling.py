@@ -80,7 +80,9 @@ def test_split_windows(pretend, poisoned, launches, rng, tuning):
 
 
 @tunings
-def test_long_sums_stay_accurate(tuning):
+def test_long_sums_stay_accurate(runtime, tuning):
+    if tuning == "registers" and "llvmpipe" in runtime.limits.name:
+        pytest.skip("llvmpipe ends a work-item's loops after 65,535 turns")
     x = kr.full((1, 1024, 1024, 1), 0.1, dtype=kr.float32)
     rows = x.reshape(1, -1)
     with kr.flags.override(gpu_tuning=tuning):
@@ -97,6 +99,16 @@ def test_long_vectors_are_not_padded_to_a_tile(runtime, monkeypatch, tuning):
     with kr.flags.override(gpu_tuning=tuning):
         assert kr.matmul(x[None], x[:, None]).item() == x.size
     assert max(each.stored_bytes for each in sizes) == x.nbytes
+
+
+def test_work_items_can_be_numbered_in_32_bits(runtime, pretend, monkeypatch):
+    pretend(float_lanes=4)
+    counts, a = [], np.zeros((1, 4096, 2052), np.float32)
+    monkeypatch.setattr(runtime, "enqueue", lambda kernel, items, *_: counts.append(items))
+    inputs = {"a": a, "b": np.zeros((2048, 3, 2052), np.float32)}
+    with kr.flags.override(gpu_tuning="local"):
+        kr.run_kernel("BatchMatMul", inputs, {"transpose_a": False, "transpose_b": True})
+    assert 0 < max(counts) < 2**31
 
 
 @tunings

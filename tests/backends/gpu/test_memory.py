@@ -19,8 +19,11 @@ def still_works():
 
 
 @pytest.mark.parametrize("kernel", kr.list_kernels("gpu"))
-def test_a_second_call_adds_exactly_its_result(kernel):
+def test_a_second_call_adds_exactly_its_result(runtime, kernel):
     for inputs, attrs in samples(kernel)[1:4]:
+        dtypes = attrs.get("dtype"), *(getattr(x, "dtype", None) for x in inputs.values())
+        if "float64" in map(str, dtypes) and not runtime.limits.has_float64:
+            continue
         tensors = as_tensors(inputs)
         kr.run_kernel(kernel, tensors, attrs)
         before = kr.memory()

@@ -12,7 +12,9 @@ from support.oracles import assert_close
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_image_models_match_onnx_runtime(name, rng):
+def test_image_models_match_onnx_runtime(runtime, name, rng):
+    if "llvmpipe" in runtime.limits.name:
+        pytest.skip("llvmpipe takes over a minute for the smallest")
     path = model_path(name)
     model, peer = kr.load(path), onnxruntime.InferenceSession(path)
     for batch in (1, 2):

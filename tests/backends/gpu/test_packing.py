@@ -142,3 +142,7 @@ def test_seeded_chains_with_packing_switched_at_random(poisoned, rng):
             with kr.flags.override(gpu_pack=bool(rng.random() < 0.8)):
                 got, want = step(kr, got), step(np, want)
         np.testing.assert_array_equal(got.numpy(), want)
+
+
+def test_a_pooled_zero_keeps_its_sign():
+    assert np.signbit(kr.nn.max_pool(np.full((1, 2, 2, 3), -0.0, np.float32), 2).numpy()).all()

@@ -48,14 +48,38 @@ def test_each_tile(pretend, poisoned, launches, rng, device):
 
 @pytest.mark.parametrize("tuning", ["local", "registers"])
 @pytest.mark.parametrize("kernel", TUNED)
-def test_each_tuning_conforms(poisoned, pretend, monkeypatch, tuning, kernel):
+def test_each_tuning_conforms(runtime, poisoned, pretend, monkeypatch, tuning, kernel):
     monkeypatch.setattr(runner, "cases", lambda *given: [forms[:1] for forms in cases(*given)])
     pretend(work_group=64)  # the same code as larger tiles, and quicker to simulate
     with kr.flags.override(gpu_tuning=tuning):
         report = check_backend("gpu", [kernel])
     assert report, report
     dtypes = [next(iter(inputs.values())).dtype for inputs, _ in samples(kernel)]
+    dtypes = [x for x in dtypes if x != np.float64 or runtime.limits.has_float64]
     assert report.kernels[0].passed >= sum(x.kind == "f" or x.itemsize == 1 for x in dtypes)
+
+
+@pytest.mark.parametrize("tuning", ["local", "registers"])
+@pytest.mark.parametrize("window", [0, 2**31 - 1])
+def test_the_longest_length_hides_no_key(pretend, rng, tuning, window):
+    pretend(work_group=64)
+    x = random(rng, 1, 1, 9, 4)
+    inputs = {"query": x, "key": x, "value": x, "lengths": np.int32([2**31 - 1])}
+    with kr.flags.override(gpu_tuning=tuning):
+        y = kr.run_kernel("Attention", inputs, {"scale": 0.5, "causal": True, "window": window})
+    assert_close(y.numpy(), oracles.attention(x, x, x, scale=0.5))
+
+
+def test_zero_points_serve_products_of_different_widths(pretend):
+    pretend(work_group=64)
+    zeros, ones = kr.asarray(np.uint8([1, 2, 3, 4])), lambda *shape: np.ones(shape, np.uint8)
+    image = {"x": ones(1, 1, 1, 2), "filter": 5 * ones(1, 1, 1, 4), "filter_zero": zeros}
+    matrices = {"a": ones(2, 1, 1), "b": 5 * ones(2, 1, 4), "b_zero": zeros}
+    with kr.flags.override(gpu_tuning="local"):
+        grouped = kr.run_kernel("QuantizedConv2D", image, {"groups": 2})
+        batched = kr.run_kernel("QuantizedMatMul", matrices)
+    assert grouped.numpy().ravel().tolist() == [4, 3, 2, 1]
+    assert batched.numpy().tolist() == [[[4, 3, 2, 1]]] * 2
 
 
 @pytest.mark.parametrize(("is_cpu", "tuning"), [(True, "registers"), (False, "local")])
