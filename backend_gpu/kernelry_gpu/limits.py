@@ -57,7 +57,9 @@ class Tuning:
     @staticmethod
     def current(limits: Limits) -> "Tuning":
         chosen = kr.flags.gpu_tuning
-        coarse = limits.is_cpu if chosen == "auto" else chosen == "registers"
+        # A CPU's driver that asks for scalars puts work-items in its vectors' lanes, as a GPU does.
+        is_wide_cpu = limits.is_cpu and limits.float_lanes > 1
+        coarse = is_wide_cpu if chosen == "auto" else chosen == "registers"
         # GPUs that compute on scalars still load and store fastest in 16 bytes.
         lanes = next((n for n in (16, 8) if limits.float_lanes >= n), 4)
         return Tuning(limits, coarse, lanes, kr.flags.gpu_pack)

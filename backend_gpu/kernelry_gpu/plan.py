@@ -105,6 +105,7 @@ class Recording:
         self._encoder, self._runtime = encoder, encoder.runtime
         self._launches, self._inputs, self._outputs = recorder.launches, inputs, outputs
         self._faults, self._complaints = recorder.faults, recorder.complaints
+        self._may_hold_a_fault = False
         self._external = {x.block for x in (*inputs, *outputs) if x.block.buffer is None}
         self._slots = scratch.assign([x.arguments for x in self._launches], self._external)
         self._kernels: list[Any] | None = None
@@ -130,6 +131,9 @@ class Recording:
         runtime, actual = self._runtime, self._blocks_for(handles)
         if self._kernels is not None:
             self._rebind(actual)
+        if self._faults and self._may_hold_a_fault:
+            runtime.write(self._faults, np.zeros(4, INT32))
+        self._may_hold_a_fault = True  # until it is checked, which Ctrl-C may prevent
         if timings is not None:
             runtime.finish()
         for i, launch in enumerate(self._launches):
@@ -172,7 +176,7 @@ class Recording:
     def _check_indices(self, faults: Block) -> None:
         """A kernel cannot raise, so the host waits for them all."""
         found = self._runtime.download(faults, (4,), INT32)
+        self._may_hold_a_fault = bool(found[0])
         if found[0]:
-            self._runtime.write(faults, np.zeros(4, INT32))
             dtype, complaint = self._complaints[found[0] - 1]
             raise complaint(int(found[2:].view(dtype)[0]))

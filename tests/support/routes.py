@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 import kernelry as kr
+from kernelry.engine.registry.backends import device_of
 from kernelry.engine.registry.ops import list_ops, op_named
 
 PRODUCTS = {
@@ -61,6 +62,7 @@ def run(kernel, function, *args, **kwargs):
     is_dot = "MatMul" in kernel and math.prod(result.shape[-2:]) == 1
     if (
         usual
+        and (result.dtype != np.float64 or device_of(result.device).backend.has_float64)
         and not (is_dot and result.device == "cpu")
         and not any(x.dtype in (np.float64, np.complex64) for x in arrays)
     ):

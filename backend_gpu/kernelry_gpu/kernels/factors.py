@@ -10,6 +10,7 @@ from kernelry_gpu.kernels.epilogue import sum_type
 from kernelry_gpu.kernels.mapping import as_bits, copy_into, fill, reshaped, with_padding
 from kernelry_gpu.kernels.table import Task
 from kernelry_gpu.layout import FLOAT16, FLOAT32, UINT16, DType, Shape, View, ceil_div, round_up
+from kernelry_gpu.limits import MAX_ELEMENTS
 from kernelry_gpu.sources import c_type
 
 
@@ -101,7 +102,8 @@ def _format(encoder: Encoder, task: Task, weights: Operand) -> tuple[DType, dict
     encoding = encoder.encoding(weights) if weights.dtype == FLOAT32 else ""
     if weights.dtype == FLOAT16 or encoding == "float16":
         return FLOAT16, {"WEIGHT": "half", "HALF_WEIGHTS": 1}
-    if encoding == "bfloat16":
+    # Its halves are picked out by 32-bit offsets.
+    if encoding == "bfloat16" and 2 * weights.size < MAX_ELEMENTS:
         return UINT16, {"WEIGHT": "ushort", "BFLOAT_WEIGHTS": 1}
     return weights.dtype, {"WEIGHT": "TYPE", "PLAIN_WEIGHTS": 1}
 

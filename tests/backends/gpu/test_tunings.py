@@ -28,22 +28,31 @@ DEVICES = {
 }
 
 
+def require_work_groups(runtime, size):
+    """A driver may allow a kernel fewer work-items than its device."""
+    programs = runtime.programs._programs.values()
+    if any(x.name == "product_local" and x.work_group < size for x in programs):
+        pytest.skip(f"this driver allows the product fewer than {size} work-items")
+
+
 def random(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_each_tile(pretend, poisoned, launches, rng, device):
+def test_each_tile(runtime, pretend, poisoned, launches, rng, device):
     tuning, limits, expected = DEVICES[device]
     pretend(**limits)
     a, b, bias = random(rng, 100, 19), random(rng, 19, 230), random(rng, 230)
     x, filter = random(rng, 2, 7, 8, 3), random(rng, 2, 2, 3, 97)
     with kr.flags.override(gpu_tuning=tuning):
         y = kr.fused.matmul(a, b, bias, activation="relu")
-        assert tuple(map(launches[-1].get, ("kernel", "group", "SLICES"))) == expected
+        chosen = tuple(map(launches[-1].get, ("kernel", "group", "SLICES")))
         image = kr.fused.conv2d(x, filter, padding="same", activation="elu")
     assert_close(y.numpy(), oracles.matmul(a, b, bias, activation="relu"))
     assert_close(image.numpy(), oracles.activate(oracles.conv2d(x, filter, padding="same"), "elu"))
+    require_work_groups(runtime, expected[1])
+    assert chosen == expected
 
 
 @pytest.mark.parametrize("tuning", ["local", "registers"])
@@ -82,9 +91,11 @@ def test_zero_points_serve_products_of_different_widths(pretend):
     assert batched.numpy().tolist() == [[[4, 3, 2, 1]]] * 2
 
 
-@pytest.mark.parametrize(("is_cpu", "tuning"), [(True, "registers"), (False, "local")])
-def test_the_device_chooses_the_tuning(pretend, launches, is_cpu, tuning):
-    pretend(is_cpu=is_cpu, work_group=64)
+@pytest.mark.parametrize(
+    ("is_cpu", "lanes", "tuning"), [(True, 4, "registers"), (True, 1, "local"), (False, 4, "local")]
+)
+def test_the_device_chooses_the_tuning(pretend, launches, is_cpu, lanes, tuning):
+    pretend(is_cpu=is_cpu, float_lanes=lanes, work_group=64)
     assert (kr.matmul(kr.ones((9, 3)), kr.ones((3, 9))).numpy() == 3).all()
     assert launches[-1]["kernel"] == f"product_{tuning}"
 
@@ -111,6 +122,7 @@ def test_tiles_are_timed_once_and_the_winner_is_kept(pretend, runtime, launches,
             assert_close(kr.matmul(a, b).numpy(), oracles.matmul(a, b))
         products = [x for x in launches if x["kernel"] == "product_local"]
         counts.append((len({x["SLICES"] for x in products}), products[-1]["SLICES"]))
+    require_work_groups(runtime, 256)
     assert counts == [(2, counts[0][1]), (1, counts[0][1])]
 
 

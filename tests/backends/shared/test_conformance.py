@@ -13,6 +13,7 @@ from support.routes import BUILT_IN, NATIVE, run
 
 
 @pytest.mark.conformance
+@pytest.mark.filterwarnings("ignore:.*the device has no float64")
 @pytest.mark.parametrize("kernel", sorted(BUILT_IN))
 def test_samples(backend, kernel):
     with kr.profile() as profile:
