@@ -117,7 +117,10 @@ def test_logits_follow_onnx_runtime_through_two_turns(backend):
             assert_close(session.run(feeds)["logits"], expected["logits"])
         traces += profile.traces
         products = [record for record in profile.records if record.name == "BatchMatMul"]
-        checked = products if backend == "gpu" else profile.records
+        # A full cache moves to a larger room by eager calls, on a device with memory of its own.
+        moving = {("Slice", "wasm", ""), ("PadV2", "wasm", "")}
+        others = [r for r in profile.records if (r.name, r.backend, r.reason) not in moving]
+        checked = products if backend == "gpu" else others
         assert {(r.backend, r.reason) for r in checked} == {(backend, "compiled")}
         assert backend == "gpu" or "Attention" in {record.name for record in checked}
         for name, y in model.run(feeds | past).items():
