@@ -12,7 +12,7 @@ from kernelry.engine.errors import ArgumentError, ModelError, choices
 from kernelry.engine.execution.scope import changed
 from kernelry.engine.flags import flags
 from kernelry.engine.registry.backend import Backend
-from kernelry.engine.registry.backends import device_of, names_a_backend
+from kernelry.engine.registry.backends import class_of, device_of, names_a_backend
 from kernelry.exporting import weights
 from kernelry.exporting.compilable import compilable
 from kernelry.exporting.folder import check_folder, write_folder
@@ -75,10 +75,12 @@ def write(
 
 def _backend_for(target: Any) -> tuple[str, Backend]:
     name = "cpu" if target == "native" else target
-    if names_a_backend(name):
+    # The class is asked first, or the error would be to install a driver that cannot help.
+    if names_a_backend(name) and (
+        (class_of(name) or type(device_of(name).backend)).export is not Backend.export
+    ):
         device = device_of(name)
-        if type(device.backend).export is not Backend.export:
-            return device.name, device.backend
+        return device.name, device.backend
     raise ArgumentError(f"export: target is {target!r}. {choices(target, ('wasm', 'native'))}")
 
 

@@ -164,6 +164,16 @@ def test_a_wrong_argument_is_named(options, message, tmp_path):
     assert [*tmp_path.iterdir()] == []
 
 
+def test_a_backend_that_cannot_export_is_not_started(make_backend, tmp_path):
+    class Unplugged(type(make_backend("unplugged"))):
+        def __init__(self):
+            raise RuntimeError("no device found")
+
+    kr.register_backend("unplugged", Unplugged)
+    with pytest.raises(kr.KernelryError, match="wasm, native"):
+        kr.export(kr.load(SQUARES), tmp_path / "out", target="unplugged")
+
+
 def test_a_full_disk_leaves_things_as_they_were(tmp_path, monkeypatch):
     def write_bytes(path, data, write=Path.write_bytes):
         if path.suffix == ".h":

@@ -158,6 +158,14 @@ def _listed(device: Device) -> Sequence[str]:
     return ()
 
 
+def class_of(name: str) -> type[Backend] | None:
+    """The backend's class, where that is known without starting it."""
+    backend, index = split_name(name)
+    with _starting(backend, index):
+        factory = _factory(backend)
+    return factory if isinstance(factory, type) and issubclass(factory, Backend) else None
+
+
 def _factory(backend: str) -> Callable[..., Backend]:
     return entry_of(backend).factory or plugins.installed()[backend].load()
 
