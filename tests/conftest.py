@@ -1,6 +1,8 @@
 import os
 import shutil
 import tempfile
+import zlib
+from collections import Counter
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -39,6 +41,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-dtype", action="store_true", help="check every dtype on each of cpu's targets"
     )
+    parser.addoption(
+        "--cases", type=int, metavar="N", help="run at most N cases of each test on each backend"
+    )
 
 
 def pytest_configure(config):
@@ -71,6 +76,22 @@ def pytest_itemcollected(item):
         name = FOLDER_MARKERS.get(item.path.relative_to(BACKEND_TESTS).parts[0])
     if name in FOLDER_MARKERS.values():
         item.add_marker(name)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """For an emulator. A checksum picks the cases, so they are varied and the same on each run."""
+    if not (most := config.getoption("cases")):
+        return
+    seen, dropped = Counter(), set()
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        marks = [name for name in ("cpu", "wasm", "gpu") if item.get_closest_marker(name)]
+        test = (item.nodeid.partition("[")[0], *marks)
+        seen[test] += 1
+        if seen[test] > most:
+            dropped.add(item)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ written holds 0xff, which is NaN in every float.
 import copy
 import ctypes
 import mmap
+import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -24,8 +25,17 @@ from kernelry_cpu.native import executable
 from kernelry_cpu.program.views import View
 
 PAGE = mmap.PAGESIZE
-_mprotect = ctypes.CDLL(None).mprotect
+_LIBC = None if sys.platform == "win32" else ctypes.CDLL(None)
 _WasmExecutable = kernelry_wasm.executable.Executable
+
+
+def _allow(page, allowed):
+    if sys.platform == "win32":
+        no_access, read_write, before = 1, 4, ctypes.byref(ctypes.c_ulong())
+        access = read_write if allowed else no_access
+        assert ctypes.windll.kernel32.VirtualProtect(page, PAGE, access, before)
+    else:
+        assert _LIBC.mprotect(page, PAGE, (mmap.PROT_READ | mmap.PROT_WRITE) * allowed) == 0
 
 
 def _fenced(start, nbytes, at_end, undo, slack=0):
@@ -33,8 +43,8 @@ def _fenced(start, nbytes, at_end, undo, slack=0):
     first, room = start + -start % PAGE, nbytes + slack + -(nbytes + slack) % PAGE
     ctypes.memset(first + PAGE, 0xFF, room)
     for page in map(ctypes.c_void_p, (first, first + PAGE + room)):
-        assert _mprotect(page, PAGE, 0) == 0
-        undo.callback(_mprotect, page, PAGE, mmap.PROT_READ | mmap.PROT_WRITE)
+        _allow(page, False)
+        undo.callback(_allow, page, True)
     return first + PAGE + (room - nbytes - slack) * at_end
 
 

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,15 @@ def require_backend(name):
             pass
     except kr.BackendError as error:
         missing(str(error))
+
+
+def require_symbolic_links():
+    """Windows makes them only with a privilege, and Wine only claims to."""
+    with tempfile.TemporaryDirectory() as folder, suppress(OSError):
+        (link := Path(folder, "link")).symlink_to(__file__)
+        if link.is_symlink():
+            return
+    pytest.skip("needs symbolic links")
 
 
 def for_backends(names):

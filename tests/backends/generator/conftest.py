@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 import kernelry as kr
@@ -9,8 +7,6 @@ from kernelry_cpu.simd.targets import NATIVE_TARGETS
 @pytest.fixture(params=[*NATIVE_TARGETS, "wasm"])
 def guarded(request):
     """The name of the current backend: cpu on each target, and wasm, with guard pages."""
-    if os.name != "posix":
-        pytest.skip("guard pages need mprotect")
     from support.guard_pages import guard_pages
 
     backend, target = ("wasm", "host") if request.param == "wasm" else ("cpu", request.param)

@@ -31,8 +31,8 @@ def test_every_tile_stays_within_its_buffers(guarded, name, rng):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("guarded", ["avx512-vnni", "avx2-vnni"], indirect=True)
-def test_vnni(guarded, name, rng):
+@pytest.mark.parametrize("guarded", ["avx512-vnni", "avx2-vnni", "neon-dot"], indirect=True)
+def test_dot_instructions(guarded, name, rng):
     if not loader.runs_here(ALL_TARGETS[kr.flags.cpu_target]):
         pytest.skip(f"not run: this processor lacks {kr.flags.cpu_target}")
     case = CASES[name](rng)

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+from kernelry_cpu.simd.targets import ALL_TARGETS
 from support.requirements import missing, program
 
 HERE = Path(__file__).parent
@@ -27,7 +28,8 @@ def exported(source, folder, target, **options):
         return partial(run_in_node, folder)
     instructions = None if target == "native" else target
     kr.export(source, folder, target="native", instructions=instructions, **options)
-    return partial(run_in_c, folder, architecture="aarch64" if "neon" in target else None)
+    architecture = instructions and ALL_TARGETS[instructions].architecture
+    return partial(run_in_c, folder, architecture=architecture)
 
 
 def for_targets(*targets):
@@ -70,16 +72,24 @@ def _saved(path, array):
     return str(path)
 
 
-def compiled(folder, architecture=None, source=HERE / "runner.c", *more):
-    """The command that starts a C program, linked with the export."""
+def toolchain(architecture=None):
+    """A C compiler, and the emulator that its programs need here, if any."""
     if platform.system() != "Linux":
         missing("needs Linux, for an ELF object")
-    executable, emulator = folder.parent / f"{folder.name}.run", []
-    compiler = [program("gcc", "gcc")]
-    if architecture not in (None, platform.machine()):
-        package = f"gcc-{architecture.replace('_', '-')}-linux-gnu"
-        compiler = [program(f"{architecture}-linux-gnu-gcc", package), "-static"]
-        emulator = [program(f"qemu-{architecture}", "qemu-user")]
+    architecture, gcc = architecture or platform.machine(), program("gcc", "gcc")
+    # Under QEMU, gcc is the host's and Python is not.
+    if subprocess.check_output([gcc, "-dumpmachine"], text=True).startswith(architecture):
+        return gcc, []
+    package = f"gcc-{architecture.replace('_', '-')}-linux-gnu"
+    gcc = program(f"{architecture}-linux-gnu-gcc", package)
+    return gcc, [program(f"qemu-{architecture}", "qemu-user")]
+
+
+def compiled(folder, architecture=None, source=HERE / "runner.c", *more):
+    """The command that starts a C program, linked with the export."""
+    gcc, emulator = toolchain(architecture)
+    compiler = [gcc, "-static"] if emulator else [gcc]
+    executable = folder.parent / f"{folder.name}.run"
     strict = ["-std=gnu99", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]
     files = [source, *folder.glob("*.o"), *more]
     subprocess.run([*compiler, *strict, "-I", folder, "-o", executable, *files], check=True)

@@ -9,7 +9,7 @@ import pytest
 
 import kernelry as kr
 from kernelry_cpu.simd.targets import ALL_TARGETS
-from support.exports import compiled, run_in_c, tokens
+from support.exports import compiled, run_in_c, tokens, toolchain
 from support.oracles import assert_close
 from support.requirements import program
 
@@ -53,7 +53,7 @@ def test_it_needs_no_library_and_has_no_state(instructions, tmp_path):
 def test_it_links_into_a_shared_library(tmp_path):
     kr.export(tokens.model(), tmp_path, target="native")
     strict = ("-shared", "-nostdlib", "-Wl,--fatal-warnings,--no-undefined,-z,text")
-    assert subprocess.call([program("gcc", "gcc"), *strict, "model.o"], cwd=tmp_path) == 0
+    assert subprocess.call([toolchain()[0], *strict, "model.o"], cwd=tmp_path) == 0
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="links with the host's gcc")

@@ -12,6 +12,7 @@ from onnx import helper
 import kernelry as kr
 from kernelry.formats.onnx.tensors import DTYPES
 from support.onnx_models import parsed
+from support.requirements import require_symbolic_links
 
 SCALE = parsed("(float[2] x) => (float[2] y) { y = Mul(x, w) }", w=[2.0, 3.0])
 
@@ -89,6 +90,7 @@ def test_external_weights_must_lie_in_the_models_folder(external, tmp_path):
 
 
 def test_a_link_out_of_the_folder_is_followed_only_to_where_the_model_lies(external, tmp_path):
+    require_symbolic_links()
     (store := tmp_path / "store").mkdir()
     weights = external.with_name("weights")
     weights.symlink_to(weights.rename(store / "1"))

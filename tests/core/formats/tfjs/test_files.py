@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+from support.requirements import require_symbolic_links
 from support.tfjs.graph_models import node, placeholder, sample, write
 
 X = np.array([1, 2, 3], np.float32)
@@ -256,6 +257,7 @@ def test_a_disposed_model_holds_no_memory(tmp_path):
 
 
 def test_a_link_out_of_the_folder_is_followed_only_to_where_the_model_lies(tmp_path):
+    require_symbolic_links()
     folder, store = scaling(tmp_path / "model"), tmp_path / "store"
     store.mkdir()
     (tmp_path / "alias").symlink_to(folder)

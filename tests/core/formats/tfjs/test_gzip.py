@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import kernelry as kr
+from support.requirements import require_symbolic_links
 from support.tfjs.graph_models import node, write
 
 W = np.float32([2, 3, 4, 5])
@@ -105,6 +106,7 @@ def test_a_bad_gzipped_file_is_refused(tmp_path, message, name, changed):
 
 
 def test_a_gzipped_shard_outside_the_folder_is_not_read(tmp_path):
+    require_symbolic_links()
     folder = floats(tmp_path / "model")
     pack((folder / "first").rename(tmp_path / "first"), ".gz")
     (folder / "first.gz").symlink_to(tmp_path / "first.gz")
