@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `add_arguments(parser)` and `run(options)`."""
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -62,13 +63,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status = _run(options)
         sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader has left, and the flush at exit must not fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except KeyboardInterrupt:
         return 130
     except (kr.KernelryError, OSError, MemoryError) as error:
+        if _is_closed_pipe(error):
+            # The flush at exit must not fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"kernelry: error: {message}", file=sys.stderr)
         return 1
@@ -78,6 +79,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"kernelry: error: {described(error)}", file=sys.stderr)
         return 1
     return status
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows reports one as an invalid argument. A bad path is too, but comes with its name."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 def _run(options: argparse.Namespace) -> int:

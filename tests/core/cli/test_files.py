@@ -15,6 +15,7 @@ from PIL import Image
 
 import kernelry as kr
 from support.onnx_models import parsed
+from support.requirements import require_symbolic_links
 
 ONE = "(float[2] x) => (float[2] y) { y = Neg(x) }"
 TWO = "(float[2] a, float[2] b) => (float[2] y) { y = Sub(a, b) }"
@@ -139,6 +140,8 @@ SPELLINGS = {
     ],
 )
 def test_what_is_read_is_not_written(kernelry, files, arguments, victim, words, writer, spelling):
+    if spelling == "symbolic link":
+        require_symbolic_links()
     (command, option), destination = writer.split(), SPELLINGS[spelling](victim)
     before = files()
     done = kernelry(command, *arguments.split(), option, destination)
@@ -202,3 +205,12 @@ def test_a_console_that_lacks_a_letter_gets_its_escape(tmp_path, encoding):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert done.stdout.startswith(rb"\u6a21\u578b.onnx on 'reference', with \u03bb [2].")
+
+
+def test_a_reader_that_leaves_early_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "kernelry", "kernels"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")
