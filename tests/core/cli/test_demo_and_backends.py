@@ -54,6 +54,13 @@ def test_the_demo_needs_no_extras_and_passes_over_a_missing_device():
     assert "no device found" in rows(done)["unplugged"]
 
 
+def test_only_gpu_needs_pyopencl():
+    """It is not installed on Windows for Arm."""
+    done = python("-c", SCRIPT + "sys.modules['pyopencl'] = None; sys.exit(main(['backends']))")
+    assert "pyopencl does not load" in rows(done)["gpu"]
+    assert all("works" in rows(done)[name] for name in ("cpu", "reference", "wasm"))
+
+
 def test_the_demo_fails_for_a_wrong_or_crashing_backend():
     script = """
 kernels = {"wrong": lambda call: call.inputs["a"].data, "crashing": lambda call: 1 / 0}
