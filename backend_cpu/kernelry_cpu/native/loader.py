@@ -1,6 +1,8 @@
 """Compiling generated code for this machine, and loading it into this process."""
 
+import ctypes
 import os
+import sys
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -56,6 +58,17 @@ def is_available() -> bool:
     return not _refused and host_target() is not None and _was_allowed_at_first()
 
 
+def _arm_has_dot_product() -> bool:
+    """Asked of the system, since LLVM's list of features leaves it out."""
+    if sys.platform == "linux":
+        hardware_capabilities, dot_product = 16, 1 << 20  # AT_HWCAP, HWCAP_ASIMDDP
+        return bool(ctypes.CDLL(None).getauxval(hardware_capabilities) & dot_product)
+    if sys.platform == "win32":
+        dot_product = 43  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(dot_product))
+    return sys.platform == "darwin"  # every Mac with an Arm processor has it
+
+
 @cache
 def _host() -> Machine:
     """Lists the missing features too, since a virtual machine may hide some of its processor's."""
@@ -67,6 +80,7 @@ def _host() -> Machine:
             listed = {}
     if triple.startswith(("aarch64", "arm64")):
         listed["neon"] = True  # part of the architecture, so not always listed
+        listed["dotprod"] = listed.get("dotprod") or _arm_has_dot_product()
     features = tuple(feature if on else f"-{feature}" for feature, on in listed.items())
     return Machine(triple, features, name, jit=True)
 

@@ -1,5 +1,6 @@
 """The quantized kernels with each dot instruction. Integers must be exact, levels too."""
 
+import platform
 import re
 
 import numpy as np
@@ -37,6 +38,12 @@ def test_dot_instructions(guarded, name, rng):
         pytest.skip(f"not run: this processor lacks {kr.flags.cpu_target}")
     case = CASES[name](rng)
     assert_right(run_compiled(case), case.expected)
+
+
+@pytest.mark.skipif(platform.machine().lower() not in ("aarch64", "arm64"), reason="needs Arm")
+def test_arms_dot_product_is_found_where_numpy_finds_it():
+    if np._core._multiarray_umath.__cpu_features__["ASIMDDP"]:
+        assert loader.host_target().name == "neon-dot"
 
 
 @pytest.mark.parametrize("name", CASES)
