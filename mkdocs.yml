@@ -53,6 +53,7 @@ nav:
       - gpu.md
       - wasm.md
       - kernels.md
+      - platforms.md
       - accuracy.md
       - performance.md
       - glossary.md
