@@ -16,7 +16,6 @@ from pathlib import Path
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 import kernelry as kr
 
@@ -57,8 +56,11 @@ class Text:
     def __init__(self, folder: Path):
         if not (folder / "tokenizer.json").exists():
             raise ValueError("it has no tokenizer.json. Pass a folder with the tokenizer's files.")
-        self.tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
-        self.tokenizer.no_truncation()
+        tokenizer = Tokenizer.from_str(
+            json.dumps(settings(folder, "tokenizer") | {"truncation": None})
+        )
+        # From tokenizers 1.0 on, only a compiled one encodes.
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         own, file = settings(folder, "tokenizer_config"), folder / "chat_template.jinja"
         template = file.read_text("utf-8-sig") if file.exists() else own.get("chat_template")
         if not isinstance(template, str):
@@ -78,7 +80,7 @@ class Text:
 
     def prompt(self, messages: list[dict]) -> list[int]:
         text = self.template.render(messages=messages, add_generation_prompt=True, **self.special)
-        tokens = self.tokenizer.encode(text, add_special_tokens=False).ids
+        tokens = [*map(int, self.tokenizer.encode(text, add_special_tokens=False).ids)]
         if len(tokens) >= self.context:
             raise ContextError(
                 f"With that, the conversation has {len(tokens)} tokens, and the model's context "
@@ -124,12 +126,15 @@ def sample(logits: np.ndarray, options: argparse.Namespace, rng: np.random.Gener
 
 def answer(reader: Reader, text: Text, prompt: list[int], options, rng, times: list[float]) -> str:
     """Printed as it comes. Ctrl-C cuts it short."""
-    stream, pieces = DecodeStream(skip_special_tokens=True), []
+    tokens, pieces = [], []
     most = min(options.max_tokens, text.context - len(prompt))
     try:
         token = sample(reader.catch_up(prompt), options, rng)
         while token not in text.ends:
-            pieces.append(stream.step(text.tokenizer, token) or "")
+            tokens.append(int(token))
+            # A letter may take several tokens, and until the last it decodes as U+FFFD.
+            whole = text.tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
+            pieces.append(whole[sum(map(len, pieces)) :])
             print(pieces[-1], end="", flush=True)
             if len(pieces) == most:
                 print(f" [cut off after {most} tokens]", end="", file=sys.stderr, flush=True)

@@ -12,13 +12,10 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import support.no_telemetry  # noqa: F401
-
-# isort: split
 import numpy as np
 
 import kernelry as kr
-from support import decoders
+from support import decoders, no_telemetry  # noqa: F401
 from support.onnx_models import floats, onnx_runtime, parsed, runtime_session
 from support.oracles import assert_close
 

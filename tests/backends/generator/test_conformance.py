@@ -43,16 +43,22 @@ def test_every_dtype_on_every_target(guarded, kernel, request, monkeypatch):
     wasm compiles its eager calls, so shared/test_conformance.py tries all its dtypes.
     """
 
+    # sse and neon have the same vectors, so they share out the kernels too.
+    idle = ("sse", "neon")[crc32(kernel.encode()) % 2]
+    takers = [name for name in NATIVE_TARGETS if name != idle]
+
     def is_mine(case):
-        turn = crc32(f"{kernel} {case.dtype}".encode()) % len(NATIVE_TARGETS)
+        turn = crc32(f"{kernel} {case.dtype}".encode()) % len(takers)
         is_tried = guarded == "wasm" and kernel in kr.list_kernels("wasm")
-        mine = guarded == "wasm" or [*NATIVE_TARGETS][turn] == kr.flags.cpu_target
+        mine = guarded == "wasm" or takers[turn] == kr.flags.cpu_target
         return case.is_declared or (mine and not is_tried)
 
     def shared_out(*given):
         return [list(filter(is_mine, forms)) for forms in cases(*given)]
 
     if not request.config.getoption("every_dtype"):
+        if guarded == "cpu" and kr.flags.cpu_target == idle:
+            pytest.skip("the other target of four lanes has this kernel")
         monkeypatch.setattr(runner, "cases", shared_out)
     check_in_plans(guarded, kernel)
 
@@ -75,6 +81,7 @@ def test_only_complex_numbers_and_integer_products_are_declined(backend, kernel)
 
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
 @pytest.mark.parametrize("kernel", sorted(COMPILED["gpu"]))
-def test_gpu(backend, kernel):
-    """A plan of one node launches the eager call's programs, which PoCL has in its cache."""
+def test_gpu(backend, kernel, monkeypatch):
+    """A plan of one node has the eager call's programs, which are tried in every dtype."""
+    monkeypatch.setattr(runner, "cases", lambda *given: [forms[:1] for forms in cases(*given)])
     check_in_plans(backend, kernel)

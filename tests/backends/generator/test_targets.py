@@ -52,7 +52,8 @@ def test_conformance(target, monkeypatch):
     monkeypatch.setattr(runner, "cases", lambda *given: [forms[:1] for forms in cases(*given)])
     with kr.flags.override(cpu_target=target):
         report = check_backend("cpu", kr.list_kernels("cpu"))
-    assert report, report
+    # The report as a whole would miss the dtypes that were left out.
+    assert all(kernel.passed and not kernel.failures for kernel in report.kernels), report
 
 
 @pytest.mark.parametrize(("target", "tile"), TILES)

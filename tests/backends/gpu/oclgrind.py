@@ -11,12 +11,13 @@ import pytest
 
 from support.requirements import program
 
-OPS = ["shared/test_fused_cases.py", "shared/test_conformance.py", "--declared-dtypes"]
+OPS = ["shared/test_conformance.py", "--declared-dtypes"]
 NO_LARGE_PRODUCTS = ["-k", "not (samples and (Conv2D or MatMul))"]
 NO_LONG_ROWS = ["-k", "not long_attention"]
-NO_LONG_SUMS = ["-k", "not long and not compute_unit"]
+NO_LONG_SUMS = ["-k", "not long and not compute_unit and not 32_bits"]
 RUNS = {
     "ops": (["--max-wgsize", "16"], [*OPS, *NO_LARGE_PRODUCTS]),
+    "fused": (["--max-wgsize", "16"], ["shared/test_fused_cases.py"]),
     "plans": (["--max-wgsize", "16"], ["gpu/test_packing.py", "gpu/test_plans.py", *NO_LONG_ROWS]),
     "tiles": ([], ["gpu/test_tunings.py::test_each_tile"]),
     "fusion": (

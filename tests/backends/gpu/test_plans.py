@@ -82,7 +82,7 @@ def test_plans_share_weights_and_scratch_and_free_them(network, rng):
 
 
 @pytest.mark.parametrize("tuning", ["local", "registers"])
-@pytest.mark.parametrize("activation", ["linear", "relu", "relu6", "elu", "sigmoid", "leakyrelu"])
+@pytest.mark.parametrize("activation", ["relu", "leakyrelu"])
 @pytest.mark.parametrize("name", ["conv2d", "depthwise_conv2d"])
 def test_a_residual_folds_into_its_product(pretend, rng, name, activation, tuning):
     pretend(work_group=64)

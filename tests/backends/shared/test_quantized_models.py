@@ -68,6 +68,8 @@ def noise(a, b):
 @pytest.mark.parametrize("is_optimized", [False, True], ids=["as made", "optimized"])
 @pytest.mark.parametrize("name", FILES)
 def test_agrees_with_onnx_runtime(backend, files, name, is_optimized):
+    if backend == "gpu" and "," in name:
+        pytest.skip("each of its formulas would be a build, and it has the plain form")
     paths, feeds, answers, allowed = files(name)
     with kr.profile() as profile:
         (got,) = kr.load(paths[is_optimized]).run(feeds).values()

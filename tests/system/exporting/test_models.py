@@ -67,7 +67,7 @@ def test_minilm_with_free_lengths(target, tmp_path, rng):
     ("target", "name"),
     [target_case(target, name) for name in SAMPLES for target in ("wasm", "native")]
     # The others are slow under QEMU.
-    + [target_case("neon", name) for name in ("blazeface-front", "facemesh", "selfie")],
+    + [target_case("neon", name) for name in ("blazeface-front", "facemesh")],
 )
 def test_a_published_tfjs_model(name, target, tmp_path):
     folder, feeds, expected, tolerance = sample(name)
