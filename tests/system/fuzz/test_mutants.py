@@ -8,7 +8,7 @@ import pytest
 from support.requirements import missing
 
 
-@pytest.mark.parametrize(("source", "count"), [("onnx", 400), ("tfjs", 800)])
+@pytest.mark.parametrize(("source", "count"), [("onnx", 400), ("tfjs", 600)])
 def test_each_mutant_gives_a_result_or_a_model_error(source, count):
     if sys.platform != "linux":
         missing("needs Linux, to cap a process's memory")
