@@ -165,7 +165,7 @@ def attempt(function, *arguments):
 
 def conformance(name):
     report = check_backend(name)
-    print(report if not report else f"All {len(report.kernels)} kernels pass.")
+    print(report if not report else f"All {len(report.kernels)} checks pass.")
     failures.extend([report] * (not report))
 
 
