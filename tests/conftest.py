@@ -55,7 +55,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def declared_dtypes(request, monkeypatch):
-    """For a simulator, in which all dtypes take fifteen times as long."""
+    """For OpenCL on a CPU or in a simulator, where all dtypes take many times as long."""
     if request.config.getoption("declared_dtypes"):
         monkeypatch.setattr(runner, "cases", lambda *given: [forms[:1] for forms in cases(*given)])
 

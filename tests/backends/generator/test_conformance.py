@@ -82,6 +82,6 @@ def test_only_complex_numbers_and_integer_products_are_declined(backend, kernel)
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
 @pytest.mark.parametrize("kernel", sorted(COMPILED["gpu"]))
 def test_gpu(backend, kernel, monkeypatch):
-    """A plan of one node has the eager call's programs, which are tried in every dtype."""
+    """A plan of one node has the eager call's programs, and `every-dtype` tries those in full."""
     monkeypatch.setattr(runner, "cases", lambda *given: [forms[:1] for forms in cases(*given)])
     check_in_plans(backend, kernel)
